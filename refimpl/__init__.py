@@ -1,0 +1,49 @@
+"""Run unedited PyTorch models with data-dependent shapes on JAX and TPUs."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from refimpl.errors import BoundError, CheckError, RefimplError, TraceError, UnsupportedError
+
+if _TYPE_CHECKING:
+    from refimpl import kernels
+    from refimpl.decomps import decomposition_table
+    from refimpl.frontends.compiled import compile
+    from refimpl.frontends.net import to_jax
+    from refimpl.padded import Padded
+    from refimpl.tracing import trace
+
+__all__ = [
+    "BoundError",
+    "CheckError",
+    "Padded",
+    "RefimplError",
+    "TraceError",
+    "UnsupportedError",
+    "compile",
+    "decomposition_table",
+    "kernels",
+    "to_jax",
+    "trace",
+]
+
+# Loaded on first use, so that tracing needs no JAX and the kernels need no torch.
+_HOMES = {
+    "Padded": "refimpl.padded",
+    "compile": "refimpl.frontends.compiled",
+    "decomposition_table": "refimpl.decomps",
+    "to_jax": "refimpl.frontends.net",
+    "trace": "refimpl.tracing",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name == "kernels":
+        return _import_module("refimpl.kernels")
+    if name in _HOMES:
+        return getattr(_import_module(_HOMES[name]), name)
+    raise AttributeError(f"module 'refimpl' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__
