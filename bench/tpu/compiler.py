@@ -1,0 +1,117 @@
+"""Compiles JAX programs with the real TPU compiler, on a machine with no TPU.
+
+libtpu is kept off the import path and loaded only in a child process, which takes seconds to
+start: give `compile_for_tpu` many programs at once.
+"""
+
+import os
+import pickle
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+
+LIBTPU = Path(sys.prefix) / "libtpu" / "libtpu" / "libtpu.so"
+CHIPS = ("v5e", "v6e")
+
+# With all of these, libtpu looks for no cloud metadata server and opens no connection.
+_OFFLINE = {
+    "JAX_PLATFORMS": "cpu",
+    "TPU_LIBRARY_PATH": str(LIBTPU),
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+    "TPU_LOG_DIR": "disabled",
+}
+_DEVICE_KINDS = {"v4": "TPU v4", "v5e": "TPU v5 lite", "v5p": "TPU v5", "v6e": "TPU v6 lite"}
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+@dataclass(frozen=True)
+class Program:
+    """A serialised `jax.export` program for "tpu". One for four devices gets a 2x2 slice."""
+
+    serialized: bytes = field(repr=False)
+    chip: str = "v5e"
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """The optimised HLO, or else why there is none."""
+
+    text: str = field(default="", repr=False)
+    error: str | None = None
+    temporary_bytes: int = 0
+    # The VLIW schedule of each kernel and fusion, by its name in `text`, if they were asked for.
+    schedules: dict[str, str] = field(default_factory=dict, repr=False)
+
+    @property
+    def kernels(self) -> list[str]:
+        """The `name=` of each Pallas kernel in the program."""
+        calls = (line for line in self.text.splitlines() if '"tpu_custom_call"' in line)
+        found = (re.search(r'op_name="[^"]*?(\w+)\)*/pallas_call', line) for line in calls)
+        return [match[1] for match in found if match]
+
+
+def program(function: Callable[..., Any], *args: Any, chip: str = "v5e") -> Program:
+    """Exports `function(*args)`. Arguments are pytrees of arrays or of `jax.ShapeDtypeStruct`.
+
+    To compile for a slice, give them shardings over a mesh of four devices, abstract or virtual.
+    """
+    leaves, structure = jax.tree.flatten(args)
+
+    # Flat on both sides, because only registered pytree types can be serialised.
+    def flat(*leaves: Any) -> list[Any]:
+        return jax.tree.leaves(function(*structure.unflatten(leaves)))
+
+    exported = jax.export.export(jax.jit(flat), platforms=["tpu"])(*leaves)
+    return Program(bytes(exported.serialize()), chip)
+
+
+def targeting(chip: str) -> Any:
+    """A context in which the kernels choose their blocks as they would on this chip."""
+    device = jax.sharding.AbstractDevice(_DEVICE_KINDS[chip], num_cores=1, platform="tpu")
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
+
+
+def compile_for_tpu(
+    programs: Mapping[Key, Program], *, schedules: bool = False, timeout: float = 600
+) -> dict[Key, Compiled]:
+    """Compiles each program for its chip. One that crashes or hangs the compiler ends the batch."""
+    if not LIBTPU.exists():
+        raise FileNotFoundError(f"the TPU compiler is not at {LIBTPU}: `make setup` installs it")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        jobs = [(program.serialized, program.chip) for program in programs.values()]
+        (folder / "jobs").write_bytes(pickle.dumps(jobs))
+        dump = (
+            f"--xla_jf_dump_to={folder / 'dump'} --xla_jf_dump_llo_text=true "
+            "--xla_jf_dump_llo_pass_label_regex=final"
+        )
+        try:
+            child = subprocess.run(
+                [sys.executable, "-P", Path(__file__).with_name("_child.py"), folder],
+                env={**os.environ, **_OFFLINE, "LIBTPU_INIT_ARGS": dump if schedules else ""},
+                capture_output=True,
+                text=True,
+                timeout=timeout,
+                check=False,
+            )
+            stopped = f"the compiler exited with status {child.returncode}:\n{child.stderr[-3000:]}"
+        except subprocess.TimeoutExpired:
+            stopped = f"the compiler did not finish in {timeout} seconds"
+        results = {key: folder / f"{index}.result" for index, key in enumerate(programs)}
+        return {
+            key: Compiled(**pickle.loads(path.read_bytes()))
+            if path.exists()
+            else Compiled(error=stopped)
+            for key, path in results.items()
+        }

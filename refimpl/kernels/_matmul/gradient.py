@@ -1,0 +1,103 @@
+"""The kernel's derivative: two more products on the same kernel, so every order works."""
+
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from refimpl.kernels._dispatch import Kernels, launch
+from refimpl.kernels._extents import keep_live
+from refimpl.kernels._matmul.reference import ACTIVATIONS, Live, Product, accumulator, reference
+from refimpl.kernels._matmul.tpu import tiled_matmul
+
+Residuals = tuple[jax.Array, jax.Array, jax.Array | None, Live, jax.Array | None]
+
+
+def differentiable(
+    a: jax.Array,
+    b: jax.Array,
+    bias: jax.Array | None,
+    live: Live,
+    product: Product,
+    kernels: Kernels,
+) -> jax.Array:
+    if bias is not None:
+        bias = bias.astype(accumulator(a.dtype))
+    return _multiply(product, kernels, a, b, bias, live)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _multiply(
+    product: Product,
+    kernels: Kernels,
+    a: jax.Array,
+    b: jax.Array,
+    bias: jax.Array | None,
+    live: Live,
+) -> jax.Array:
+    kernel, xla = (partial(f, product=product) for f in (tiled_matmul, reference))
+    return launch(kernel, xla, kernels, a, b, bias, live)
+
+
+def _activate(product: Product, live: Live, total: jax.Array) -> jax.Array:
+    assert product.activation is not None
+    result = ACTIVATIONS[product.activation](total).astype(product.out_dtype)
+    return keep_live(result, {-2: live.m, -1: live.n})
+
+
+def _forward(
+    product: Product,
+    kernels: Kernels,
+    a: jax.Array,
+    b: jax.Array,
+    bias: jax.Array | None,
+    live: Live,
+) -> tuple[jax.Array, Residuals]:
+    if product.activation is None:
+        return _multiply(product, kernels, a, b, bias, live), (a, b, bias, live, None)
+    if product.activation == "relu":  # Its slope can be read from its result, so it stays fused.
+        result = _multiply(product, kernels, a, b, bias, live)
+        return result, (a, b, bias, live, result)
+    linear = replace(product, activation=None, out_dtype=np.dtype(np.float32), zero_padding=True)
+    total = _multiply(linear, kernels, a, b, bias, live)
+    return _activate(product, live, total), (a, b, bias, live, total)
+
+
+def _backward(
+    product: Product, kernels: Kernels, residuals: Residuals, g: jax.Array
+) -> tuple[jax.Array | None, jax.Array | None, jax.Array | None, None]:
+    a, b, bias, live, total = residuals
+    if jnp.issubdtype(a.dtype, jnp.integer) or not jnp.issubdtype(g.dtype, jnp.floating):
+        return None, None, None, None
+    if total is not None:
+        (g,) = jax.vjp(partial(_activate, product, live), total)[1](g)
+    d_bias = None
+    if bias is not None:
+        live_g = keep_live(g, {-2: live.m, -1: live.n})
+        d_bias = live_g.sum(range(g.ndim - 1), dtype=bias.dtype)
+    g = g.astype(a.dtype)
+
+    def gradient(
+        of: jax.Array, axes: str, left: tuple[jax.Array, str], right: tuple[jax.Array, str]
+    ) -> jax.Array:
+        """Contracts two arrays into the shape of `of`. Strings name each array's last two axes."""
+        if axes[0] not in left[1]:
+            left, right = right, left
+        (shared,) = set("mkn") - set(axes)
+        roles = (axes[0], shared, axes[1])
+        m, k, n = (getattr(product, role) for role in roles)
+        transposes = left[1][0] == shared, right[1][1] == shared
+        transposed = Product(of.shape[:-2], m, k, n, *transposes, product.precision, of.dtype)
+        extents = Live(*(getattr(live, role) for role in roles))
+        return _multiply(transposed, kernels, left[0], right[0], None, extents)
+
+    a_axes = "km" if product.transpose_a else "mk"
+    b_axes = "nk" if product.transpose_b else "kn"
+    d_a = gradient(a, a_axes, (g, "mn"), (b, b_axes))
+    d_b = gradient(b, b_axes, (a, a_axes), (g, "mn"))
+    return d_a, d_b, d_bias, None
+
+
+_multiply.defvjp(_forward, _backward)
