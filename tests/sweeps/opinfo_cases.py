@@ -35,6 +35,15 @@ UNINITIALISED = {
     "resize_",
     "resize_as_",
 }
+# Eager trusts these ops' pivots and offsets, and corrupts memory if they point past a dimension.
+RESIZED_ONLY_IN_BATCH = {
+    "_segment_reduce.lengths",
+    "_segment_reduce.offsets",
+    "linalg.ldl_solve",
+    "linalg.lu_solve",
+    "lu_solve",
+    "lu_unpack",
+}
 
 
 @dataclass
@@ -159,7 +168,7 @@ def _resized_case(name, call):
     if not call.tensors or call.tensors[0].ndim == 0 or len(call.tensors[0]) < 2:
         return None
     n = len(call.tensors[0])
-    tied = _tied_dimensions(call, n)
+    tied = _whole_batch(call, n) if name in RESIZED_ONLY_IN_BATCH else _tied_dimensions(call, n)
     if tied is None:
         return None
 
@@ -189,6 +198,12 @@ def _tied_dimensions(call, n):
             tied = [(0, 0), *chosen]
             if not any(_run("", call, _select(call.tensors, tied, p)).raises for p in probes):
                 return tied
+    return None
+
+
+def _whole_batch(call, n):
+    if all(tensor.ndim >= 2 and len(tensor) == n for tensor in call.tensors):
+        return [(position, 0) for position in range(len(call.tensors))]
     return None
 
 

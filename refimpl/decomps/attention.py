@@ -1,0 +1,92 @@
+"""Softmax and attention."""
+
+import inspect
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from refimpl.decomps.checks import check
+from refimpl.decomps.operands import as_tensor, check_same_shape, positions, widen, wrap_dim
+from refimpl.decomps.registry import replaces, shape_rule, transcribes
+
+aten = torch.ops.aten
+
+
+@shape_rule(aten._softmax.default, aten._log_softmax.default)
+def softmax_shape(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    """Never asks whether there are elements to take a maximum of."""
+    wrap_dim(dim, x.ndim)
+    check(x.is_floating_point(), f"softmax: expected floats, got {x.dtype}")
+    return x.new_empty(x.shape, dtype=torch.float32 if half_to_float else x.dtype)
+
+
+@transcribes(aten._safe_softmax)
+def safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    """Zeros for a row that is masked throughout. Its scores are replaced, or gradients are NaN."""
+    attends = (x != -math.inf).any(dim, keepdim=True)
+    return torch.where(attends, torch.where(attends, x, 0).softmax(dim, dtype), 0)
+
+
+@transcribes(aten.scaled_dot_product_attention)
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Never chooses among fused kernels, a choice that asks about every size."""
+    check(
+        query.dtype == key.dtype == value.dtype, "attention: query, key and value differ in dtype"
+    )
+    check(min(query.ndim, key.ndim, value.ndim) >= 2, "attention: expected at least 2 dimensions")
+    check(query.shape[-1] == key.shape[-1], "attention: queries and keys differ in width")
+    check(key.shape[-2] == value.shape[-2], "attention: the numbers of keys and values differ")
+    dtype = query.dtype
+    query, key, value = widen(query), widen(key), widen(value)
+    if enable_gqa:
+        key, value = (_share_heads(each, query.shape[-3]) for each in (key, value))
+    scores = (query * (_default_scale(query) if scale is None else scale)) @ key.transpose(-2, -1)
+    if is_causal:
+        earlier = positions(key.shape[-2], key) <= positions(query.shape[-2], key).unsqueeze(1)
+        scores = torch.where(earlier, scores, -math.inf)
+    if attn_mask is None:
+        weights = scores.softmax(-1)
+    elif attn_mask.dtype == torch.bool:
+        weights = aten._safe_softmax(torch.where(attn_mask, scores, -math.inf), -1)
+    else:
+        weights = aten._safe_softmax(scores + attn_mask, -1)
+    return (torch.dropout(weights, dropout_p, True) @ value).to(dtype)
+
+
+def _default_scale(query: Tensor) -> Tensor | float:
+    width = query.shape[-1]
+    return max(width, 1) ** -0.5 if isinstance(width, int) else as_tensor(width, query).rsqrt()
+
+
+def _share_heads(x: Tensor, heads: int) -> Tensor:
+    check(heads % x.shape[-3] == 0, "attention: the key's heads must divide the query's")
+    return x.repeat_interleave(heads // x.shape[-3], -3)
+
+
+@replaces(F.multi_head_attention_forward)
+def multi_head_attention(*args: Any, **kwargs: Any) -> Any:
+    """Checks the sizes that PyTorch's function compares, so that it can then run as it is."""
+    given = inspect.signature(F.multi_head_attention_forward).bind(*args, **kwargs).arguments
+    query, key, mask = given["query"], given["key"], given.get("attn_mask")
+    check_same_shape(
+        key.shape[:-1], given["value"].shape[:-1], "attention: keys and values differ in number"
+    )
+    check_same_shape(query.shape[1:-1], key.shape[1:-1], "attention: the batch sizes differ")
+    if mask is not None:
+        heads = [math.prod(query.shape[1:-1]) * given["num_heads"]] if mask.ndim == 3 else []
+        expected = [*heads, query.shape[0], key.shape[0]]
+        check_same_shape(mask.shape, expected, "attention: attn_mask has the wrong shape")
+    return NotImplemented
