@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from refimpl.kernels._deferred import deferred
+
 Kernels = Literal["auto", "pallas", "xla"]
 
 # Mosaic has no float16 or int32 matmul for a v5e or v6e, and no 64-bit type at all.
@@ -41,7 +43,26 @@ def launch(
             return kernel(*args, interpret=interpret)
 
     if kernels == "auto":
-        return call(*args, interpret=False)
+        return deferred(partial(call, interpret=False), reference, *args)
     return lax.platform_dependent(
         *args, tpu=partial(call, interpret=False), default=partial(call, interpret=True)
     )
+
+
+def vary_together(args: Any) -> Any:
+    """Inside `shard_map`, marks all the arrays as varying wherever any of them does.
+
+    JAX's own ops do this to their operands, and it sums a replicated weight's gradient.
+    """
+    everywhere = frozenset().union(*(jax.typeof(x).mat.varying for x in jax.tree.leaves(args)))
+
+    def vary(x: jax.Array) -> jax.Array:
+        missing = everywhere - jax.typeof(x).mat.varying
+        return lax.pcast(x, tuple(missing), to="varying") if missing else x
+
+    return jax.tree.map(vary, args)
+
+
+def result_type(shape: tuple[int, ...], dtype: DTypeLike, like: jax.Array) -> jax.ShapeDtypeStruct:
+    """An `out_shape` that varies across a `shard_map` as `like` does."""
+    return jax.ShapeDtypeStruct(shape, dtype, manual_axis_type=jax.typeof(like).mat)

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from refimpl.kernels._batch_norm.blocks import beats_xla
 from refimpl.kernels._batch_norm.gradient import differentiable
 from refimpl.kernels._batch_norm.reference import Statistics, reference
-from refimpl.kernels._dispatch import Kernels, check_choice, supports
+from refimpl.kernels._dispatch import Kernels, check_choice, supports, vary_together
 from refimpl.kernels._extents import Extent, clamp_extent
 
 
@@ -82,7 +82,7 @@ def _dispatch(
     eps: float,
     kernels: Kernels,
 ) -> tuple[jax.Array, Statistics]:
-    args = x, scale, bias, given, rows
+    args = vary_together((x, scale, bias, given, rows))
     xla = partial(reference, axis=axis, eps=eps)
     pallas = partial(differentiable, axis, eps, kernels)
     if kernels == "xla" or not x.size:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.experimental import pallas as pl
 
-from refimpl.kernels._chip import LANES, round_up, stored_order, sublanes, target_chip
+from refimpl.kernels._chip import LANES, round_up, stored_order, sublanes, vmem_capacity
 from refimpl.kernels._extents import Extent
 
 # Long enough to hide a grid step behind its DMA, and short enough to compile in a second.
@@ -50,7 +50,7 @@ def choose_tiling(shape: tuple[int, ...], dtype: np.dtype, axis: int, inputs: in
     view = tuple(shape[source] for source in order)
     row_axis, channel_axis = order.index(0), order.index(axis)
     units = (*[1] * (len(view) - 2), sublanes(dtype), LANES)
-    vmem = target_chip().vmem_capacity_bytes * 7 // 8
+    vmem = vmem_capacity() * 7 // 8
 
     def stored_bytes(block: list[int]) -> int:
         return math.prod(map(round_up, block, units)) * dtype.itemsize

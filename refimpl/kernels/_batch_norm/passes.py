@@ -16,6 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from refimpl.kernels._batch_norm.blocks import Tiling
+from refimpl.kernels._dispatch import result_type
 from refimpl.kernels._extents import Extent, keep_live
 
 Arrays = Sequence[jax.Array]
@@ -152,8 +153,8 @@ def two_passes(
     result, totals = pl.pallas_call(
         kernel,
         out_shape=(
-            jax.ShapeDtypeStruct(t.shape, dtype),
-            jax.ShapeDtypeStruct((sums, *vector_shape), jnp.float32),
+            result_type(t.shape, dtype, like=inputs[0]),
+            result_type((sums, *vector_shape), jnp.float32, like=inputs[0]),
         ),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,

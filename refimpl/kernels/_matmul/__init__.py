@@ -1,5 +1,6 @@
 """Matrix multiplication with live extents: the entry point, which checks and normalises."""
 
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -8,11 +9,12 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from refimpl.kernels._dispatch import Kernels, check_choice, supports
+from refimpl.kernels._dispatch import Kernels, check_choice, supports, vary_together
 from refimpl.kernels._extents import clamp_extent
-from refimpl.kernels._matmul.blocks import beats_xla
 from refimpl.kernels._matmul.gradient import differentiable
 from refimpl.kernels._matmul.reference import ACTIVATIONS, PRECISIONS, Live, Product, reference
+from refimpl.kernels._matmul.tiny import is_tiny
+from refimpl.kernels._matmul.tpu import may_beat_xla
 
 
 def matmul(
@@ -100,16 +102,24 @@ def _dispatch(
     kernels: Kernels,
 ) -> jax.Array:
     a, b = (lax.broadcast_to_rank(x, len(product.batch) + 2) for x in (a, b))
+    takes = supports("matmul", a.dtype) and _kernel_writes(product.out_dtype)
+    if kernels == "auto":
+        takes = takes and may_beat_xla(a, b, live, product)
+    if kernels == "xla" or not (takes and a.size and b.size):
+        return reference(a, b, bias, live, product)
+
+    shape = (*product.batch, product.m, product.n)
+    shares_b = b.size == product.k * product.n and not is_tiny(a.shape, b.shape)
+    if shares_b and live.m is None and not product.transpose_a:  # Then the batch is just more rows.
+        a, b = a.reshape(-1, product.k), b.reshape(b.shape[-2:])
+        product = replace(product, batch=(), m=len(a))
+
+    args = vary_together((a, b, bias, live))
     xla = partial(reference, product=product)
     pallas = partial(differentiable, product=product, kernels=kernels)
-    if kernels == "xla" or not (a.size and b.size):
-        return xla(a, b, bias, live)
     if kernels == "pallas":
-        return pallas(a, b, bias, live)
-    takes = supports("matmul", a.dtype) and _kernel_writes(product.out_dtype)
-    if not (takes and beats_xla(product, a.dtype, live)):
-        return xla(a, b, bias, live)
-    return lax.platform_dependent(a, b, bias, live, tpu=pallas, default=xla)
+        return pallas(*args).reshape(shape)
+    return lax.platform_dependent(*args, tpu=pallas, default=xla).reshape(shape)
 
 
 def _kernel_writes(dtype: np.dtype) -> bool:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ import numpy as np
 from refimpl.kernels._dispatch import Kernels, launch
 from refimpl.kernels._extents import keep_live
 from refimpl.kernels._matmul.reference import ACTIVATIONS, Live, Product, accumulator, reference
-from refimpl.kernels._matmul.tpu import tiled_matmul
+from refimpl.kernels._matmul.tpu import beats_xla, matmul_on_tpu
 
 Residuals = tuple[jax.Array, jax.Array, jax.Array | None, Live, jax.Array | None]
 
@@ -37,7 +38,14 @@ def _multiply(
     bias: jax.Array | None,
     live: Live,
 ) -> jax.Array:
-    kernel, xla = (partial(f, product=product) for f in (tiled_matmul, reference))
+    xla = partial(reference, product=product)
+
+    def kernel(a: jax.Array, b: jax.Array, bias: Any, live: Live, interpret: bool) -> jax.Array:
+        # Each of the gradient's products is judged on its own shape.
+        if kernels == "auto" and not beats_xla(a, b, live, product):
+            return xla(a, b, bias, live)
+        return matmul_on_tpu(a, b, bias, live, product, interpret)
+
     return launch(kernel, xla, kernels, a, b, bias, live)
 
 

@@ -70,12 +70,12 @@ def accumulator(dtype: np.dtype) -> np.dtype:
 
 
 def finish(total: jax.Array, bias: jax.Array | None, product: Product) -> jax.Array:
-    """From the accumulator to the result."""
+    """The epilogue, in the accumulator's type."""
     if bias is not None:
         total = total + lax.broadcast_to_rank(bias.astype(total.dtype), total.ndim)
     if product.activation is not None:
         total = ACTIVATIONS[product.activation](total)
-    return total.astype(product.out_dtype)
+    return total
 
 
 def reference(
@@ -86,8 +86,8 @@ def reference(
     b = keep_live(b, dict(zip(product.b_axes, (live.k, live.n), strict=True)))
     if bias is not None:
         bias = keep_live(bias, {0: live.n})
-    total = _contract(a, b, product)
-    return keep_live(finish(total, bias, product), {-2: live.m, -1: live.n})
+    result = finish(_contract(a, b, product), bias, product).astype(product.out_dtype)
+    return keep_live(result, {-2: live.m, -1: live.n})
 
 
 def _contract(a: jax.Array, b: jax.Array, product: Product) -> jax.Array:

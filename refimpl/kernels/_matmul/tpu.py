@@ -1,75 +1,90 @@
-"""The tiled matmul kernel."""
+"""Turns a product into a kernel call that needs no copy of an operand, and says if that pays."""
 
+import math
+import statistics
+from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
-from jax.experimental import pallas as pl
+import numpy as np
 from jax.experimental.pallas import tpu as pltpu
 
-from refimpl.kernels._extents import keep_live
-from refimpl.kernels._matmul.blocks import choose_blocks
-from refimpl.kernels._matmul.reference import Live, Product, accumulator, finish
+from refimpl.kernels._chip import MODEL_ERROR, stored_order, target_chips
+from refimpl.kernels._matmul.blocks import Problem, choose_blocks, typical_seconds
+from refimpl.kernels._matmul.reference import Live, Product
+from refimpl.kernels._matmul.tiled import tiled_matmul
+from refimpl.kernels._matmul.tiny import is_tiny, tiny_matmul
+
+# Below this a difference is lost in the cost of starting any op.
+NEGLIGIBLE_SECONDS = 2e-6
 
 
-def tiled_matmul(
+def matmul_on_tpu(
     a: jax.Array, b: jax.Array, bias: jax.Array | None, live: Live, product: Product, interpret: Any
 ) -> jax.Array:
-    p = product
-    bm, bk, bn = choose_blocks(p, a.dtype, live)
-    batch = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    grid = (*batch, pl.cdiv(p.m, bm), pl.cdiv(p.n, bn), pl.cdiv(p.k, bk))
-    sizes = [s if e is None else e for e, s in zip(live, (p.m, p.k, p.n), strict=True)]
-    full = p.precision != "medium" and a.dtype == jnp.float32
+    if is_tiny(a.shape, b.shape):
+        return tiny_matmul(a, b, bias, live, product, interpret)
+    problem, swapped = as_stored(a, b, live, product)
+    a, b = (x.mT if _is_column_major(x.shape, x.dtype) else x for x in (a, b))
+    if bias is not None:
+        bias = bias[:, None] if swapped else bias[None]
+    if swapped:
+        a, b, live = b, a, Live(*live[::-1])
+    blocks = choose_blocks(problem, target_chips())
+    result = tiled_matmul(a, b, bias, live, problem.product, blocks, interpret)
+    return result.mT if swapped else result
 
-    def spec(x: jax.Array, block: tuple[int, int], axes: tuple[int, int], swap: bool) -> Any:
-        def index(*ids: Any) -> Any:
-            outer = [i if size > 1 else 0 for i, size in zip(ids, x.shape[:-2], strict=False)]
-            return *outer, *[ids[len(batch) + axis] for axis in axes][:: -1 if swap else 1]
 
-        return pl.BlockSpec((*[None] * len(batch), *block[:: -1 if swap else 1]), index)
+def _is_column_major(shape: tuple[int, ...], dtype: np.dtype) -> bool:
+    return stored_order(shape, dtype)[-1] == len(shape) - 2
 
-    def kernel(sizes: Any, a: Any, b: Any, bias: Any, out: Any, total: Any) -> None:
-        i, j, step = (pl.program_id(len(batch) + axis) for axis in range(3))
-        rows, depth, columns = sizes[0] - i * bm, sizes[1] - step * bk, sizes[2] - j * bn
 
-        @pl.when(step == 0)
-        def _() -> None:
-            total[...] = jnp.zeros_like(total)
+def as_stored(a: jax.Array, b: jax.Array, live: Live, p: Product) -> tuple[Problem, bool]:
+    """The product of the arrays as XLA stores them, and whether that is b^T @ a^T."""
+    transpose_a = p.transpose_a != _is_column_major(a.shape, a.dtype)
+    transpose_b = p.transpose_b != _is_column_major(b.shape, b.dtype)
+    swapped = _is_column_major((*p.batch, p.m, p.n), p.out_dtype)
+    if swapped:
+        p = replace(p, m=p.n, n=p.m, transpose_a=not transpose_b, transpose_b=not transpose_a)
+        a, b, live = b, a, Live(*live[::-1])
+    else:
+        p = replace(p, transpose_a=transpose_a, transpose_b=transpose_b)
+    dynamic = "".join(axis for axis in "mkn" if getattr(live, axis) is not None)
+    return Problem(p, a.dtype, a.shape[:-2], b.shape[:-2], dynamic), swapped
 
-        @pl.when((rows > 0) & (depth > 0) & (columns > 0))
-        def _() -> None:
-            total[...] += lax.dot_general(
-                keep_live(a[...], {p.a_axes[1]: depth}),
-                keep_live(b[...], {p.b_axes[0]: depth}),
-                (((p.a_axes[1] % 2,), (p.b_axes[0] % 2,)), ((), ())),
-                precision=lax.Precision.HIGHEST if full else lax.Precision.DEFAULT,
-                preferred_element_type=total.dtype,
-            )
 
-        @pl.when(step == grid[-1] - 1)
-        def _() -> None:
-            result = finish(total[...], None if bias is None else bias[...], p)
-            out[...] = keep_live(result, {0: rows, 1: columns})
+def may_beat_xla(a: jax.Array, b: jax.Array, live: Live, product: Product) -> bool:
+    """A first test that costs nothing. A small static product is better fused with its neighbours."""
+    static = all(extent is None for extent in live)
+    small = math.prod(product.batch) * product.m * product.k * product.n < 2048**3
+    return is_tiny(a.shape, b.shape) or not (static and small)
 
-    out: Any = jax.ShapeDtypeStruct((*batch, p.m, p.n), p.out_dtype)
-    result = pl.pallas_call(
-        kernel,
-        out,
-        grid_spec=pltpu.PrefetchScalarGridSpec(
-            num_scalar_prefetch=1,
-            grid=grid,
-            in_specs=[
-                spec(a, (bm, bk), (0, 2), p.transpose_a),
-                spec(b, (bk, bn), (2, 1), p.transpose_b),
-                None if bias is None else pl.BlockSpec((1, bn), lambda *ids: (0, ids[-3])),
-            ],
-            out_specs=spec(out, (bm, bn), (0, 1), False),
-            scratch_shapes=[pltpu.VMEM((bm, bn), accumulator(a.dtype))],
-        ),
-        interpret=interpret,
-        name="refimpl_matmul",
-    )(jnp.array(sizes, jnp.int32), a, b, None if bias is None else bias[None])
-    summed = [axis for axis, size in enumerate(batch) if size != p.batch[axis]]
-    return result.sum(summed, keepdims=True, dtype=result.dtype) if summed else result
+
+def beats_xla(a: jax.Array, b: jax.Array, live: Live, product: Product) -> bool:
+    """Whether the kernel is estimated to be at least level with XLA on the padded buffers."""
+    if is_tiny(a.shape, b.shape):
+        return True
+    chips = target_chips()
+    problem, _ = as_stored(a, b, live, product)
+    arrays = [(x.shape, x.dtype) for x in (a, b)]
+    arrays.append(((*product.batch, product.m, product.n), product.out_dtype))
+    sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in arrays]
+    copied = sum(
+        2 * size
+        for size, (shape, dtype) in zip(sizes, arrays, strict=True)
+        if any(shape[axis] > 1 for axis in stored_order(shape, dtype)[-2:] if axis < len(shape) - 2)
+    )
+
+    def xla_seconds(chip: pltpu.TpuInfo) -> float:
+        """XLA's schedules come within a few percent of the roofline."""
+        flops = 2 * math.prod(problem.batch) * product.m * product.k * product.n * problem.passes
+        return 1.03 * max(
+            flops / chip.bf16_ops_per_second, sum(sizes) / chip.mem_bw_bytes_per_second
+        )
+
+    xla = statistics.geometric_mean(map(xla_seconds, chips))
+    kernel = typical_seconds(choose_blocks(problem, chips), problem, chips)
+    kernel += copied / chips[0].mem_bw_bytes_per_second
+    if problem.dynamic:  # XLA would have to mask as well, so only a clear loss counts.
+        return kernel <= xla * (1 + MODEL_ERROR) + NEGLIGIBLE_SECONDS
+    return kernel <= xla * (1 + MODEL_ERROR / 2)

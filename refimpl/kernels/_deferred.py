@@ -1,0 +1,60 @@
+"""A call to a kernel that is traced only if, and when, the program is lowered for a TPU.
+
+`lax.platform_dependent` traces every branch, so "auto" would make each CPU program pay for choosing
+blocks and tracing kernels that it then drops. Lowering is also the first moment at which it is
+known that XLA will partition the program, which it can't do to a Pallas kernel.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+Flat = Callable[..., Sequence[jax.Array]]
+
+_deferred_p = Primitive("refimpl_kernel")
+_deferred_p.multiple_results = True
+
+
+def deferred(kernel: Callable[..., Any], reference: Callable[..., Any], *args: Any) -> Any:
+    """`kernel(*args)` where it can run, and elsewhere `reference(*args)`. It has no derivative."""
+    leaves, structure = jax.tree.flatten(args)
+
+    def flat(function: Callable[..., Any]) -> Flat:
+        return lambda *leaves: jax.tree.leaves(function(*structure.unflatten(leaves)))
+
+    reference = jax.jit(reference)  # Traced once, for both the structure and the shapes.
+    results = _deferred_p.bind(*leaves, kernel=flat(kernel), reference=flat(reference))
+    return jax.tree.structure(jax.eval_shape(reference, *args)).unflatten(results)
+
+
+def _shapes(*avals: Any, kernel: Flat, reference: Flat) -> Sequence[Any]:
+    return jax.make_jaxpr(reference)(*avals).out_avals
+
+
+def _batch(args: Sequence[jax.Array], axes: Sequence[int | None], **functions: Flat) -> Any:
+    mapped = {name: jax.vmap(function, tuple(axes)) for name, function in functions.items()}
+    results = _deferred_p.bind(*args, **mapped)
+    return results, [0] * len(results)
+
+
+def _lower(context: Any, *args: Any, kernel: Flat, reference: Flat) -> Any:
+    return mlir.lower_fun(reference)(context, *args)
+
+
+def _lower_for_tpu(context: Any, *args: Any, kernel: Flat, reference: Flat) -> Any:
+    axes = context.module_context.axis_context
+    if hasattr(axes, "manual_axes"):  # Inside a shard_map, which may leave some axes to XLA.
+        partitioned = set(axes.mesh.axis_names) - axes.manual_axes - set(axes.mesh.manual_axes)
+    else:
+        partitioned = axes.num_devices > 1
+    return mlir.lower_fun(reference if partitioned else kernel)(context, *args)
+
+
+_deferred_p.def_impl(lambda *args, kernel, reference: kernel(*args))
+_deferred_p.def_abstract_eval(_shapes)
+batching.primitive_batchers[_deferred_p] = _batch
+mlir.register_lowering(_deferred_p, _lower)
+mlir.register_lowering(_deferred_p, _lower_for_tpu, platform="tpu")
