@@ -29,7 +29,8 @@ __all__ = [
 
 # Loaded on first use, so that tracing needs no JAX and the kernels need no torch.
 _HOMES = {
-    "Padded": "refimpl.padded",
+    # Through effects, which registers all that a deserialised program returns.
+    "Padded": "refimpl.effects",
     "compile": "refimpl.frontends.compiled",
     "decomposition_table": "refimpl.decomps",
     "to_jax": "refimpl.frontends.net",

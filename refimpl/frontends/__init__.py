@@ -1,0 +1,1 @@
+"""The ways in: `compile`, `to_jax` and the `torch.compile` backend."""

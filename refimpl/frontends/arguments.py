@@ -1,0 +1,115 @@
+"""Checks a JAX call's arguments against what was traced."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+from refimpl._torch_compat import pytree
+from refimpl.errors import RefimplError, UnsupportedError
+from refimpl.frontends.lowered import Lowered
+from refimpl.frontends.tensors import to_numpy
+from refimpl.lowerings.dtypes import jax_dtype
+from refimpl.padded import Padded, is_static
+
+
+def to_array(name: str, value: Any) -> jax.Array:
+    """A JAX copy of host data. JAX itself would drop the high bits of an int64 without a word."""
+    host = to_numpy(value) if isinstance(value, torch.Tensor) else np.asarray(value)
+    narrow = host.astype(jax.dtypes.canonicalize_dtype(host.dtype))
+    if host.dtype.kind in "iu" and not np.array_equal(host, narrow):
+        raise UnsupportedError(
+            f"{name} holds integers that need 64 bits: turn on jax_enable_x64, or use compile"
+        )
+    return jnp.asarray(narrow)
+
+
+def checked_tensor(name: str, value: Any, traced: torch.Tensor) -> Padded:
+    if not isinstance(value, Padded):
+        if not isinstance(value, jax.Array | np.ndarray | np.generic | torch.Tensor | int | float):
+            raise RefimplError(f"{name} was traced as a tensor, but is a {type(value).__name__}")
+        value = Padded(value if isinstance(value, jax.Array) else to_array(name, value))
+    dtype = jax_dtype(traced.dtype)
+    # int32 stands for int64, and float32 for float64, in arrays made outside x64 mode.
+    narrowed = traced.dtype.itemsize >= 8 and value.dtype.kind == dtype.kind
+    if value.dtype != dtype and not narrowed:
+        raise RefimplError(f"{name} was traced as {traced.dtype}, but is {value.dtype}")
+    fits = value.ndim == traced.ndim and all(
+        not is_static(size) or not is_static(given) or size == given
+        for size, given in zip(traced.shape, value.sizes, strict=True)
+    )
+    if not fits:
+        raise RefimplError(
+            f"{name} was traced with the shape {tuple(traced.shape)}, but has {value.shape}\n"
+            "Name the dimensions that may vary in dynamic_shapes."
+        )
+    return Padded(value.data.astype(dtype), value.sizes)
+
+
+def checked_names(kind: str, given: Mapping[str, Any], expected: Sequence[str]) -> None:
+    missing, unknown = sorted({*expected} - {*given}), sorted({*given} - {*expected})
+    if missing or unknown:
+        raise RefimplError(
+            f"{kind} doesn't match the model's: missing {missing}, unknown {unknown}"
+        )
+
+
+class Arguments:
+    """The model's own arguments, as the leaves that the graph takes."""
+
+    def __init__(self, lowered: Lowered) -> None:
+        self._spec = lowered.exported.call_spec.in_spec
+        self._ranges = lowered.exported.range_constraints
+        nodes = [lowered.placeholders[position] for position in lowered.user_inputs]
+        self.names = [node.name for node in nodes]
+        self._traced = [node.meta.get("val") for node in nodes]
+
+    def examples(self) -> list[Any]:
+        """Abstract inputs for a first walk, with a dynamic dimension at its example's size."""
+        return [
+            Padded(jax.ShapeDtypeStruct(self._example_shape(x), jax_dtype(x.dtype)))  # type: ignore[arg-type]
+            if isinstance(x, torch.Tensor)
+            else jax.ShapeDtypeStruct((), jax_dtype(torch.int64))
+            if isinstance(x, torch.SymInt)
+            else None
+            for x in self._traced
+        ]
+
+    def flattened(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """A `Padded` for each tensor. A Python value is part of the trace, so it may be left out."""
+        traced_args, traced_kwargs = self._spec.unflatten(self._traced)
+        if len(args) < len(traced_args) and len(args) == sum(map(_varies, traced_args)):
+            given = iter(args)
+            args = [next(given) if _varies(each) else each for each in traced_args]
+        fixed = {name: each for name, each in traced_kwargs.items() if not _varies(each)}
+        try:
+            leaves = self._spec.flatten_up_to((tuple(args), fixed | dict(kwargs)))
+        except (ValueError, TypeError) as error:
+            raise RefimplError(
+                f"the arguments aren't those that were traced ({', '.join(self.names)}): {error}"
+            ) from None
+        return list(map(_checked_leaf, self.names, leaves, self._traced))
+
+    def _example_shape(self, traced: torch.Tensor) -> list[int]:
+        hints = (size if is_static(size) else size.node.hint for size in traced.shape)
+        return [2 if hint is None else int(hint) for hint in hints]
+
+
+def _varies(traced: Any) -> bool:
+    return any(isinstance(x, torch.Tensor | torch.SymInt) for x in pytree.tree_leaves(traced))
+
+
+def _checked_leaf(name: str, value: Any, traced: Any) -> Any:
+    if isinstance(traced, torch.Tensor):
+        return checked_tensor(name, value, traced)
+    if isinstance(traced, torch.SymInt) or isinstance(value, jax.core.Tracer):
+        # The runtime checks a traced value against the constant that it stands for.
+        return jnp.asarray(value)
+    if value is not traced and value != traced:
+        raise RefimplError(
+            f"{name} was traced as {traced!r}, but is {value!r}: pass it as a tensor to vary it"
+        )
+    return None

@@ -1,0 +1,160 @@
+"""`refimpl.compile`: PyTorch in, PyTorch out, tracing and compiling again only when it must."""
+
+import functools
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import torch
+from torch import nn
+
+from refimpl._torch_compat import pytree
+from refimpl.frontends.executable import Failed
+from refimpl.frontends.explain import explain_compiled
+from refimpl.frontends.lowered import check_kernels, logger, stage
+from refimpl.frontends.module import CompiledModule
+from refimpl.frontends.variant import Seed, Variant
+from refimpl.frontends.watch import Unwatched, Watch, plain_value
+from refimpl.frontends.weights import DeviceWeights
+from refimpl.runtime.bounds import DEFAULT_MEMORY_LIMIT, Bounds
+from refimpl.runtime.program import lowering_table
+from refimpl.tracing import capture
+
+
+def compile(
+    model: Callable[..., Any],
+    *,
+    bounds: int | Mapping[str, int] | None = None,
+    dynamic_shapes: Any = None,
+    kernels: str = "auto",
+    memory_limit: int = DEFAULT_MEMORY_LIMIT,
+) -> Any:
+    """Returns a stand-in for a module or a function that runs it on JAX, with eager's results.
+
+    `bounds` caps run-time sizes, which otherwise get the room that their operands imply or grow on
+    demand. `dynamic_shapes` is `torch.export`'s. `kernels` is "auto", "pallas" or "xla". No padded
+    buffer may need more than `memory_limit` bytes.
+    """
+    if not callable(model):
+        raise TypeError(f"compile takes a module or a function, not {type(model).__name__}")
+    check_kernels(kernels)
+    function = CompiledFunction(model, Bounds(bounds, memory_limit), dynamic_shapes, kernels)
+    if isinstance(model, nn.Module):
+        return CompiledModule(model, function)
+    return functools.update_wrapper(function, model, updated=())
+
+
+class CompiledFunction(Unwatched):
+    def __init__(
+        self, model: Callable[..., Any], bounds: Bounds, dynamic_shapes: Any, kernels: str
+    ) -> None:
+        self._model, self._bounds = model, bounds
+        self._dynamic_shapes, self._kernels = dynamic_shapes, kernels
+        self._lock = threading.RLock()
+        self._weights = DeviceWeights()
+        self._watched: tuple[Watch, int] | None = None
+        self._states: dict[tuple[Any, ...], int] = {}
+        self._ignored: frozenset[str] = frozenset()
+        self._by_call: dict[Any, Variant] = {}
+        self._by_ranks: dict[Any, list[Variant]] = {}
+        self._last_traced: tuple[Any, Watch] | None = None
+        self._recompiled: list[str] = []
+
+    @property
+    def compilations(self) -> int:
+        """How many forward programs XLA has been asked to compile."""
+        return len(self._recompiled) + bool(self._by_call)
+
+    def explain(self) -> str:
+        """The sizes, kernels and memory of each compiled program, and why there is more than one."""
+        variants = [variant for group in self._by_ranks.values() for variant in group]
+        return explain_compiled([variant.executable for variant in variants], self._recompiled)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_exporting():
+            return self._model(*args, **kwargs)
+        leaves: Sequence[Any] = args
+        structure = None
+        if kwargs or not all([type(arg) is torch.Tensor for arg in args]):  # noqa: C419
+            leaves, structure = pytree.tree_flatten((args, kwargs))
+        roots = [self._model]
+        described = tuple([_described(leaf, roots) for leaf in leaves])
+        watch, state = self._watch(roots)
+        key = described, structure, _settings(), state
+        with jax.enable_x64(True):
+            variant = self._by_call.get(key) or self._find(key, watch, args, kwargs, leaves)
+            outputs = variant.attempt(leaves, watch.tensors, self._weights, Seed())
+        if isinstance(outputs, Failed):
+            raise outputs.exception()
+        return outputs
+
+    def _watch(self, roots: Sequence[Any]) -> tuple[Watch, int]:
+        """The model's Python state now, and a number that is the same for equal states."""
+        watched = self._watched
+        if watched is None or not watched[0].holds(roots):
+            with self._lock:
+                watch = Watch(roots, self._ignored)
+                state = self._states.setdefault(tuple(watch.values.items()), len(self._states))
+                watched = self._watched = watch, state
+                self._weights.keep_only(watch.tensors)
+        return watched
+
+    def _find(self, key: Any, watch: Watch, args: Any, kwargs: Any, leaves: Any) -> Variant:
+        described, *rest = key
+        ranks = tuple(len(x[1]) if x[0] is torch.Tensor else x for x in described)
+        dtypes = tuple(x[2:] for x in described)
+        with self._lock:
+            group = self._by_ranks.setdefault((ranks, dtypes, *rest), [])
+            variant = next((each for each in group if each.accepts(leaves)), None)
+            if variant is None:
+                variant = self._trace(watch, args, kwargs)
+                if self._last_traced:
+                    self._recompiled.append(_difference(*self._last_traced, key, watch))
+                    logger.info("compiling again: %s", self._recompiled[-1])
+                self._last_traced = key, watch
+                group.append(variant)
+            self._by_call[key] = variant
+            return variant
+
+    def _trace(self, watch: Watch, args: Any, kwargs: Any) -> Variant:
+        with stage("tracing"):
+            captured = capture(
+                self._model,
+                args,
+                kwargs,
+                dynamic_shapes=self._dynamic_shapes,
+                decompositions=lowering_table(),
+                grad=torch.is_grad_enabled(),
+            )
+        return Variant(captured, watch.tensors, self._kernels, self._bounds, self._recompiled)
+
+
+def _described(leaf: Any, roots: list[Any]) -> tuple[Any, ...]:
+    """What a trace depends on of an argument. An object joins `roots`, to be watched."""
+    if isinstance(leaf, torch.Tensor):
+        return torch.Tensor, leaf.shape, leaf.dtype, leaf.device
+    plain = plain_value(leaf)
+    if plain is None:
+        roots.append(leaf)
+    return plain or (type(leaf), None)
+
+
+def _settings() -> tuple[Any, ...]:
+    autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+    precision = torch.get_float32_matmul_precision()
+    return torch.is_grad_enabled(), autocast, precision, torch.get_default_dtype()
+
+
+def _difference(old_key: Any, old_watch: Watch, key: Any, watch: Watch) -> str:
+    (old_leaves, old_structure, old_settings, _), (leaves, structure, settings, _) = old_key, key
+    if structure != old_structure or len(leaves) != len(old_leaves):
+        return "the arguments have another structure"
+    for position, (old, new) in enumerate(zip(old_leaves, leaves, strict=True)):
+        if old != new:
+            before, after = (" ".join(map(str, each[1:3])) for each in (old, new))
+            return f"input {position} changed from {before} to {after}"
+    names = "grad mode", "autocast", "the matmul precision", "the default dtype"
+    changed = [name for name, a, b in zip(names, old_settings, settings, strict=True) if a != b]
+    first, *others = changed + watch.differences(old_watch) or ["a dynamic size's range"]
+    return f"{first} changed" + (f", and {len(others)} more" if others else "")

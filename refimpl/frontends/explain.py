@@ -1,0 +1,100 @@
+"""The tables that `explain()` prints."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+from jax.extend.core import jaxprs_in_params
+from torch.fx import GraphModule, Node
+
+from refimpl.padded import is_static
+from refimpl.runtime.frame import Walk
+from refimpl.runtime.symbols import traced_values
+from refimpl.tracing.origin import origin_of
+
+if TYPE_CHECKING:
+    from refimpl.frontends.executable import Executable
+
+
+def explain_program(module: GraphModule, walk: Walk, jaxpr: Any) -> str:
+    sites = dict.fromkeys(
+        (f'"{site.key}"', f"{site.capacity} ({site.source})", origin_of(site.node).source)
+        for site in walk.sites
+    )
+    on_kernels = set(_scopes_with_kernels(jaxpr))
+    ways: dict[str, Counter[str]] = {}
+    for node in walk.buffers:
+        kernel = ["on a Pallas kernel"] * (node.name in on_kernels)
+        for way in kernel + _how_it_runs(node, walk):
+            ways.setdefault(way, Counter())[origin_of(node).op] += 1
+    ops = [
+        (way, ", ".join(op if count == 1 else f"{op} x{count}" for op, count in counts.items()))
+        for way, counts in ways.items()
+    ]
+    operands = sum(_bytes(each) for each in jaxpr.in_avals)
+    return "\n\n".join(
+        [
+            _table(("bounds key", "capacity", "source line"), list(sites)) or "No run-time sizes.",
+            *filter(None, [_table(("runs", "ops"), ops)]),
+            f"Memory: {_amount(operands)} of weights and inputs, and about "
+            f"{_amount(_peak(module, walk))} of intermediates before XLA fuses them.",
+        ]
+    )
+
+
+def explain_compiled(executables: Sequence["Executable"], recompiled: Sequence[str]) -> str:
+    parts = [text for executable in executables if (text := executable.explain())]
+    if len(parts) > 1:
+        parts = [f"Trace {number}\n\n{text}" for number, text in enumerate(parts, 1)]
+    reasons = [(str(number), why) for number, why in enumerate(recompiled, 2)]
+    parts += filter(None, [_table(("compilation", "reason"), reasons)])
+    return "\n\n".join(parts) or "Nothing is compiled yet: call the model first."
+
+
+def _how_it_runs(node: Node, walk: Walk) -> list[str]:
+    if node in walk.placements:
+        return [walk.placements[node]]
+    values = [value for each in (node, *node.all_input_nodes) for value in traced_values(each)]
+    padded = any(not is_static(size) for value in values for size in getattr(value, "shape", ()))
+    return ["at full capacity"] * padded
+
+
+def _scopes_with_kernels(jaxpr: Any, outer: tuple[str, ...] = ()) -> Iterator[str]:
+    """The runtime runs each node in a scope of its name."""
+    for equation in jaxpr.eqns:
+        scopes = (*outer, *(entry.name for entry in equation.source_info.name_stack.stack))
+        if equation.primitive.name == "pallas_call":
+            yield from scopes
+        for inner in jaxprs_in_params(equation.params):
+            yield from _scopes_with_kernels(inner, scopes)
+
+
+def _peak(module: GraphModule, walk: Walk) -> int:
+    """The most bytes that are live at once, if each op runs in order and makes its own buffer."""
+    live = peak = 0
+    sizes = {node: sum(map(_bytes, buffers)) for node, buffers in walk.buffers.items()}
+    last_users = {operand: node for node in module.graph.nodes for operand in node.all_input_nodes}
+    for node in module.graph.nodes:
+        live += sizes.get(node, 0)
+        peak = max(peak, live)
+        live -= sum(sizes.get(x, 0) for x in node.all_input_nodes if last_users[x] is node)
+    inner = [size for node, size in sizes.items() if node.graph is not module.graph]
+    return peak + max(inner, default=0)
+
+
+def _bytes(buffer: Any) -> int:
+    is_key = jax.dtypes.issubdtype(buffer.dtype, jax.dtypes.prng_key)
+    return 0 if is_key else math.prod(buffer.shape) * buffer.dtype.itemsize
+
+
+def _amount(size: int) -> str:
+    power = min(max(size.bit_length() - 1, 0) // 10, 3)
+    return f"{size / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB')[power]}"
+
+
+def _table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(heading, *rows, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in (heading, *rows))
+    return "\n".join(lines) if rows else ""

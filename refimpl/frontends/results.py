@@ -1,0 +1,82 @@
+"""Turns a walk's results into what `net.apply` returns, so that a failure can't pass for a result."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from refimpl._torch_compat import pytree
+from refimpl.effects import NamedOutputs
+from refimpl.lowerings.dtypes import is_complex, is_inexact
+from refimpl.padded import Padded, filled, is_static, padded_dims, resized
+from refimpl.runtime.checks import first_failure
+
+
+def agreed(status: jax.Array) -> jax.Array:
+    """Under `shard_map`, the first failure of any shard, so that none goes on alone."""
+    axes = jax.sharding.get_abstract_mesh().manual_axes
+    if not axes:
+        return status
+    rows = jnp.zeros((lax.axis_size(axes), *status.shape), status.dtype)
+    # A sum, unlike a gather, is known to JAX to be the same on every shard.
+    mine = jnp.arange(len(rows))[:, None] == lax.axis_index(axes)
+    return first_failure(lax.psum(jnp.where(mine, status, rows), axes))
+
+
+def _public(x: Padded) -> jax.Array | Padded:
+    if not padded_dims(x):
+        return x.data
+    sizes = [
+        size if is_static(size) else jnp.clip(size, 0, room)
+        for size, room in zip(x.sizes, x.shape, strict=True)
+    ]
+    return filled(Padded(x.data, sizes), 0)
+
+
+def to_output(ok: jax.Array | None, result: Any) -> Any:
+    if not isinstance(result, Padded | jax.Array):
+        return result
+    result = result if isinstance(result, Padded) else Padded(result)
+    data = result.data
+    if ok is not None and is_complex(data.dtype):
+        data = jnp.where(ok, data, jnp.nan)
+    elif ok is not None and is_inexact(data.dtype):
+        # A product, where a select would give a failed step a plausible gradient of zero.
+        data = data * jnp.where(ok, 1, jnp.nan).astype(data.dtype)
+    return _public(Padded(data, result.sizes))
+
+
+def kept_or_updated(ok: jax.Array | None, old: Padded, new: Padded) -> jax.Array | Padded:
+    data = resized(new.data, old.shape)
+    return _public(Padded(data if ok is None else jnp.where(ok, data, old.data), old.sizes))
+
+
+def to_jax_tree(spec: Any, leaves: Sequence[Any]) -> Any:
+    """Rebuilds torch's pytree from containers that JAX knows. A string is no array, so it goes."""
+    remaining = iter(leaves)
+
+    def build(spec: Any) -> Any:
+        if spec.is_leaf():
+            leaf = next(remaining)
+            return leaf if isinstance(leaf, Padded | jax.Array | int | float | complex) else None
+        children = [build(child) for child in spec.children()]
+        if spec.type in (tuple, list):
+            return spec.type(children)
+        if spec.type in (dict, OrderedDict):
+            return spec.type(zip(spec.context, children, strict=True))
+        one_level = pytree.TreeSpec(
+            spec.type, spec.context, [pytree.treespec_leaf()] * len(children)
+        )
+        container = one_level.unflatten(children)
+        names = getattr(container, "_fields", None) or getattr(container, "__match_args__", None)
+        if not isinstance(container, tuple):
+            paths = pytree.tree_flatten_with_path(container, is_leaf=lambda x: x is not container)[
+                0
+            ]
+            names = [str(getattr(key, "name", getattr(key, "key", key))) for (key,), _ in paths]
+        return NamedOutputs.tree_unflatten(names or (), children)
+
+    return build(spec)

@@ -1,0 +1,131 @@
+"""One trace of a compiled model, and how a call's tensors reach its placeholders."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from refimpl._torch_compat import pytree
+from refimpl.errors import UnsupportedError
+from refimpl.frontends.executable import Executable, Failed
+from refimpl.frontends.growth import room_for
+from refimpl.frontends.lowered import Lowered
+from refimpl.frontends.tensors import extended, to_numpy
+from refimpl.frontends.weights import DeviceWeights
+from refimpl.padded import Padded, is_static
+from refimpl.runtime.bounds import Bounds
+from refimpl.runtime.symbols import expr_of
+from refimpl.tracing import Capture
+
+
+class Variant:
+    """`watched` are the tensors that the model could reach. A later call gives its own, in order."""
+
+    def __init__(
+        self,
+        capture: Capture,
+        watched: Sequence[torch.Tensor],
+        kernels: str,
+        bounds: Bounds,
+        recompiled: list[str],
+    ) -> None:
+        exported = capture.program
+        self.lowered = lowered = Lowered(exported, kernels)
+        self.executable = Executable(lowered, bounds, recompiled)
+        self._out_spec = exported.call_spec.out_spec
+        self._traced_inputs = [lowered.placeholders[i].meta.get("val") for i in lowered.user_inputs]
+        self._dynamic = [
+            leaf
+            for leaf, traced in enumerate(self._traced_inputs)
+            if isinstance(traced, torch.Tensor) and not all(map(is_static, traced.shape))
+        ]
+        places = {id(tensor): place for place, tensor in enumerate(watched)}
+        stored = {**exported.state_dict, **exported.constants}
+        self._state: list[Any] = []
+        for node, spec in zip(
+            lowered.placeholders[: -len(lowered.user_inputs) or None], lowered.specs, strict=False
+        ):
+            state = capture.state.get(node.name)
+            tensor = stored[spec.target] if state is None else state.tensor
+            self._state.append(places.get(id(tensor), tensor))
+
+    def accepts(self, leaves: Sequence[Any]) -> bool:
+        """Whether inputs of the traced ranks fit the static sizes and the declared dynamic ones."""
+        values: dict[Any, Any] = {}
+        ranges = self.lowered.exported.range_constraints
+        for leaf, traced in zip(leaves, self._traced_inputs, strict=True):
+            if isinstance(traced, torch.Tensor):
+                for expr, size in zip(map(expr_of, traced.shape), leaf.shape, strict=True):
+                    if values.setdefault(expr, size) != size:
+                        return False
+                    if expr in ranges and not ranges[expr].lower <= size <= ranges[expr].upper:
+                        return False
+        symbols = {expr: size for expr, size in values.items() if expr.is_Symbol}
+        solved = ((expr.subs(symbols), size) for expr, size in values.items())
+        return all(expr == size or expr.free_symbols for expr, size in solved)
+
+    def attempt(
+        self,
+        leaves: Sequence[Any],
+        watched: Sequence[torch.Tensor],
+        weights: DeviceWeights,
+        seed: "Seed",
+    ) -> Any:
+        """The call's outputs, or a `Failed`."""
+        state = [watched[place] if type(place) is int else place for place in self._state]
+        inputs = [to_numpy(x) if isinstance(x, torch.Tensor) else None for x in leaves]
+        for leaf in self._dynamic:
+            inputs[leaf] = _in_bucket(inputs[leaf], self._traced_inputs[leaf])
+        operands = [*state, *leaves]
+        for position in self.lowered.mutated:
+            _reject_aliases(self.lowered, operands, position)
+        outputs = self.executable.attempt(
+            operands,
+            [*map(weights.array, state), *inputs],
+            seed.drawn() if self.lowered.program.is_random else None,
+        )
+        if isinstance(outputs, Failed):
+            return outputs
+        return (
+            outputs[0]
+            if self._out_spec.is_leaf()
+            else pytree.tree_unflatten(outputs, self._out_spec)
+        )
+
+
+class Seed:
+    """Drawn from torch's generator once for a call, however many attempts the call takes."""
+
+    _words: np.ndarray | None = None
+
+    def drawn(self) -> np.ndarray:
+        if self._words is None:
+            self._words = torch.randint(2**32, (2,), device="cpu").numpy().astype(np.uint32)
+        return self._words
+
+
+def _in_bucket(array: Any, traced: torch.Tensor) -> Padded:
+    dims = list(zip(array.shape, map(is_static, traced.shape), strict=True))
+    shape = [size if static else room_for(size) for size, static in dims]
+    sizes = [size if static else np.int64(size) for size, static in dims]
+    return Padded(extended(array, shape), sizes)  # type: ignore[arg-type]
+
+
+def _reject_aliases(lowered: Lowered, operands: Sequence[Any], mutated: int) -> None:
+    """The graph takes its operands to be distinct, so a write to one can't show in another."""
+    target = operands[mutated]
+    memory = target.untyped_storage().data_ptr()
+    for position, other in enumerate(operands):
+        if (
+            position != mutated
+            and isinstance(other, torch.Tensor)
+            and other.untyped_storage().data_ptr() == memory
+            and lowered.placeholders[position].users
+            and np.shares_memory(to_numpy(target), to_numpy(other))
+        ):
+            first, second = (lowered.placeholders[i].name for i in (mutated, position))
+            raise UnsupportedError(
+                f"the model writes to {first}, which shares memory with {second}: "
+                "pass a clone of one of them"
+            )

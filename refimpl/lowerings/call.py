@@ -1,0 +1,61 @@
+"""What a lowering may ask of the runtime."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, NoReturn, Protocol
+
+import jax
+import jax.numpy as jnp
+
+from refimpl.padded import Extent
+
+
+@dataclass(frozen=True)
+class Options:
+    """`kernels` is the user's choice; `precision` is `torch.get_float32_matmul_precision()`."""
+
+    kernels: str = "auto"
+    precision: str = "highest"
+
+
+class Layout(NamedTuple):
+    """A result's dtype, the shape of its buffer, and its live extents."""
+
+    dtype: jnp.dtype
+    shape: tuple[int, ...]
+    sizes: tuple[Extent, ...]
+
+
+class Call(Protocol):
+    """One use of an op. `dtype`, `shape` and `sizes` describe its first result.
+
+    A lowering returns buffers, which the runtime casts to the result's dtype and cuts or extends
+    to its shape. An op that makes a new size has no `shape` or `sizes` yet: it asks for a
+    `capacity` and returns a `Padded`.
+    """
+
+    @property
+    def options(self) -> Options: ...
+
+    @property
+    def dtype(self) -> jnp.dtype: ...
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def sizes(self) -> tuple[Extent, ...]: ...
+
+    def result(self, index: int) -> Layout:
+        """The layout of one of several results."""
+
+    def capacity(self, size: Extent, at_most: int | None) -> int:
+        """Room for a size that this op makes: `at_most`, or the user's bound with a check."""
+
+    def check(self, ok: jax.Array | bool, message: str, *observed: Extent) -> None:
+        """Fails the call, as eager would, unless `ok`. `message` formats two integers at most."""
+
+    def refuse(self, reason: str) -> NoReturn:
+        """Raises an UnsupportedError at the user's line."""
+
+    def key(self) -> jax.Array:
+        """A PRNG key that no other call gets."""

@@ -1,0 +1,35 @@
+"""Ops that are the identity forward, and matter only backward."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import jax
+import torch
+from jax import lax
+
+from refimpl import tracing  # noqa: F401 (defines the op refimpl::opaque_backward)
+from refimpl.lowerings.call import Call
+from refimpl.lowerings.registry import lowers
+from refimpl.padded import Padded
+
+aten = torch.ops.aten
+
+
+@lowers(aten.detach.default, padding="carried")
+def detach(call: Call, x: Padded) -> jax.Array:
+    return lax.stop_gradient(x.data)
+
+
+@lowers(torch.ops.refimpl.opaque_backward.default, padding="carried")
+def opaque_backward(call: Call, value: Padded, inputs: Sequence[Padded], name: str) -> jax.Array:
+    """Runs forward, and refuses a gradient that would differ from what the user's code defines."""
+
+    @jax.custom_vjp
+    def guarded(value: jax.Array, inputs: list[jax.Array]) -> jax.Array:
+        return value
+
+    def backward(residuals: None, cotangent: Any) -> NoReturn:
+        call.refuse(f"a gradient is asked of {name}, whose own backward can't be traced")
+
+    guarded.defvjp(lambda value, inputs: (value, None), backward)
+    return guarded(value.data, [x.data for x in inputs])

@@ -1,0 +1,159 @@
+"""Reading and writing at indices. A padded index reads anything, and writes nowhere."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+from jax import lax
+
+from refimpl.lowerings.call import Call
+from refimpl.lowerings.dtypes import cast
+from refimpl.lowerings.registry import lowers
+from refimpl.lowerings.selection import broadcast_together, coordinates, live_true
+from refimpl.padded import (
+    Extent,
+    Padded,
+    broadcast,
+    live_mask,
+    padded_dims,
+    resized,
+    same_size,
+    taken,
+)
+
+aten = torch.ops.aten
+
+Indices = Sequence[Padded | None]
+
+
+def checked_index(call: Call, index: Padded, size: Extent, wraps: bool = False) -> jax.Array:
+    """The index's buffer, after checking its live part against a dimension of `size`."""
+    data = index.data if index.dtype.itemsize >= 4 else index.data.astype(jnp.int32)
+    if data.size:
+        outside = ((data < (-size if wraps else 0)) | (data >= size)) & live_mask(index)
+        culprit = jnp.where(outside, data, jnp.iinfo(data.dtype).min).max()
+        message = "index {0} is out of bounds for a dimension of size {1}"
+        call.check(~outside.any(), message, culprit, size)
+    return (jnp.where(data < 0, data + size, data) if wraps else data).astype(jnp.int32)
+
+
+def is_mask(index: Padded | None) -> bool:
+    return index is not None and index.dtype in (bool, jnp.uint8)
+
+
+def _check_mask_shape(call: Call, x: Padded, mask: Padded, first_dim: int) -> None:
+    for own, size in zip(mask.sizes, x.sizes[first_dim:], strict=False):
+        if not same_size(own, size):
+            call.check(own == size, "a mask of size {0} indexes a dimension of size {1}", own, size)
+
+
+def _resolved(call: Call, x: Padded, indices: Indices, makes_size: bool) -> dict[int, Padded]:
+    """For each indexed dimension, non-negative integer indices, all of one shape."""
+    by_dim: dict[int, Padded] = {}
+    from_masks: set[int] = set()
+    dim = 0
+    for index in indices:
+        if index is not None and is_mask(index):
+            _check_mask_shape(call, x, index, dim)
+            mask = live_true(index)
+            count = mask.sum()
+            capacity = call.capacity(count, mask.size) if makes_size else mask.size
+            for column in coordinates(mask, capacity, count):
+                by_dim[dim] = column
+                from_masks.add(dim)
+                dim += 1
+        else:
+            by_dim.update({} if index is None else {dim: index})
+            dim += 1
+    spread = dict(zip(by_dim, broadcast_together(list(by_dim.values())), strict=True))
+    for dim, index in spread.items():
+        for own, size in zip(by_dim[dim].sizes[::-1], index.sizes[::-1], strict=False):
+            if not (same_size(own, size) or same_size(own, 1)):
+                message = "indices of sizes {0} and {1} can't be broadcast together"
+                call.check((own == size) | (own == 1), message, own, size)
+        if dim not in from_masks:
+            spread[dim] = Padded(checked_index(call, index, x.sizes[dim], True), index.sizes)
+    return spread
+
+
+def _arranged(whole: Sequence[Any], dims: Sequence[int], indexed: Sequence[Any]) -> tuple[Any, ...]:
+    """NumPy's rule: the indices' dims replace the indexed ones if those adjoin, else they lead."""
+    if dims[-1] - dims[0] == len(dims) - 1:
+        return (*whole[: dims[0]], *indexed, *whole[dims[-1] + 1 :])
+    return (*indexed, *(each for dim, each in enumerate(whole) if dim not in dims))
+
+
+@lowers(aten.index.Tensor, aten._unsafe_index.Tensor, padding="unread")
+def index(call: Call, x: Padded, indices: Indices) -> Padded:
+    by_dim = _resolved(call, x, indices, makes_size=True)
+    data = resized(x.data, [max(room, dim in by_dim) for dim, room in enumerate(x.shape)])
+    where = tuple(by_dim[dim].data if dim in by_dim else slice(None) for dim in range(x.ndim))
+    sizes = _arranged(x.sizes, list(by_dim), next(iter(by_dim.values())).sizes)
+    return Padded(data.at[where].get(mode="clip", wrap_negative_indices=False), sizes)
+
+
+@lowers(aten.index_put.default, aten._unsafe_index_put.default, padding="unread")
+def index_put(
+    call: Call, x: Padded, indices: Indices, values: Padded, accumulate: bool = False
+) -> jax.Array:
+    values = Padded(cast(values.data, x.dtype), values.sizes)
+    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    if (
+        len(given) == 1
+        and is_mask(given[0][1])
+        and values.data.size == 1
+        and not padded_dims(values)
+    ):
+        dim, mask = given[0]
+        _check_mask_shape(call, x, mask, dim)
+        chosen = resized(live_true(mask), x.shape[dim : dim + mask.ndim])
+        chosen = chosen.reshape(chosen.shape + (1,) * (x.ndim - dim - mask.ndim))
+        value = values.data.reshape(())
+        return jnp.where(chosen, x.data + value if accumulate else value, x.data)
+
+    by_dim = _resolved(call, x, indices, makes_size=False)
+    first = next(iter(by_dim.values()))
+    shape = _arranged(x.shape, list(by_dim), first.shape)
+    sizes = _arranged(x.sizes, list(by_dim), first.sizes)
+    surplus = max(values.ndim - len(shape), 0)
+    values = Padded(values.data.reshape(values.shape[surplus:]), values.sizes[surplus:])
+    for own, size in zip(values.sizes[::-1], sizes[::-1], strict=False):
+        if not (same_size(own, size) or same_size(own, 1)):
+            message = "values of size {0} can't be written to a selection of size {1}"
+            call.check((own == size) | (own == 1), message, own, size)
+    if x.data.size == 0:
+        return x.data
+    live = live_mask(first)
+    where = tuple(
+        jnp.where(live, by_dim[dim].data, room) if dim in by_dim else slice(None)
+        for dim, room in enumerate(x.shape)
+    )
+    update = x.data.at[where].add if accumulate else x.data.at[where].set
+    return update(broadcast(values, shape, sizes).data, mode="drop", wrap_negative_indices=False)
+
+
+@lowers(aten.index_select.default, padding="unread")
+def index_select(call: Call, x: Padded, dim: int, index: Padded) -> jax.Array:
+    source = checked_index(call, index, x.sizes[dim] if x.ndim else 1).reshape(-1)
+    return taken(x.data, dim, source) if x.ndim else x.data
+
+
+@lowers(aten.embedding.default, padding="unread")
+def embedding(
+    call: Call,
+    weight: Padded,
+    index: Padded,
+    padding_idx: int = -1,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> jax.Array:
+    source = checked_index(call, index, weight.sizes[0])
+    rows = taken(weight.data, 0, source)
+    frozen = lax.stop_gradient(rows)
+    if scale_grad_by_freq:
+        live = jnp.broadcast_to(live_mask(index), index.shape)
+        uses = jnp.zeros(weight.shape[0], rows.dtype).at[source].add(live, mode="drop")
+        rows = frozen + (rows - frozen) / jnp.maximum(taken(uses, 0, source), 1)[..., None]
+    return rows if padding_idx < 0 else jnp.where((source == padding_idx)[..., None], frozen, rows)

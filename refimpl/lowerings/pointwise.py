@@ -1,0 +1,248 @@
+"""Ops whose every result depends on the operands' elements at the same position alone."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+from jax import lax
+
+from refimpl.lowerings.call import Call
+from refimpl.lowerings.dtypes import cast, computation_dtype, is_complex, is_inexact, promoted
+from refimpl.lowerings.registry import lowers
+from refimpl.padded import Padded, live_mask
+
+aten = torch.ops.aten
+
+
+def elements(operand: Any, dtype: jnp.dtype) -> Any:
+    """A tensor's buffer, or a scalar, in the dtype in which to compute a result of `dtype`."""
+    if operand is None or isinstance(operand, str):
+        return operand
+    if isinstance(operand, Padded):
+        return cast(cast(operand.data, dtype), computation_dtype(dtype))
+    return cast(operand, computation_dtype(dtype))
+
+
+def pointwise(
+    table: Mapping[Any, Callable[..., jax.Array]], in_operands_dtype: bool = False
+) -> None:
+    """Registers functions of arrays. They compute in the result's dtype, or in the operands'."""
+
+    def register(op: Any, function: Callable[..., jax.Array]) -> None:
+        @lowers(op, padding="pointwise")
+        def lowering(call: Call, *operands: Any, **options: Any) -> jax.Array:
+            dtype = promoted(operands) if in_operands_dtype else call.dtype
+            return function(*(elements(operand, dtype) for operand in operands), **options)
+
+    for op, function in table.items():
+        register(op, function)
+
+
+def _add(a: jax.Array, b: jax.Array, alpha: Any = 1) -> jax.Array:
+    return a + (b if isinstance(alpha, int) and alpha == 1 else b * cast(alpha, b.dtype))
+
+
+def _subtract(a: jax.Array, b: jax.Array, alpha: Any = 1) -> jax.Array:
+    return a - (b if isinstance(alpha, int) and alpha == 1 else b * cast(alpha, b.dtype))
+
+
+def _sign(x: jax.Array) -> jax.Array:
+    return x if x.dtype == bool else (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
+
+
+def _abs(x: jax.Array) -> jax.Array:
+    # PyTorch's gradient at 0 is 0, and JAX's is 1.
+    return jnp.where(x == 0, 0, jnp.abs(x)) if is_inexact(x.dtype) else jnp.abs(x)
+
+
+def _clamp(x: jax.Array, low: Any = None, high: Any = None) -> jax.Array:
+    # On a limit the whole gradient goes to x, where jnp.clip would halve it.
+    if low is not None:
+        x = jnp.where((x < low) | (low != low), low, x)
+    if high is not None:
+        x = jnp.where((x > high) | (high != high), high, x)
+    return x
+
+
+def _hardtanh(x: jax.Array, low: Any = -1, high: Any = 1) -> jax.Array:
+    return jnp.where(x <= low, low, jnp.where(x >= high, high, x))
+
+
+def _elu(x: jax.Array, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> jax.Array:
+    return scale * jnp.where(x > 0, x, alpha * jnp.expm1(jnp.where(x > 0, 0, x) * input_scale))
+
+
+def _softplus(x: jax.Array, beta: Any = 1, threshold: Any = 20) -> jax.Array:
+    return jnp.where(x * beta > threshold, x, jax.nn.softplus(x * beta) / beta)
+
+
+def _gelu(x: jax.Array, approximate: str = "none") -> jax.Array:
+    if approximate == "tanh":
+        return jax.nn.gelu(x, approximate=True)
+    return 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5)))
+
+
+def _rounded(function: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array], jax.Array]:
+    return lambda x: function(x) if is_inexact(x.dtype) else x
+
+
+pointwise(
+    {
+        aten.add: _add,
+        aten.sub: _subtract,
+        aten.rsub: lambda a, b, alpha=1: _subtract(b, a, alpha),
+        aten.mul: jnp.multiply,
+        aten.div.Tensor: jnp.true_divide,
+        aten.div.Scalar: jnp.true_divide,
+        aten.neg: jnp.negative,
+        aten.reciprocal: jnp.reciprocal,
+        aten.sign: _sign,
+        aten.maximum: jnp.maximum,
+        aten.minimum: jnp.minimum,
+        aten.clamp: _clamp,
+        aten.clamp_min: _clamp,
+        aten.clamp_max: lambda x, high: _clamp(x, None, high),
+        aten.floor: _rounded(jnp.floor),
+        aten.ceil: _rounded(jnp.ceil),
+        aten.trunc: _rounded(jnp.trunc),
+        aten.round.default: _rounded(jnp.round),
+        aten.sqrt: jnp.sqrt,
+        aten.rsqrt: lax.rsqrt,
+        aten.exp: jnp.exp,
+        aten.exp2: jnp.exp2,
+        aten.expm1: jnp.expm1,
+        aten.log: jnp.log,
+        aten.log2: jnp.log2,
+        aten.log10: jnp.log10,
+        aten.log1p: jnp.log1p,
+        aten.sin: jnp.sin,
+        aten.cos: jnp.cos,
+        aten.tan: jnp.tan,
+        aten.asin: jnp.arcsin,
+        aten.acos: jnp.arccos,
+        aten.atan: jnp.arctan,
+        aten.atan2: jnp.arctan2,
+        aten.sinh: jnp.sinh,
+        aten.cosh: jnp.cosh,
+        aten.tanh: jnp.tanh,
+        aten.asinh: jnp.arcsinh,
+        aten.acosh: jnp.arccosh,
+        aten.atanh: jnp.arctanh,
+        aten.erf: lax.erf,
+        aten.sigmoid: jax.nn.sigmoid,
+        aten.relu: lambda x: jnp.where(x <= 0, 0, x),
+        aten.leaky_relu: lambda x, slope=0.01: jnp.where(x > 0, x, x * slope),
+        aten.hardtanh: _hardtanh,
+        aten.elu: _elu,
+        aten.gelu: _gelu,
+        aten.silu: jax.nn.silu,
+        aten.softplus: _softplus,
+        aten.bitwise_not: jnp.invert,
+        aten.bitwise_and: jnp.bitwise_and,
+        aten.bitwise_or: jnp.bitwise_or,
+        aten.bitwise_xor: jnp.bitwise_xor,
+        aten.bitwise_left_shift: jnp.left_shift,
+        aten.bitwise_right_shift: jnp.right_shift,
+        aten.__lshift__: jnp.left_shift,
+        aten.__rshift__: jnp.right_shift,
+        aten.logical_not: jnp.logical_not,
+        aten.logical_and: jnp.logical_and,
+        aten.logical_or: jnp.logical_or,
+        aten.logical_xor: jnp.logical_xor,
+    }
+)
+
+pointwise(
+    {
+        aten.abs: _abs,
+        aten.isnan: jnp.isnan,
+        aten.isinf: jnp.isinf,
+        aten.signbit: jnp.signbit,
+    },
+    in_operands_dtype=True,
+)
+
+
+def _comparison(op: Any, compare: Callable[[jax.Array, jax.Array], jax.Array]) -> None:
+    @lowers(op, padding="pointwise")
+    def lowering(call: Call, a: Any, b: Any) -> jax.Array:
+        # Unlike arithmetic, a comparison rounds a scalar to a half-precision tensor's dtype.
+        dtype = promoted((a, b))
+        return compare(*(cast(x.data if isinstance(x, Padded) else x, dtype) for x in (a, b)))
+
+
+for _name, _compare in {
+    "eq": jnp.equal,
+    "ne": jnp.not_equal,
+    "lt": jnp.less,
+    "le": jnp.less_equal,
+    "gt": jnp.greater,
+    "ge": jnp.greater_equal,
+}.items():
+    _comparison(getattr(aten, _name), _compare)
+
+
+@lowers(aten.where.self, padding="pointwise")
+def where(call: Call, condition: Padded, a: Any, b: Any) -> jax.Array:
+    return jnp.where(condition.data, elements(a, call.dtype), elements(b, call.dtype))
+
+
+@lowers(aten.masked_fill, padding="pointwise")
+def masked_fill(call: Call, x: Padded, mask: Padded, value: Any) -> jax.Array:
+    return where(call, mask, value, x)
+
+
+@lowers(aten.pow, padding="pointwise")
+def power(call: Call, base: Any, exponent: Any) -> jax.Array:
+    base = elements(base, call.dtype)
+    if isinstance(exponent, int | float) and base.dtype != bool:
+        if exponent == 0.5:
+            return jnp.sqrt(base)
+        if abs(exponent) <= 64 and exponent == int(exponent):
+            return lax.integer_pow(base, int(exponent))
+    exponent = elements(exponent, call.dtype)
+    if is_inexact(base.dtype) or base.dtype == bool:
+        return jnp.power(base, exponent)
+    # Of the integers, only 1 and -1 have a negative power that doesn't truncate to 0.
+    whole = _integer_power(base, jnp.abs(exponent))
+    return jnp.where((exponent < 0) & (jnp.abs(base) != 1), 0, whole)
+
+
+def _integer_power(base: jax.Array, exponent: jax.Array) -> jax.Array:
+    """Square and multiply over every bit: jnp.power looks at the lowest six alone."""
+    base, exponent = jnp.broadcast_arrays(base, exponent)
+
+    def step(bit: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        result, square = state
+        wanted = (exponent >> jnp.asarray(bit, exponent.dtype)) & 1 == 1
+        return jnp.where(wanted, result * square, result), square * square
+
+    return lax.fori_loop(0, 8 * base.dtype.itemsize, step, (jnp.ones_like(base), base))[0]
+
+
+def _division(ops: list[Any], divide: Callable[..., jax.Array]) -> None:
+    @lowers(*ops, padding="pointwise")
+    def lowering(call: Call, a: Any, b: Any, **options: Any) -> jax.Array:
+        dividend, divisor = elements(a, call.dtype), elements(b, call.dtype)
+        if not is_inexact(call.dtype) and not (isinstance(b, int) and b):
+            zero = Padded(jnp.broadcast_to(divisor == 0, call.shape), call.sizes)
+            call.check(~(zero.data & live_mask(zero)).any(), "integer division by zero")
+        return divide(*jnp.broadcast_arrays(dividend, divisor), **options)
+
+
+def _divide(a: jax.Array, b: jax.Array, rounding_mode: str | None = "floor") -> jax.Array:
+    if not is_inexact(a.dtype):
+        return a // b if rounding_mode == "floor" else lax.div(a, b)
+    if rounding_mode is None or is_complex(a.dtype):
+        return a / b
+    if rounding_mode == "trunc":
+        return jnp.trunc(a / b)
+    return lax.stop_gradient(jnp.where(b == 0, a / b, a // b))
+
+
+_division([aten.div.Tensor_mode, aten.div.Scalar_mode, aten.floor_divide], _divide)
+_division([aten.remainder], jnp.remainder)
+_division([aten.fmod], lax.rem)

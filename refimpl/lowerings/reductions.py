@@ -1,0 +1,193 @@
+"""Reductions. The padding holds the value that changes nothing, and means divide by live counts."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+from jax import lax
+
+from refimpl.lowerings.call import Call
+from refimpl.lowerings.dtypes import cast, computation_dtype, is_complex
+from refimpl.lowerings.registry import Padding, lowers
+from refimpl.padded import Padded, broadcast, filled, live_count, resized
+
+aten = torch.ops.aten
+
+
+def reduced_dims(x: Padded, dim: Any) -> tuple[int, ...]:
+    """To ATen, no dimensions means all of them, and a 0-d tensor accepts dimension 0."""
+    dims = [dim] if isinstance(dim, int) else dim or range(x.ndim)
+    return tuple(each % x.ndim for each in dims) if x.ndim else ()
+
+
+def with_elements(call: Call, x: Padded, dims: tuple[int, ...]) -> jax.Array:
+    """The buffer, for a reduction that has no result over nothing."""
+    call.check(live_count(x, dims) > 0, "it can't reduce a dimension of size 0")
+    return resized(x.data, [max(room, dim in dims) for dim, room in enumerate(x.shape)])
+
+
+def reduction(
+    ops: list[Any],
+    function: Callable[..., jax.Array],
+    padding: Padding,
+    needs_elements: bool = False,
+) -> None:
+    @lowers(*ops, padding=padding)
+    def lowering(
+        call: Call, x: Padded, dim: Any = None, keepdim: bool = False, dtype: Any = None
+    ) -> jax.Array:
+        dims = reduced_dims(x, dim)
+        data = with_elements(call, x, dims) if needs_elements else x.data
+        data = cast(cast(data, call.dtype), computation_dtype(call.dtype))
+        return function(data, axis=dims, keepdims=keepdim)
+
+
+reduction([aten.sum.default, aten.sum.dim_IntList], jnp.sum, "zero")
+reduction([aten.prod.default, aten.prod.dim_int], jnp.prod, "one")
+reduction([aten.amax.default, aten.max.default], jnp.max, "lowest", needs_elements=True)
+reduction([aten.amin.default, aten.min.default], jnp.min, "highest", needs_elements=True)
+
+
+def _logical(op: Any, function: Callable[..., jax.Array], padding: Padding) -> None:
+    @lowers(op, padding=padding)
+    def lowering(call: Call, x: Padded, dim: Any = None, keepdim: bool = False) -> jax.Array:
+        # These alone take an empty list to mean no dimensions.
+        dims = () if isinstance(dim, list | tuple) and not dim else reduced_dims(x, dim)
+        return function(x.data != 0, axis=dims, keepdims=keepdim)
+
+
+_logical(aten.any, jnp.any, "zero")
+_logical(aten.all, jnp.all, "one")
+
+
+def _extreme(
+    position_op: Any, pair_op: Any, find: Callable[..., jax.Array], padding: Padding
+) -> None:
+    """A tie goes to the first, so the padding loses even to an infinite live element."""
+
+    @lowers(position_op, padding=padding)
+    def position(call: Call, x: Padded, dim: int | None = None, keepdim: bool = False) -> jax.Array:
+        dims = reduced_dims(x, dim)
+        data = with_elements(call, x, dims)
+        if dim is not None and x.ndim:
+            return find(data, axis=dim, keepdims=keepdim)
+        flat = jnp.zeros((), int)
+        for coordinate, size in zip(
+            jnp.unravel_index(find(data), data.shape), x.sizes, strict=True
+        ):
+            flat = flat * size + coordinate
+        return flat.reshape(call.shape)
+
+    @lowers(pair_op, padding=padding)
+    def pair(call: Call, x: Padded, dim: int, keepdim: bool = False) -> tuple[jax.Array, ...]:
+        if x.ndim == 0:
+            return x.data, jnp.zeros((), int)
+        data = with_elements(call, x, (dim % x.ndim,))
+        index = find(data, axis=dim, keepdims=True)
+        found = jnp.take_along_axis(data, index, dim, mode="clip"), index
+        return found if keepdim else tuple(each.squeeze(dim) for each in found)
+
+
+_extreme(aten.argmax.default, aten.max.dim, jnp.argmax, "lowest")
+_extreme(aten.argmin.default, aten.min.dim, jnp.argmin, "highest")
+
+
+def live_mean(x: Padded, dims: tuple[int, ...], count: Any = None) -> jax.Array:
+    """The sum of the live elements over `dims`, kept, divided by `count` or by how many they are."""
+    total = filled(x, 0, dims).data.sum(dims, keepdims=True)
+    return total / cast(live_count(x, dims) if count is None else count, total.dtype)
+
+
+def spread(statistic: jax.Array, x: Padded, dims: tuple[int, ...]) -> jax.Array:
+    """A kept reduction of `x`, broadcast back over `dims`."""
+    sizes = [1 if dim in dims else size for dim, size in enumerate(x.sizes)]
+    return broadcast(Padded(statistic, sizes), x.shape, x.sizes).data
+
+
+def widened(x: Padded, dtype: jnp.dtype | None = None) -> Padded:
+    return Padded(cast(x.data, computation_dtype(dtype or x.dtype)), x.sizes)
+
+
+def _dropped(kept: jax.Array, dims: tuple[int, ...], keepdim: bool) -> jax.Array:
+    return kept if keepdim else kept.squeeze(dims)
+
+
+@lowers(aten.mean.default, aten.mean.dim, padding="unread")
+def mean(
+    call: Call, x: Padded, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> jax.Array:
+    dims = reduced_dims(x, dim)
+    return _dropped(live_mean(widened(x, call.dtype), dims), dims, keepdim)
+
+
+@lowers(aten.var_mean.correction, padding="unread")
+def var_mean(
+    call: Call, x: Padded, dim: Any = None, correction: Any = None, keepdim: bool = False
+) -> tuple[jax.Array, jax.Array]:
+    x, dims = widened(x), reduced_dims(x, dim)
+    centre = live_mean(x, dims)
+    deviation = x.data - spread(centre, x, dims)
+    squares = (deviation * deviation.conj()).real if is_complex(x.dtype) else deviation**2
+    freedom = jnp.maximum(live_count(x, dims) - (1 if correction is None else correction), 0)
+    variance = live_mean(Padded(squares, x.sizes), dims, freedom)
+    return _dropped(variance, dims, keepdim), _dropped(centre, dims, keepdim)
+
+
+@lowers(aten.var.correction, padding="unread")
+def var(call: Call, x: Padded, *dim: Any, **options: Any) -> jax.Array:
+    return var_mean(call, x, *dim, **options)[0]
+
+
+@lowers(aten.std.correction, padding="unread")
+def std(call: Call, x: Padded, *dim: Any, **options: Any) -> jax.Array:
+    return _root(var(call, x, *dim, **options), 2)
+
+
+def _root(x: jax.Array, degree: float) -> jax.Array:
+    """At 0 the slope is infinite, and PyTorch's norms take the subgradient 0."""
+    safe = jnp.where(x == 0, 1, x)
+    root = jnp.sqrt(safe) if degree == 2 else safe ** (1 / degree)
+    return jnp.where(x == 0, 0 if degree > 0 else jnp.inf, root)
+
+
+@lowers(aten.linalg_vector_norm.default, padding="unread")
+def vector_norm(
+    call: Call, x: Padded, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> jax.Array:
+    dims = reduced_dims(x, dim)
+    data = x.data if is_complex(x.dtype) else widened(x, call.dtype).data
+    magnitudes = Padded(jnp.where(data == 0, 0, jnp.abs(data)), x.sizes)
+    magnitudes = filled(magnitudes, jnp.inf if ord < 0 else 0, dims)
+    data = with_elements(call, magnitudes, dims) if ord < 0 or math.isinf(ord) else magnitudes.data
+    if math.isinf(ord):
+        return (jnp.max if ord > 0 else jnp.min)(data, dims, keepdims=keepdim)
+    if ord in (0, 1):
+        return (data if ord else data != 0).sum(dims, keepdims=keepdim)
+    return _root((data * data if ord == 2 else data**ord).sum(dims, keepdims=keepdim), ord)
+
+
+@lowers(aten.logsumexp.default, padding="unread")
+def logsumexp(call: Call, x: Padded, dim: Any, keepdim: bool = False) -> jax.Array:
+    data = filled(widened(x, call.dtype), -jnp.inf).data
+    return jax.nn.logsumexp(data, reduced_dims(x, dim), keepdims=keepdim)
+
+
+@lowers(aten._softmax.default, padding="lowest")
+def softmax(call: Call, x: Padded, dim: int, half_to_float: bool = False) -> jax.Array:
+    return jax.nn.softmax(widened(x).data, reduced_dims(x, dim))
+
+
+@lowers(aten._safe_softmax.default, padding="lowest")
+def safe_softmax(call: Call, x: Padded, dim: int, dtype: Any = None) -> jax.Array:
+    """Attention's softmax: a row that is masked throughout gives zeros, not NaN."""
+    data, dims = widened(x, call.dtype).data, reduced_dims(x, dim)
+    masked = lax.stop_gradient(data).max(dims, keepdims=True, initial=-jnp.inf) == -jnp.inf
+    return jnp.where(masked, 0, jax.nn.softmax(jnp.where(masked, 0, data), dims))
+
+
+@lowers(aten._log_softmax.default, padding="lowest")
+def log_softmax(call: Call, x: Padded, dim: int, half_to_float: bool = False) -> jax.Array:
+    return jax.nn.log_softmax(widened(x).data, reduced_dims(x, dim))

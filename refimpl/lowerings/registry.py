@@ -1,0 +1,92 @@
+"""The table of lowerings. Each names its padding rule, which the table applies for it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar, get_args
+
+import jax
+import torch
+
+from refimpl.lowerings import dtypes
+from refimpl.lowerings.call import Call
+from refimpl.padded import Padded, broadcast, filled, padded_dims
+
+# What a lowering finds in its operands' padding, and what it promises in return.
+#   zero, one, lowest, highest  The padding holds that value, so it can take part harmlessly.
+#   unread     It holds anything. The lowering keeps it out of the live results.
+#   carried    It holds anything. It reaches padding alone, forward and backward.
+#   pointwise  As carried, and the tensor operands arrive broadcast to the result's shape.
+#   refused    There is none: a run-time size is an UnsupportedError.
+Padding = Literal["zero", "one", "lowest", "highest", "unread", "carried", "pointwise", "refused"]
+
+_FILLS: dict[str, Callable[[Any], Any]] = {
+    "zero": lambda dtype: 0,
+    "one": lambda dtype: 1,
+    "lowest": dtypes.lowest,
+    "highest": dtypes.highest,
+}
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Lowering:
+    function: Callable[..., Any]
+    padding: Padding
+
+    def __call__(self, call: Call, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = jax.tree.map(
+            lambda x: self._prepare(call, x) if isinstance(x, Padded) else x,
+            (args, kwargs),
+            is_leaf=lambda x: isinstance(x, Padded | torch.Size),
+        )
+        return self.function(call, *args, **kwargs)
+
+    @property
+    def masks_results(self) -> bool:
+        """Whether the transposed op could carry a cotangent's padding into live gradients."""
+        return self.padding not in ("carried", "pointwise")
+
+    def _prepare(self, call: Call, x: Padded) -> Padded:
+        if self.padding in _FILLS:
+            return filled(x, _FILLS[self.padding](x.dtype))
+        if self.padding == "pointwise":
+            return broadcast(x, call.shape, call.sizes)
+        if self.padding == "refused" and padded_dims(x):
+            call.refuse("it has a lowering for static sizes only")
+        return x
+
+
+LOWERINGS: dict[Any, Lowering] = {}
+
+
+def lowers(*ops: Any, padding: Padding) -> Callable[[_Function], _Function]:
+    """Registers `function(call, *args, **kwargs)` as the JAX form of each op.
+
+    An op is an overload, a packet (for all its functional overloads) or a `custom_op`. The function
+    gets the op's own arguments, with a `Padded` for each tensor.
+    """
+    if padding not in get_args(Padding):
+        raise ValueError(f"padding is one of {', '.join(get_args(Padding))}, not {padding!r}")
+    overloads = [overload for op in ops for overload in functional_overloads(op)]
+
+    def register(function: _Function) -> _Function:
+        LOWERINGS.update(dict.fromkeys(overloads, Lowering(function, padding)))
+        return function
+
+    return register
+
+
+def functional_overloads(op: Any) -> list[Any]:
+    op = getattr(op, "_opoverload", op)
+    if isinstance(op, torch._ops.OpOverload):
+        return [op]
+    if not isinstance(op, torch._ops.OpOverloadPacket):
+        raise TypeError(f"expected an op from torch.ops or a torch.library.custom_op, not {op!r}")
+    return [
+        overload
+        for overload in (getattr(op, name) for name in op.overloads())
+        if not overload._schema.is_mutable
+        and torch._C._dispatch_has_kernel(overload.name())
+        and "Dimname" not in str(overload._schema)
+    ]

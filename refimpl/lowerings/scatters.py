@@ -1,0 +1,155 @@
+"""`gather` and the scatters, whose index tensor has a position for every element that moves."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+
+from refimpl.lowerings import dtypes
+from refimpl.lowerings.call import Call
+from refimpl.lowerings.dtypes import cast, is_inexact
+from refimpl.lowerings.indexing import checked_index
+from refimpl.lowerings.registry import lowers
+from refimpl.padded import Padded, broadcast, live_mask, positions, replaced, resized, same_size
+
+aten = torch.ops.aten
+
+
+def _at_least_vector(x: Padded) -> Padded:
+    return x if x.ndim else Padded(x.data[None])
+
+
+def _check_fits(call: Call, index: Padded, x: Padded, except_dim: int | None) -> None:
+    empty = False
+    for size in index.sizes:
+        empty = empty | (size == 0)
+    for dim, (own, size) in enumerate(zip(index.sizes, x.sizes, strict=True)):
+        if dim != except_dim and not same_size(own, size):
+            message = "the index has size {0} where the tensor has size {1}"
+            call.check(empty | (own <= size), message, own, size)
+
+
+@lowers(aten.gather.default, padding="unread")
+def gather(call: Call, x: Padded, dim: int, index: Padded, sparse_grad: bool = False) -> jax.Array:
+    if index.data.size == 0:
+        return jnp.zeros(call.shape, call.dtype)
+    x, index = _at_least_vector(x), _at_least_vector(index)
+    _check_fits(call, index, x, dim % x.ndim)
+    data = resized(x.data, replaced(index.shape, dim, max(x.shape[dim], 1)))
+    found = jnp.take_along_axis(data, checked_index(call, index, x.sizes[dim]), dim, mode="clip")
+    return found if call.shape else found[0]
+
+
+_NEUTRAL = {"amax": dtypes.lowest, "amin": dtypes.highest, "prod": lambda dtype: 1}
+
+
+def _scattered(
+    x: jax.Array, where: tuple[Any, ...], values: jax.Array, reduce: str | None, include_self: bool
+) -> jax.Array:
+    """Combines `values` into `x` at `where`, dropping the positions that lie outside it."""
+    if reduce is None:
+        return x.at[where].set(values, mode="drop")
+    if not include_self:
+        x = x.at[where].set(_NEUTRAL.get(reduce, lambda dtype: 0)(x.dtype), mode="drop")
+    if reduce == "prod":
+        return _scatter_product(x, where, values)
+    if reduce in ("amax", "amin"):
+        return (x.at[where].max if reduce == "amax" else x.at[where].min)(values, mode="drop")
+    total = x.at[where].add(values, mode="drop")
+    if reduce == "sum":
+        return total
+    counts = jnp.full(x.shape, include_self, jnp.int32).at[where].add(1, mode="drop")
+    counts = jnp.maximum(counts, 1).astype(x.dtype)
+    return total / counts if is_inexact(x.dtype) else total // counts
+
+
+def _scatter_product(x: jax.Array, where: tuple[Any, ...], values: jax.Array) -> jax.Array:
+    """JAX differentiates this only for distinct indices."""
+
+    @jax.custom_jvp
+    def product(values: jax.Array, where: tuple[Any, ...]) -> jax.Array:
+        return jnp.ones(x.shape, x.dtype).at[where].multiply(values, mode="drop")
+
+    @product.defjvp
+    def product_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
+        values, where = primals
+        zero = values == 0
+        nonzero = jnp.where(zero, 1, values)
+        zeros = jnp.zeros(x.shape, jnp.int32).at[where].add(zero.astype(jnp.int32), mode="drop")
+        others = product(nonzero, where).at[where].get(mode="clip") / nonzero
+        others = jnp.where(zeros.at[where].get(mode="clip") > zero, 0, others)
+        change = jnp.zeros(x.shape, x.dtype).at[where].add(others * tangents[0], mode="drop")
+        return product(values, where), change
+
+    return x * product(values, where)
+
+
+@lowers(aten.scatter_reduce.two, padding="unread")
+def scatter_reduce(
+    call: Call,
+    x: Padded,
+    dim: int,
+    index: Padded,
+    source: Any,
+    reduce: str | None,
+    include_self: bool = True,
+) -> jax.Array:
+    if index.data.size == 0:
+        return x.data
+    target, index = _at_least_vector(x), _at_least_vector(index)
+    _check_fits(call, index, target, dim % target.ndim)
+    if isinstance(source, Padded):
+        _check_fits(call, index, _at_least_vector(source), None)
+        values = resized(_at_least_vector(source).data, index.shape)
+    else:
+        values = jnp.broadcast_to(cast(source, x.dtype), index.shape)
+    along = jnp.where(
+        live_mask(index), checked_index(call, index, target.sizes[dim]), target.shape[dim]
+    )
+    where = replaced([positions(index.shape, each) for each in range(index.ndim)], dim, along)
+    return _scattered(target.data, where, values, reduce, include_self).reshape(x.shape)
+
+
+@lowers(aten.scatter, padding="unread")
+def scatter(
+    call: Call, x: Padded, dim: int, index: Padded, source: Any, reduce: str | None = None
+) -> jax.Array:
+    combination = {None: None, "add": "sum", "multiply": "prod"}[reduce]
+    return scatter_reduce(call, x, dim, index, source, combination)
+
+
+@lowers(aten.scatter_add.default, padding="unread")
+def scatter_add(call: Call, x: Padded, dim: int, index: Padded, source: Padded) -> jax.Array:
+    return scatter_reduce(call, x, dim, index, source, "sum")
+
+
+def _scatter_slices(
+    call: Call, x: Padded, dim: int, index: Padded, source: Padded, reduce: str | None
+) -> jax.Array:
+    """As a scatter, but one index moves a whole slice, which XLA does far faster."""
+    target, index, source = (_at_least_vector(each) for each in (x, index, source))
+    count, given = index.sizes[0], source.sizes[dim]
+    if not same_size(count, given):
+        call.check(count == given, "there are {0} indices for {1} slices", count, given)
+    along = checked_index(call, index, target.sizes[dim])
+    if x.data.size == 0:
+        return x.data
+    along = jnp.where(live_mask(index), along, target.shape[dim])
+    shape, sizes = replaced(target.shape, dim, index.shape[0]), replaced(target.sizes, dim, count)
+    where = replaced([slice(None)] * target.ndim, dim, along)
+    values = broadcast(source, shape, sizes).data
+    return _scattered(target.data, where, values, reduce, True).reshape(x.shape)
+
+
+@lowers(aten.index_add.default, padding="unread")
+def index_add(
+    call: Call, x: Padded, dim: int, index: Padded, source: Padded, alpha: Any = 1
+) -> jax.Array:
+    scaled = Padded(source.data * cast(alpha, source.dtype), source.sizes)
+    return _scatter_slices(call, x, dim, index, scaled, "sum")
+
+
+@lowers(aten.index_copy.default, padding="unread")
+def index_copy(call: Call, x: Padded, dim: int, index: Padded, source: Padded) -> jax.Array:
+    return _scatter_slices(call, x, dim, index, source, None)

@@ -1,0 +1,84 @@
+"""Selection by a mask: the source of most run-time sizes."""
+
+import jax
+import jax.numpy as jnp
+import torch
+
+from refimpl.lowerings.call import Call
+from refimpl.lowerings.registry import lowers
+from refimpl.padded import Extent, Padded, broadcast, filled, live_count, reshaped, taken
+
+aten = torch.ops.aten
+
+
+def live_true(mask: Padded) -> jax.Array:
+    """The mask's buffer as bools, false in the padding."""
+    return filled(Padded(mask.data != 0, mask.sizes), False).data
+
+
+def ranks(mask: jax.Array) -> jax.Array:
+    """For each element in row-major order, how many true ones come before it."""
+    flat = mask.reshape(-1).astype(jnp.int32)
+    return jnp.cumsum(flat, dtype=jnp.int32) - flat
+
+
+def true_positions(mask: jax.Array, capacity: int) -> jax.Array:
+    """The flat positions of the first `capacity` true elements, and then zeros."""
+    destination = jnp.where(mask.reshape(-1), ranks(mask), capacity)
+    every_position = jnp.arange(mask.size, dtype=jnp.int32)
+    return jnp.zeros(capacity, jnp.int32).at[destination].set(every_position, mode="drop")
+
+
+def coordinates(mask: jax.Array, capacity: int, count: Extent) -> list[Padded]:
+    """`nonzero(as_tuple=True)`, each index in a buffer of `capacity`."""
+    rest, found = true_positions(mask, capacity), []
+    for room in reversed(mask.shape[1:]):
+        rest, position = jnp.divmod(rest, max(room, 1))
+        found.append(position)
+    return [Padded(position, (count,)) for position in reversed([*found, rest])][: mask.ndim]
+
+
+@lowers(aten.nonzero.default, padding="unread")
+def nonzero(call: Call, x: Padded) -> Padded:
+    mask = live_true(x)
+    count = mask.sum()
+    capacity = call.capacity(count, mask.size)
+    columns = [column.data[:, None] for column in coordinates(mask, capacity, count)]
+    data = jnp.concatenate(columns, 1) if columns else jnp.zeros((capacity, 0))
+    return Padded(data, (count, x.ndim))
+
+
+@lowers(aten.masked_select.default, padding="unread")
+def masked_select(call: Call, x: Padded, mask: Padded) -> Padded:
+    x, mask = broadcast_together([x, mask])
+    chosen = live_true(mask)
+    count = chosen.sum()
+    source = true_positions(chosen, call.capacity(count, chosen.size))
+    return Padded(taken(x.data.reshape(-1), 0, source), (count,))
+
+
+@lowers(aten.masked_scatter.default, padding="unread")
+def masked_scatter(call: Call, x: Padded, mask: Padded, source: Padded) -> jax.Array:
+    x, mask = (broadcast(operand, call.shape, call.sizes) for operand in (x, mask))
+    chosen, available = live_true(mask), live_count(source)
+    message = "the mask selects {0} elements, but the source has {1}"
+    call.check(chosen.sum() <= available, message, chosen.sum(), available)
+    values = reshaped(source, (source.data.size,), (available,))
+    return jnp.where(chosen, taken(values, 0, ranks(chosen)).reshape(chosen.shape), x.data)
+
+
+def broadcast_together(operands: list[Padded]) -> list[Padded]:
+    """For ops whose result doesn't have the operands' common shape, so that tracing can't tell it."""
+    shape: list[int] = []
+    sizes: list[Extent] = []
+    for dim in range(-max(x.ndim for x in operands), 0):
+        present = [(x.shape[dim], x.sizes[dim]) for x in operands if x.ndim >= -dim]
+        rooms = [each for each in present if not (isinstance(each[1], int) and each[1] == 1)]
+        static = [each for each in rooms if isinstance(each[1], int)]
+        room, size = (static or rooms or present)[0]
+        for other_room, other in () if static else rooms[1:]:
+            if other is not size:
+                room, size = max(room, other_room), jnp.where(size == 1, other, size)
+        shape.append(room)
+        sizes.append(size)
+    return [broadcast(x, shape, sizes) for x in operands]

@@ -1,0 +1,1 @@
+"""Walks a traced graph in JAX: capacities, size expressions, checks and control flow."""

@@ -1,0 +1,100 @@
+"""Chooses how much room each run-time size gets."""
+
+import math
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Node
+
+from refimpl.errors import BoundError
+from refimpl.padded import Extent, is_static
+from refimpl.runtime.bounds import Bounds, Site, bounds_key, setting
+from refimpl.runtime.checks import Check, Ledger, literal, located
+from refimpl.runtime.expressions import Interval
+from refimpl.runtime.sizes import SizeTable
+from refimpl.runtime.symbols import asserted, expr_of
+from refimpl.tracing.origin import origin_of
+
+
+class Capacities:
+    """In order: a bound given by name, the operands' buffers, a later check, a default bound."""
+
+    def __init__(self, bounds: Bounds, sizes: SizeTable, ledger: Ledger, sites: list[Site]) -> None:
+        self._bounds, self._sizes, self._ledger, self._sites = bounds, sizes, ledger, sites
+        self._placed: set[sympy.Symbol] = set()
+
+    def place(self, expr: sympy.Basic) -> None:
+        """Notes that `expr` has a buffer, so that no later op counts as making that size."""
+        self._placed |= expr.free_symbols
+
+    def of(self, expr: sympy.Basic, node: Node, dim: int) -> tuple[int, Extent]:
+        """The capacity and the live extent of a size whose symbols all have values."""
+        size = self._sizes.value(expr)
+        if not is_static(size):
+            high = self._sizes.interval(expr).high
+            if math.isinf(high) or not expr.free_symbols <= self._placed:
+                at_most = None if math.isinf(high) else int(high)
+                high = self.choose(node, expr, size, at_most, dim)
+                self._sizes.limit(expr, Interval(-math.inf, high))
+                self.place(expr)
+            if high > 0:
+                return int(high), size
+            size = 0
+        return max(size, 0), max(size, 0)
+
+    def choose(
+        self, node: Node, expr: sympy.Basic, size: Extent, at_most: int | None, dim: int | None
+    ) -> int:
+        """Room for a size that `node` introduces. Any less than `at_most` comes with a check."""
+        key, named = bounds_key(node), self._bounds.named(node)
+        what = "its size is {0}, which is past the bound of {1}"
+        way_out = f"Raise the bound: {literal(setting(key, '@'))}"
+        way_out = "{0}".join(way_out.rsplit("@", 1))
+        check: Check | None = Check(node, what, way_out, BoundError)
+        if named is not None and (at_most is None or named < at_most):
+            capacity, source = named, "given"
+        elif at_most is not None:
+            capacity, source, check = at_most, "derived", None
+        elif not math.isinf(later := self._bound_by_later_checks(node, expr)):
+            capacity, source = max(int(later), 0), "checked"
+            check = Check(node, "its size is {0}, but what follows allows at most {1}")
+        elif self._bounds.default is not None:
+            capacity, source = self._bounds.default, "given"
+        elif self._bounds.grow is not None:
+            site = f"{key}/{node.name}/{dim}"
+            capacity, source = self._bounds.grow(site, node, dim), "grown"
+            check = Check(node, what, way_out, BoundError, site)
+        else:
+            what = f"nothing bounds the size of {origin_of(node).place}"
+            raise BoundError(located(node, what, f"Give its largest size: {setting(key, 4096)}"))
+        if check:
+            self._ledger.add(size <= capacity, check, size, capacity, backstop=source == "checked")
+        self._sites.append(Site(node, expr, capacity, source))
+        return capacity
+
+    def reject_if_too_large(self, node: Node, traced: torch.Tensor, shape: Any) -> None:
+        needed = math.prod(shape) * traced.dtype.itemsize
+        if needed <= self._bounds.memory_limit:
+            return
+        symbols = {symbol for size in traced.shape for symbol in expr_of(size).free_symbols}
+        sites = [site for site in self._sites if site.expr.free_symbols & symbols]
+        largest = max(sites or self._sites, key=lambda site: site.capacity, default=None)
+        if largest is not None:
+            what = (
+                f"{origin_of(node).place} needs a buffer of shape {tuple(shape)}, which is "
+                f"{needed / 2**30:.3g} GiB; the limit is {self._bounds.memory_limit / 2**30:.3g} GiB"
+            )
+            way_out = (
+                f"Tighten the bound, now {largest.capacity}, of the size made at\n"
+                f"  {origin_of(largest.node).source}\n"
+                f"with {setting(largest.key, '...')}, or raise memory_limit."
+            )
+            raise BoundError(located(node, what, way_out))
+
+    def _bound_by_later_checks(self, node: Node, expr: sympy.Basic) -> float:
+        ahead = self._sizes.fork()
+        for condition in map(asserted, node.graph.nodes):
+            if condition is not None:
+                ahead.assume(condition)
+        return ahead.interval(expr).high

@@ -1,0 +1,80 @@
+"""Run-time checks. They become a status value, since callbacks would break `jax.export`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from torch.fx import Node
+
+from refimpl.effects import STATUS_LENGTH, Failure
+from refimpl.errors import CheckError, RefimplError
+from refimpl.padded import Extent
+from refimpl.tracing.origin import origin_of
+
+
+def located(node: Node, what: str, way_out: str = "") -> str:
+    """An error message: the cause, the user's line, and the way out."""
+    return f"{what}\n  {origin_of(node).source}\n{way_out}".rstrip()
+
+
+def literal(text: str) -> str:
+    """Makes users' text safe to put into a format string."""
+    return text.replace("{", "{{").replace("}", "}}")
+
+
+@dataclass(frozen=True)
+class Check:
+    """`what` and `way_out` are format strings. `site` names a size that outgrew its capacity."""
+
+    node: Node
+    what: str
+    way_out: str = "Eager PyTorch rejects these inputs too: correct them, or guard this line."
+    error: type[RefimplError] = CheckError
+    site: str | None = None
+
+    @property
+    def failure(self) -> Failure:
+        origin = origin_of(self.node)
+        lines = f"{literal(origin.place)}: {self.what}", f"  {literal(origin.source)}", self.way_out
+        return Failure(self.error.__name__, "\n".join(lines))
+
+
+def passed() -> jax.Array:
+    return jnp.zeros(STATUS_LENGTH, int)
+
+
+def first_failure(statuses: Sequence[jax.Array] | jax.Array) -> jax.Array:
+    if len(statuses) == 0:
+        return passed()
+    if len(statuses) == 1:
+        return statuses[0]
+    stacked = jnp.asarray(statuses)
+    return stacked[jnp.argmax(stacked[:, 0] != 0)]
+
+
+class Ledger:
+    """The checks of one graph, in order. Inner graphs share `checks`, and so its numbering."""
+
+    def __init__(self, checks: list[Check]) -> None:
+        self.checks = checks
+        self._statuses: list[jax.Array] = []
+        self._backstops: list[jax.Array] = []
+
+    def add(
+        self, ok: jax.Array | bool, check: Check, *observed: Extent, backstop: bool = False
+    ) -> None:
+        """A backstop reports last: it repeats what a better worded check should have caught."""
+        if ok is True:
+            return
+        self.checks.append(check)
+        fields = (jnp.where(ok, 0, len(self.checks)), *observed, 0, 0)[:STATUS_LENGTH]
+        status = jnp.stack([jnp.asarray(field).astype(int) for field in fields])
+        (self._backstops if backstop else self._statuses).append(status)
+
+    def include(self, status: jax.Array) -> None:
+        """Adds the outcome of an inner graph."""
+        self._statuses.append(status)
+
+    def status(self) -> jax.Array:
+        return first_failure(self._statuses + self._backstops)

@@ -1,0 +1,202 @@
+"""PyTorch's higher-order ops as JAX control flow. Each body returns its status beside its results."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+from jax import lax
+from torch.fx import GraphModule, Node
+
+from refimpl.lowerings.dtypes import is_inexact
+from refimpl.padded import Extent, Padded, filled, is_static, replaced, resized
+from refimpl.runtime.checks import Check, first_failure, passed
+from refimpl.runtime.frame import GRAPH_OPS, Frame
+from refimpl.runtime.loops import differentiable_while, staged
+
+higher_order = torch.ops.higher_order
+
+
+def _fold(key: jax.Array | None, step: jax.Array) -> jax.Array | None:
+    return None if key is None else jax.random.fold_in(key, step)
+
+
+def _truth(predicate: Any) -> jax.Array:
+    return jnp.asarray(predicate.data if isinstance(predicate, Padded) else predicate).any()
+
+
+def _buffers(values: Sequence[Any]) -> list[jax.Array]:
+    return [x.data if isinstance(x, Padded) else jnp.asarray(x, _scalar_dtype(x)) for x in values]
+
+
+def _scalar_dtype(scalar: Any) -> Any:
+    return {"b": bool, "f": float}.get(jnp.result_type(scalar).kind, int)
+
+
+def _like(buffers: Sequence[jax.Array], models: Sequence[Any]) -> list[Any]:
+    """Buffers with the extents of `models`: a loop's state keeps its sizes from step to step."""
+    return [
+        Padded(resized(data, model.shape), model.sizes) if isinstance(model, Padded) else data
+        for data, model in zip(buffers, models, strict=True)
+    ]
+
+
+def _first_slice(x: Padded) -> Padded:
+    return Padded(jnp.zeros(x.shape[1:], x.dtype), x.sizes[1:])
+
+
+def joined(branches: Sequence[Callable[[], Any]], index: jax.Array) -> Any:
+    """`lax.switch` over branches whose `Padded` results may differ in capacity and in size."""
+
+    def is_padded(x: Any) -> bool:
+        return isinstance(x, Padded)
+
+    def widen(own: Any, *all_of: Any) -> Any:
+        if not is_padded(own):
+            return None if own is None else _buffers([own])[0]
+        shape = [max(rooms) for rooms in zip(*(x.shape for x in all_of), strict=True)]
+        sizes = [
+            size if all(is_static(x.sizes[dim]) and x.shape[dim] == room for x in all_of)
+            else jnp.asarray(size, int)
+            for dim, (size, room) in enumerate(zip(own.sizes, shape, strict=True))
+        ]  # fmt: skip
+        return Padded(resized(own.data, shape), sizes)
+
+    runs, layouts = zip(*(staged(branch) for branch in branches), strict=True)
+    widened = [
+        lambda run=run: jax.tree.map(widen, run(), *layouts, is_leaf=is_padded) for run in runs
+    ]
+    return lax.switch(index, widened)
+
+
+def cond(
+    frame: Frame,
+    node: Node,
+    predicate: Any,
+    if_true: GraphModule,
+    if_false: GraphModule,
+    operands: Sequence[Any],
+) -> list[Any]:
+    key = frame.draw_key()
+    branches = [
+        lambda body=body: frame.run_inner(body, operands, key) for body in (if_false, if_true)
+    ]
+    if isinstance(predicate, bool):
+        results, status = branches[predicate]()
+    else:
+        results, status = joined(branches, _truth(predicate).astype(jnp.int32))
+    frame.ledger.include(status)
+    return results
+
+
+def while_loop(
+    frame: Frame,
+    node: Node,
+    condition: GraphModule,
+    body: GraphModule,
+    initial: Sequence[Any],
+    extra: Sequence[Any],
+) -> list[Any]:
+    key = frame.draw_key()
+
+    def tested(buffers: list[jax.Array], status: jax.Array, count: jax.Array) -> Any:
+        operands = [*_like(buffers, initial), *extra]
+        (go_on,), own = frame.run_inner(condition, operands, _fold(key, 2 * count))
+        status = first_failure([status, own])
+        # After a failed check the state means nothing, and the loop might never end.
+        return _truth(go_on) & (status[0] == 0), (buffers, status, count)
+
+    def step(state: Any) -> Any:
+        buffers, _, count = state
+        operands = [*_like(buffers, initial), *extra]
+        results, status = frame.run_inner(body, operands, _fold(key, 2 * count + 1))
+        return tested(_buffers(_like(_buffers(results), initial)), status, count + 1)
+
+    start = tested(_buffers(initial), passed(), jnp.zeros((), jnp.int32))
+    buffers, status, _ = differentiable_while(step, *start)
+    frame.ledger.include(status)
+    return _like(buffers, initial)
+
+
+def scan(
+    frame: Frame,
+    node: Node,
+    body: GraphModule,
+    initial: Sequence[Any],
+    sequences: Sequence[Padded],
+    extra: Sequence[Any],
+) -> list[Any]:
+    key, carried = frame.draw_key(), len(initial)
+    length: Extent = sequences[0].sizes[0]
+    room = min(x.shape[0] for x in sequences)
+    slices = [_first_slice(x) for x in sequences]
+
+    def step(buffers: list[jax.Array], items: list[jax.Array], count: jax.Array) -> Any:
+        operands = [*_like(buffers, initial), *_like(items, slices), *extra]
+        results, status = frame.run_inner(body, operands, _fold(key, count))
+        state = _buffers(_like(_buffers(results[:carried]), initial))
+        return state, (_buffers(results[carried:]), status)
+
+    run, (_, emitted) = staged(step, _buffers(initial), _buffers(slices), jnp.zeros((), jnp.int32))
+
+    def live_step(buffers: list[jax.Array], inputs: Any) -> Any:
+        items, count = inputs
+        if is_static(length):
+            return run(buffers, items, count)
+        nothing = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), emitted)
+        return lax.cond(
+            count < length, lambda: run(buffers, items, count), lambda: (buffers, nothing)
+        )
+
+    inputs = [x.data[:room] for x in sequences], jnp.arange(room, dtype=jnp.int32)
+    buffers, (stacked, statuses) = lax.scan(live_step, _buffers(initial), inputs)
+    frame.ledger.include(first_failure(statuses))
+    return [*_like(buffers, initial), *stacked]
+
+
+def map_(
+    frame: Frame, node: Node, body: GraphModule, sequences: Sequence[Padded], extra: Sequence[Any]
+) -> list[Any]:
+    frame.ledger.add(sequences[0].sizes[0] > 0, Check(node, "it can't map over a size of 0"))
+    return scan(frame, node, body, [], sequences, extra)
+
+
+def associative_scan(
+    frame: Frame,
+    node: Node,
+    combine: GraphModule,
+    sequences: Sequence[Padded],
+    extra: Sequence[Any],
+) -> list[Any]:
+    key, slices = frame.draw_key(), [_first_slice(x) for x in sequences]
+    room = min(x.shape[0] for x in sequences)
+
+    def combined(left: Any, right: Any) -> Any:
+        (first, first_status, _), (second, second_status, live) = left, right
+        # A padded element's NaN gradient must not reach the live prefix that it is combined with.
+        first = [jnp.where(live, x, 0) if is_inexact(x.dtype) else x for x in first]
+        operands = [*_like(first, slices), *_like(second, slices), *extra]
+        results, status = frame.run_inner(combine, operands, key)
+        status = first_failure([first_status, second_status, jnp.where(live, status, 0)])
+        return _buffers(_like(_buffers(results), slices)), status, live
+
+    elements = (
+        [resized(filled(x, 1, [0]).data, replaced(x.shape, 0, room)) for x in sequences],
+        jnp.tile(passed(), (room, 1)),
+        jnp.arange(room) < sequences[0].sizes[0],
+    )
+    results, statuses, _ = lax.associative_scan(jax.vmap(combined), elements)
+    frame.ledger.include(first_failure(statuses))
+    return list(results)
+
+
+GRAPH_OPS.update(
+    {
+        higher_order.cond: cond,
+        higher_order.while_loop: while_loop,
+        higher_order.scan: scan,
+        higher_order.map_impl: map_,
+        higher_order.associative_scan: associative_scan,
+    }
+)

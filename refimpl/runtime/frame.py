@@ -1,0 +1,207 @@
+"""Walks one graph, holding the value of each node."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import sympy
+import torch
+from torch.fx import GraphModule, Node, map_arg
+
+from refimpl.errors import UnsupportedError
+from refimpl.lowerings.call import Layout, Options
+from refimpl.lowerings.dtypes import cast, is_inexact, jax_dtype
+from refimpl.lowerings.registry import LOWERINGS
+from refimpl.padded import Extent, Padded, filled, is_static, resized, same_size
+from refimpl.runtime import scalars
+from refimpl.runtime.bounds import Bounds, Site
+from refimpl.runtime.capacities import Capacities
+from refimpl.runtime.checks import Check, Ledger, literal, located
+from refimpl.runtime.expressions import ANYTHING, Interval
+from refimpl.runtime.node_call import NodeCall
+from refimpl.runtime.sizes import SizeTable
+from refimpl.runtime.symbols import SYMBOLIC, asserted, expr_of, new_symbols, symbols_of
+from refimpl.tracing.origin import origin_of
+
+aten = torch.ops.aten
+
+# Ops that run inner graphs: `handler(frame, node, *args)` returns their results, padding and all.
+GRAPH_OPS: dict[Any, Callable[..., Any]] = {}
+
+
+@dataclass
+class Walk:
+    """What the frames of one walk share, and what they find out."""
+
+    options: Options
+    bounds: Bounds
+    checks: list[Check] = field(default_factory=list)
+    sites: list[Site] = field(default_factory=list)
+    buffers: dict[Node, list[Layout]] = field(default_factory=dict)
+    # For a node that doesn't simply run at full capacity, how it does, in the words of explain().
+    placements: dict[Node, str] = field(default_factory=dict)
+
+
+class Frame:
+    def __init__(self, walk: Walk, key: jax.Array | None, sizes: SizeTable | None = None) -> None:
+        self.walk = walk
+        self.sizes = sizes or SizeTable()
+        self.ledger = Ledger(walk.checks)
+        self.capacities = Capacities(walk.bounds, self.sizes, self.ledger, walk.sites)
+        self._key, self._keys_drawn = key, 0
+        self._values: dict[Node, Any] = {}
+
+    def run(self, module: GraphModule, operands: Sequence[Any]) -> list[Any]:
+        """Takes and returns a `Padded` for each tensor, static or not."""
+        placeholders = module.graph.find_nodes(op="placeholder")
+        for node, operand in zip(placeholders, operands, strict=True):
+            self._values[node] = self._adopt(node, node.meta.get("val"), operand, verify=False)
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                self._values[node] = operator.attrgetter(node.target)(module)
+            elif node.op == "call_function":
+                try:
+                    self._values[node] = self._step(node)
+                    self._note_buffers(node)
+                except NotImplementedError as error:
+                    what = f"{origin_of(node).place} can't be lowered: {error}"
+                    raise UnsupportedError(located(node, what)) from error
+        results: Any = map_arg(module.graph.output_node().args[0], self._read)
+        return list(results) if isinstance(results, tuple | list) else [results]
+
+    def run_inner(
+        self, module: GraphModule, operands: Sequence[Any], key: jax.Array | None
+    ) -> tuple[list[Any], jax.Array]:
+        """Runs the body of a branch or a loop, and returns its results and its status."""
+        made = {symbol for node in module.graph.nodes for symbol in new_symbols(node)}
+        passed = {s for node in module.graph.find_nodes(op="placeholder") for s in symbols_of(node)}
+        inner = Frame(self.walk, key, self.sizes.fork(forgetting=frozenset(made - passed)))
+        return inner.run(module, operands), inner.ledger.status()
+
+    def draw_key(self) -> jax.Array | None:
+        self._keys_drawn += 1
+        return None if self._key is None else jax.random.fold_in(self._key, self._keys_drawn)
+
+    def layout(self, node: Node, traced: torch.Tensor) -> Layout:
+        dims = [
+            (size, size) if is_static(size) else self.capacities.of(expr_of(size), node, dim)
+            for dim, size in enumerate(traced.shape)
+        ]
+        shape, sizes = tuple(room for room, _ in dims), tuple(size for _, size in dims)
+        if not all(map(is_static, sizes)):
+            self.capacities.reject_if_too_large(node, traced, shape)
+        return Layout(jax_dtype(traced.dtype), shape, sizes)
+
+    def _step(self, node: Node) -> Any:
+        target, traced = node.target, node.meta.get("val")
+        if target is operator.getitem:
+            return operator.getitem(*map_arg(node.args, self._values.__getitem__))
+        if target in scalars.SCALAR_OPS or target in scalars.SIZE_READERS:
+            result = scalars.compute(target, map_arg(node.args, self._values.__getitem__))
+            return self._adopt(node, traced, result, verify=False)
+        if target is aten._assert_scalar.default:
+            return self._assert(node)
+        args: Any = map_arg(node.args, self._read)
+        kwargs: Any = map_arg(node.kwargs, self._read)
+        if target in GRAPH_OPS:
+            return self._finish(node, traced, GRAPH_OPS[target](self, node, *args, **kwargs), False)
+        lowering = LOWERINGS[target]
+        with jax.named_scope(node.name):
+            result = lowering(NodeCall(self, node), *args, **kwargs)
+            return self._finish(node, traced, result, lowering.masks_results)
+
+    def _note_buffers(self, node: Node) -> None:
+        value = self._values[node]
+        made = [x for x in (value if isinstance(value, list) else [value]) if isinstance(x, Padded)]
+        if made and node.target is not operator.getitem:
+            self.walk.buffers[node] = [Layout(x.dtype, x.shape, ()) for x in made]
+
+    def _assert(self, node: Node) -> None:
+        condition = asserted(node)
+        if condition is None or not self.sizes.proves(condition):
+            ok: Any = map_arg(node.args[0], self._values.__getitem__)
+            self.ledger.add(ok, Check(node, *self._wording(node)), *self._compared(node))
+        if condition is not None:
+            self.sizes.assume(condition)
+
+    def _compared(self, node: Node) -> list[Extent]:
+        """The two integers that an assertion compares, if that is what it does."""
+        condition = node.args[0]
+        sides: Any = condition.args if isinstance(condition, Node) else ()
+        values = list(map_arg(sides, self._values.__getitem__))
+        integers = [
+            x
+            for x in values
+            if isinstance(x, int | jax.Array) and jnp.issubdtype(jnp.result_type(x), jnp.integer)
+        ]
+        return integers if len(integers) == len(values) == 2 else []
+
+    def _wording(self, node: Node) -> list[str]:
+        what = literal(str(node.args[1]))
+        return [f"{what} (it compared {{0}} with {{1}})" if self._compared(node) else what]
+
+    def _read(self, node: Node) -> Any:
+        """A node's value, in the buffer and with the extents that its traced shape has by now."""
+        value, traced = self._values[node], node.meta.get("val")
+        if isinstance(value, Padded) and isinstance(traced, torch.Tensor):
+            _, shape, sizes = self.layout(node, traced)
+            if shape != value.shape or not all(map(same_size, sizes, value.sizes)):
+                return Padded(resized(value.data, shape), sizes)
+        elif isinstance(traced, torch.SymInt) and self.sizes.knows(expr_of(traced)):
+            return self.sizes.value(expr_of(traced))
+        return value
+
+    def _finish(self, node: Node, traced: Any, result: Any, mask: bool) -> Any:
+        """Gives what a lowering returned its traced dtype and sizes."""
+        if isinstance(traced, tuple | list):
+            pairs = zip(traced, result, strict=True)
+            return [self._finish(node, each, part, mask) for each, part in pairs]
+        if not isinstance(traced, torch.Tensor) or result is None:
+            return self._adopt(node, traced, result, verify=bool(new_symbols(node)))
+        if isinstance(result, Padded):
+            result = Padded(cast(result.data, jax_dtype(traced.dtype)), result.sizes)
+            result = self._adopt(node, traced, result, verify=bool(new_symbols(node)))
+        else:
+            result = self._fit(node, traced, cast(result, jax_dtype(traced.dtype)))
+        return filled(result, 0) if mask and is_inexact(result.dtype) else result
+
+    def _fit(self, node: Node, traced: torch.Tensor, data: jax.Array) -> Padded:
+        _, shape, sizes = self.layout(node, traced)
+        if data.ndim != len(shape):
+            raise NotImplementedError(f"its lowering gave the shape {data.shape}, not {shape}")
+        for size, room, made, expr in zip(sizes, shape, data.shape, traced.shape, strict=True):
+            if made < room:
+                # The lowering knows a tighter bound than interval arithmetic does.
+                check = Check(node, "a size of {0} doesn't fit its operands, which allow {1}")
+                self.ledger.add(size <= made, check, size, made, backstop=True)
+                self.sizes.limit(expr_of(expr), Interval(ANYTHING.low, made))
+        _, shape, sizes = self.layout(node, traced)
+        return Padded(resized(data, shape), sizes)
+
+    def _adopt(self, node: Node, traced: Any, value: Any, verify: bool) -> Any:
+        """Learns the new symbols in `traced` from a value that knows its own sizes."""
+        if isinstance(traced, torch.Tensor) and isinstance(value, Padded):
+            for size, actual, room in zip(traced.shape, value.sizes, value.shape, strict=True):
+                self._learn(node, expr_of(size), actual, Interval(0, room), verify)
+                self.capacities.place(expr_of(size))
+        elif isinstance(traced, SYMBOLIC) and not isinstance(traced, torch.SymBool):
+            self._learn(node, expr_of(traced), value, ANYTHING, verify and traced.node.is_int())
+        elif isinstance(traced, torch.SymBool):
+            # torch writes a bool from .item() as `u == 1`.
+            unknown = [s for s in expr_of(traced).free_symbols if not self.sizes.knows(s)]
+            if len(unknown) == 1 and expr_of(traced) == sympy.Eq(unknown[0], 1):
+                self.sizes.bind(unknown[0], value * 1, Interval(0, 1))
+        return value
+
+    def _learn(
+        self, node: Node, expr: sympy.Basic, actual: Extent, limits: Interval, verify: bool
+    ) -> None:
+        if not self.sizes.knows(expr):
+            self.sizes.bind(expr, actual, limits)
+        elif verify and not same_size(expected := self.sizes.value(expr), actual):
+            # Tracing has replaced this size by another that it must equal.
+            check = Check(node, "its size is {0}, but what follows needs {1}")
+            self.ledger.add(actual == expected, check, actual, expected, backstop=True)

@@ -1,0 +1,75 @@
+"""A while loop with a reverse derivative, which JAX's own lacks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from refimpl.lowerings.dtypes import is_inexact
+
+# The backward pass keeps this many states, and recomputes those in between.
+_SNAPSHOTS = 16
+
+
+def closed(function: Callable[..., Any], *examples: Any) -> tuple[Callable[..., Any], Any, Any]:
+    """Traces `function` once: gives `run(captured, *args)`, `captured` and the results' shapes."""
+    jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
+
+    def run(captured: list[Any], *args: Any) -> Any:
+        results = jax.core.eval_jaxpr(jaxpr.jaxpr, captured, *jax.tree.leaves(args))
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return run, [jnp.asarray(value) for value in jaxpr.consts], shapes
+
+
+def staged(function: Callable[..., Any], *examples: Any) -> tuple[Callable[..., Any], Any]:
+    """`function` and its results' shapes. Its Python, which records checks, runs just once."""
+    run, captured, shapes = closed(function, *examples)
+    return lambda *args: run(captured, *args), shapes
+
+
+def differentiable_while(step: Callable[[Any], Any], go_on: jax.Array, state: Any) -> Any:
+    """Repeats `go_on, state = step(state)` while `go_on` holds."""
+    run, captured, _ = closed(step, state)
+
+    def forward(captured: list[Any], go_on: jax.Array, state: Any) -> tuple[Any, Any]:
+        _, last, steps = lax.while_loop(
+            lambda loop: loop[0],
+            lambda loop: (*run(captured, loop[1]), loop[2] + 1),
+            (go_on, state, 0),
+        )
+        return last, (captured, state, steps)
+
+    def backward(residuals: Any, cotangent: Any) -> Any:
+        captured, first, steps = residuals
+        stride = (steps + _SNAPSHOTS - 1) // _SNAPSHOTS
+
+        def advanced(state: Any, count: jax.Array) -> Any:
+            return lax.fori_loop(0, count, lambda _, state: run(captured, state)[1], state)
+
+        def snapshot(state: Any, start: jax.Array) -> tuple[Any, Any]:
+            return advanced(state, jnp.clip(steps - start, 0, stride)), state
+
+        _, snapshots = lax.scan(snapshot, first, jnp.arange(_SNAPSHOTS) * stride)
+
+        def step_back(done: jax.Array, gradients: Any) -> Any:
+            slot, since = jnp.divmod(steps - 1 - done, jnp.maximum(stride, 1))
+            before = advanced(jax.tree.map(lambda x: x[slot], snapshots), since)
+            _, pull = jax.vjp(lambda *args: _floats(run(*args)[1]), captured, before)
+            of_captured, of_state = map(_floats, pull(gradients[1]))
+            return jax.tree.map(jnp.add, gradients[0], of_captured), of_state
+
+        zeros = jax.tree.map(jnp.zeros_like, _floats(captured))
+        of_captured, of_state = lax.fori_loop(0, steps, step_back, (zeros, _floats(cotangent)))
+        return of_captured, None, of_state
+
+    loop = jax.custom_vjp(lambda *args: forward(*args)[0])
+    loop.defvjp(forward, backward)
+    return loop(captured, go_on, state)
+
+
+def _floats(tree: Any) -> Any:
+    """`tree` with None for each leaf that has no derivative."""
+    return jax.tree.map(lambda x: x if is_inexact(x.dtype) else None, tree)

@@ -1,0 +1,74 @@
+"""The runtime's side of `Call`: what a lowering learns of its node."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING, NoReturn
+
+import jax
+import jax.numpy as jnp
+import torch
+from torch.fx import Node
+
+from refimpl.errors import RefimplError, UnsupportedError
+from refimpl.lowerings.call import Layout
+from refimpl.lowerings.dtypes import jax_dtype
+from refimpl.padded import Extent
+from refimpl.runtime.checks import Check, located
+from refimpl.runtime.symbols import expr_of, traced_values
+from refimpl.tracing.origin import origin_of
+
+if TYPE_CHECKING:
+    from refimpl.runtime.frame import Frame
+
+
+class NodeCall:
+    def __init__(self, frame: "Frame", node: Node) -> None:
+        self._frame, self._node = frame, node
+        self.options = frame.walk.options
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return jax_dtype(traced_values(self._node)[0].dtype)
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        return self.result(0).shape
+
+    @cached_property
+    def sizes(self) -> tuple[Extent, ...]:
+        return self.result(0).sizes
+
+    def result(self, index: int) -> Layout:
+        return self._frame.layout(self._node, traced_values(self._node)[index])
+
+    def capacity(self, size: Extent, at_most: int | None) -> int:
+        frame, node = self._frame, self._node
+        traced = traced_values(node)[0]
+        exprs = [expr_of(each) for each in traced.shape] if torch.is_tensor(traced) else []
+        new = [dim for dim, expr in enumerate(exprs) if not frame.sizes.knows(expr)]
+        if new:
+            capacity = frame.capacities.choose(node, exprs[new[0]], size, at_most, new[0])
+            shape = [
+                capacity if dim in new else frame.sizes.interval(expr).high
+                for dim, expr in enumerate(exprs)
+            ]
+            frame.capacities.reject_if_too_large(node, traced, [int(room) for room in shape])
+            return capacity
+        # Tracing knows this size already, as it does for a second selection by the same mask.
+        room = max(self.shape, default=0)
+        return room if at_most is None else min(room, at_most)
+
+    def check(self, ok: jax.Array | bool, message: str, *observed: Extent) -> None:
+        self._frame.ledger.add(ok, Check(self._node, message), *observed)
+
+    def refuse(self, reason: str) -> NoReturn:
+        what = f"{origin_of(self._node).place} can't be lowered: {reason}"
+        way_out = "Write it with other ops, or give it a lowering with @refimpl.lowers."
+        raise UnsupportedError(located(self._node, what, way_out))
+
+    def key(self) -> jax.Array:
+        key = self._frame.draw_key()
+        if key is None:
+            what = f"{origin_of(self._node).place} draws random numbers"
+            way_out = "Pass prng_key=jax.random.key(seed) to apply, or trace the model in eval()."
+            raise RefimplError(located(self._node, what, way_out))
+        return key

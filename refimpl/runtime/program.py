@@ -1,0 +1,124 @@
+"""A traced graph as a JAX function of its placeholders."""
+
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+
+from refimpl.decomps import decomposition_table
+from refimpl.errors import UnsupportedError
+from refimpl.lowerings.call import Options
+from refimpl.lowerings.registry import LOWERINGS
+from refimpl.padded import Padded, is_static, same_size
+from refimpl.runtime import control_flow, scalars  # noqa: F401 (registers the graph ops)
+from refimpl.runtime.bounds import Bounds
+from refimpl.runtime.checks import Check
+from refimpl.runtime.expressions import Interval
+from refimpl.runtime.frame import GRAPH_OPS, Frame, Walk
+from refimpl.runtime.symbols import expr_of
+from refimpl.tracing.origin import origin_of
+
+
+def lowering_table() -> dict[Any, Any]:
+    """The decompositions to trace with: everything but the ops that have a lowering."""
+    return decomposition_table(keep=list(LOWERINGS))
+
+
+def all_nodes(module: GraphModule) -> Iterator[Node]:
+    for inner in module.modules():
+        if isinstance(inner, GraphModule):
+            yield from inner.graph.nodes
+
+
+@dataclass
+class Outcome:
+    """The results, whatever their padding holds; the status; and what the walk found out."""
+
+    results: list[Any]
+    status: jax.Array
+    walk: Walk
+
+
+class Program:
+    def __init__(self, exported: ExportedProgram, options: Options) -> None:
+        self.module = module = exported.graph_module
+        _reject_missing_ops(module)
+        self.options = options
+        # As in torch.export, a least size of 2 or less lets 0 and 1 through as well.
+        self._ranges = {
+            expr: (int(limits.lower) if limits.lower > 2 else 0, int(min(limits.upper, 2**31 - 1)))
+            for expr, limits in exported.range_constraints.items()
+            if limits.is_int
+        }
+        self.is_random = any(map(_is_random, all_nodes(module)))
+
+    def __call__(self, operands: Sequence[Any], key: jax.Array | None, bounds: Bounds) -> Outcome:
+        frame = Frame(Walk(self.options, bounds), key)
+        self._check_inputs(frame, operands)
+        results = frame.run(self.module, operands)
+        return Outcome(results, frame.ledger.status(), frame.walk)
+
+    def _check_inputs(self, frame: Frame, operands: Sequence[Any]) -> None:
+        """Binds the dynamic dimensions, and checks what tracing took as given of each input."""
+        for node, operand in zip(
+            self.module.graph.find_nodes(op="placeholder"), operands, strict=True
+        ):
+            traced = node.meta.get("val")
+
+            def require(ok: Any, what: str, *observed: Any, node: Node = node) -> None:
+                way_out = "Pass inputs like the traced ones, or allow for these in dynamic_shapes."
+                frame.ledger.add(ok, Check(node, what, way_out), *observed)
+
+            if isinstance(traced, int | float) and isinstance(operand, jax.Array):
+                require(operand == traced, f"it was traced as the constant {traced}")
+            if not isinstance(operand, Padded):
+                continue
+            for size, actual, room in zip(traced.shape, operand.sizes, operand.shape, strict=True):
+                expr = expr_of(size)
+                if not is_static(actual):
+                    what = "a live extent of {0} doesn't fit a buffer of {1}"
+                    require((actual >= 0) & (actual <= room), what, actual, room)
+                if not frame.sizes.knows(expr):
+                    frame.sizes.bind(expr, actual, Interval(0, room))
+                    if expr in self._ranges:
+                        low, high = self._ranges[expr]
+                        what = f"its size is {{0}}, outside the declared range of {low} to {high}"
+                        require((actual >= low) & (actual <= high), what, actual)
+                else:
+                    expected = frame.sizes.value(expr)
+                    if not same_size(actual, expected):
+                        require(
+                            actual == expected, "its size is {0}, and must be {1}", actual, expected
+                        )
+
+
+def _is_random(node: Node) -> bool:
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    parameters = node.target._schema.arguments  # type: ignore[union-attr]
+    given = {each.name: each.default_value for each in parameters} | dict(node.kwargs)
+    given |= dict(zip(given, node.args, strict=False))
+    # Attention and recurrent layers carry the tag even when they drop nothing out.
+    return all(given.get(name) != 0 for name in ("dropout_p", "dropout", "train", "training"))
+
+
+def _reject_missing_ops(module: GraphModule) -> None:
+    known = {*LOWERINGS, *GRAPH_OPS, *scalars.SCALAR_OPS, *scalars.SIZE_READERS}
+    known |= {torch.ops.aten._assert_scalar.default, operator.getitem}
+    missing: dict[str, dict[str, None]] = {}
+    for node in all_nodes(module):
+        if node.op == "call_function" and node.target not in known:
+            origin = origin_of(node)
+            missing.setdefault(str(node.target), {})[f"  {origin.source}"] = None
+    if missing:
+        listing = "\n".join(f"{op}\n" + "\n".join(list(lines)[:3]) for op, lines in missing.items())
+        raise UnsupportedError(
+            f"{len(missing)} op{'s have' if len(missing) > 1 else ' has'} no lowering:\n{listing}\n"
+            "Write each in other torch ops with @refimpl.transcribes, "
+            "or in JAX with @refimpl.lowers."
+        )
