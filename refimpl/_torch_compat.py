@@ -1,4 +1,95 @@
-from torch._library.custom_ops import CustomOpDef
-from torch._ops import OpOverload, OpOverloadPacket
+"""Every private torch API that refimpl uses, so that a new torch release has one file to break."""
 
-__all__ = ["CustomOpDef", "OpOverload", "OpOverloadPacket"]
+import torch
+
+from refimpl.errors import RefimplError
+
+_SUPPORTED = "2.13"
+
+
+def _unsupported(reason: object) -> RefimplError:
+    return RefimplError(
+        f"refimpl needs torch {_SUPPORTED}, and can't use the installed torch {torch.__version__}: "
+        f"{reason}. Install it with: pip install 'torch=={_SUPPORTED}.*'"
+    )
+
+
+if torch.__version__ < _SUPPORTED:
+    raise _unsupported("it is too old")
+
+try:
+    from torch import _refs as refs
+    from torch._C import DisableTorchFunction, DispatchKey
+    from torch._C import _AutoDispatchBelowADInplaceOrView as below_autograd
+    from torch._C import _dispatch_get_registrations_for_dispatch_key as ops_with_kernel
+    from torch._decomp import decomposition_table as upstream_decompositions
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch._dynamo.source import ConstantSource
+    from torch._higher_order_ops import utils as higher_order_utils
+    from torch._higher_order_ops.auto_functionalize import auto_functionalized
+    from torch._library.custom_ops import CustomOpDef
+    from torch._library.fake_impl import FakeImplCtx, set_ctx_getter
+    from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+    from torch._subclasses.fake_tensor import (
+        DataDependentOutputException,
+        DynamicOutputShapeException,
+        FakeTensor,
+        FakeTensorMode,
+        UnsupportedOperatorException,
+    )
+    from torch._subclasses.fake_tensor import log as fake_tensor_log
+    from torch.autograd.function import _SingleLevelFunction as SingleLevelFunction
+    from torch.export.dynamic_shapes import _check_dynamic_shapes as check_dynamic_shapes
+    from torch.export.dynamic_shapes import _combine_args as combine_args
+    from torch.export.dynamic_shapes import _DerivedDim as DerivedDim
+    from torch.export.dynamic_shapes import _DimHint as DimHint
+    from torch.export.dynamic_shapes import _IntWrapper as IntWrapper
+    from torch.export.dynamic_shapes import _tree_map_with_path as map_dynamic_shapes
+    from torch.fx.experimental.symbolic_shapes import _constrain_range_for_size as constrain_size
+    from torch.utils import _pytree as pytree
+    from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
+    from torch.utils._sympy import functions as sympy_functions
+    from torch.utils._sympy.numbers import int_oo
+    from torch.utils._sympy.value_ranges import ValueRanges
+except ImportError as error:
+    raise _unsupported(error) from error
+
+__all__ = [
+    "ConstantSource",
+    "CustomOpDef",
+    "DataDependentOutputException",
+    "DerivedDim",
+    "DimHint",
+    "DisableTorchFunction",
+    "DispatchKey",
+    "DynamicOutputShapeException",
+    "FakeImplCtx",
+    "FakeTensor",
+    "FakeTensorMode",
+    "HigherOrderOperator",
+    "IntWrapper",
+    "OpOverload",
+    "OpOverloadPacket",
+    "SingleLevelFunction",
+    "TorchDispatchMode",
+    "UnsupportedOperatorException",
+    "ValueRanges",
+    "auto_functionalized",
+    "below_autograd",
+    "check_dynamic_shapes",
+    "combine_args",
+    "constrain_size",
+    "enable_python_dispatcher",
+    "fake_tensor_log",
+    "higher_order_utils",
+    "int_oo",
+    "map_dynamic_shapes",
+    "ops_with_kernel",
+    "pytree",
+    "refs",
+    "set_ctx_getter",
+    "sympy_functions",
+    "upstream_decompositions",
+    "without_dispatch_modes",
+]

@@ -1,7 +1,9 @@
 """What a transcription may say about a size that only the data knows."""
 
+from collections.abc import Callable
+
 import torch
-from torch import SymBool
+from torch import SymBool, SymInt, Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 Condition = bool | SymBool
@@ -32,3 +34,13 @@ def assume(condition: Condition, message: str) -> bool:
         return False
     check(condition, message)
     return True
+
+
+def may_alias(copy: Tensor, source: Tensor, aliases: Callable[[], bool]) -> None:
+    """Eager returns a view of `source` where `aliases()` holds, and `copy` elsewhere.
+
+    No result depends on which until one of the two is written to, so only then is it asked.
+    """
+    sizes = [size for size in (*source.shape, *source.stride()) if isinstance(size, SymInt)]
+    if sizes and hasattr(sizes[0].node.shape_env, "may_alias"):
+        sizes[0].node.shape_env.may_alias(copy, source, aliases)

@@ -1,14 +1,22 @@
 """Where in the user's model a graph node came from."""
 
+import linecache
 import re
+import sys
+import sysconfig
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from types import FrameType
+from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
-_FRAME = re.compile(r'File "(?P<file>.+)", line (?P<line>\d+), in .*\n\s*(?P<code>.*)')
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+_FRAME = re.compile(r'File "(?P<file>.+)", line (?P<line>\d+), in .*\n *(?P<code>.*)')
+_TORCH = Path(torch.__file__).parent
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
+_INHERITED = ("stack_trace", "nn_module_stack", "torch_fn")
 
 
 @dataclass(frozen=True)
@@ -31,11 +39,62 @@ class Origin:
 
 
 def origin_of(node: Node) -> Origin:
-    modules = list(node.meta.get("nn_module_stack", {}).values())
+    return origin_in(node.meta, str(getattr(node.target, "__name__", node.target)).split(".")[0])
+
+
+def origin_in(meta: dict[str, Any], op: str = "") -> Origin:
+    """Reads a node's metadata. `op` stands in where that names none."""
+    modules = list(meta.get("nn_module_stack", {}).values())
     module = modules[-1][0] if modules else ""
-    op = str(getattr(node.target, "__name__", node.target)).split(".")[0]
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    for file, line, code in reversed(frames):
-        if not file.startswith(_LIBRARIES):
-            return Origin(module, op, file, int(line), code.strip())
-    return Origin(module, op)
+    if "torch_fn" in meta:
+        called = meta["torch_fn"][1].removeprefix("OpOverload.").removesuffix(".default")
+        op = op if called.endswith("__") else called.split(".")[-1]
+    frames = _FRAME.findall(meta.get("stack_trace") or "")
+    # A model made only of torch's own layers has no line of the user's: the layer's will do.
+    frames = [frame for frame in frames if not is_library(frame[0])] or frames
+    if not frames:
+        return Origin(module, op)
+    file, line, code = frames[-1]
+    return Origin(module, op, file, int(line), code.strip())
+
+
+@cache
+def is_library(file: str) -> bool:
+    path = Path(file)
+    if path.is_relative_to(_TORCH) or path.is_relative_to(Path(__file__).parents[1]):
+        return True
+    installed = "site-packages" in path.parts or "dist-packages" in path.parts
+    return path.is_relative_to(_STANDARD_LIBRARY) and not installed
+
+
+def running_source(outermost: FrameType | None) -> dict[str, Any]:
+    """Node metadata for the Python that is running now, in the frames below `outermost`."""
+    users: list[FrameType] = []
+    layers: list[FrameType] = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame is not outermost:
+        code = frame.f_code
+        if code.co_filename.startswith("<eval_with_key>"):
+            if not users and (node := _running_node(frame)) and node.meta.get("stack_trace"):
+                return {key: node.meta[key] for key in _INHERITED if key in node.meta}
+        elif not is_library(code.co_filename):
+            users.append(frame)
+        elif code.co_name == "forward":
+            layers.append(frame)
+        frame = frame.f_back
+    return {"stack_trace": "".join(map(_format, reversed(users or layers)))}
+
+
+def _format(frame: FrameType) -> str:
+    file, line = frame.f_code.co_filename, frame.f_lineno
+    code = linecache.getline(file, line).strip()
+    return f'  File "{file}", line {line}, in {frame.f_code.co_name}\n    {code}\n'
+
+
+def _running_node(frame: FrameType) -> Node | None:
+    """The node that a graph's generated code is at: each line assigns to its node's name."""
+    module = frame.f_locals.get("self")
+    if not isinstance(module, GraphModule):
+        return None
+    name = linecache.getline(frame.f_code.co_filename, frame.f_lineno).partition("=")[0].strip()
+    return next((node for node in module.graph.nodes if node.name == name), None)

@@ -1,0 +1,29 @@
+"""From a PyTorch model with data-dependent shapes to a functional ATen graph."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch.export import ExportedProgram
+
+from refimpl.tracing.adopting import adopt
+from refimpl.tracing.capturing import Capture, capture
+from refimpl.tracing.state import State
+
+__all__ = ["Capture", "State", "adopt", "capture", "trace"]
+
+
+def trace(
+    model: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    decompositions: Mapping[Any, Callable[..., Any]] | None = None,
+) -> ExportedProgram:
+    """Traces a module or a function whose sizes may depend on its data.
+
+    `dynamic_shapes` is `torch.export`'s. `decompositions=None` gives core ATen, `{}` gives the
+    functional pre-dispatch graph, and a table gives what it says.
+    """
+    options = {"dynamic_shapes": dynamic_shapes, "decompositions": decompositions}
+    return capture(model, args, kwargs, **options).program

@@ -1,0 +1,83 @@
+"""The function mode: what the model does to tensors above the dispatcher."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode, redispatch_function
+
+from refimpl._torch_compat import HigherOrderOperator, OpOverload, OpOverloadPacket
+from refimpl.decomps.registry import REPLACEMENTS
+from refimpl.tracing import control_flow, gradients, indexing, literals, mutation
+from refimpl.tracing.recorder import Recorder
+
+_LEAVE_THE_GRAPH = {
+    Tensor.numpy: ".numpy()",
+    Tensor.__array__: "conversion to a NumPy array",
+    Tensor.__dlpack__: "DLPack",
+    Tensor.apply_: "apply_",
+    Tensor.map_: "map_",
+}
+_DIFFERENTIATE = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+
+
+class Functions(TorchFunctionMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+        self._handlers: dict[Any, Callable[..., Any]] = {
+            Tensor.__getitem__: indexing.getitem,
+            Tensor.__setitem__: indexing.setitem,
+            Tensor.__deepcopy__: lambda x, memo: x.detach().clone(),
+            Tensor.data.__set__: self._set_data,  # type: ignore[attr-defined]
+            Tensor.new_tensor: literals.new_tensor,
+            Tensor.register_hook: partial(gradients.register_hook, recorder),
+            Tensor.requires_grad.__get__: partial(gradients.requires_grad, recorder),  # type: ignore[attr-defined]
+            Tensor.retain_grad: lambda x: None,
+            Tensor.tolist: _tolist,
+            torch.as_tensor: literals.tensor,
+            torch.tensor: literals.tensor,
+        }
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        recorder = self._recorder
+        if isinstance(func, HigherOrderOperator):
+            with self:
+                return control_flow.record(recorder, func, args, kwargs)
+        if func in _LEAVE_THE_GRAPH:
+            raise recorder.refusal(
+                f"{_LEAVE_THE_GRAPH[func]} needs a tensor's data, which a trace doesn't have",
+                "Use torch ops here, or move this step outside the traced function.",
+            )
+        if func in _DIFFERENTIATE:
+            raise recorder.refusal(
+                f"{func.__name__}() differentiates inside the model, and a trace is forward only",
+                "Differentiate the compiled function from outside instead.",
+            )
+        name = getattr(func, "__name__", "_")
+        unnamed = name.startswith("__") or isinstance(func, OpOverload | OpOverloadPacket)
+        with recorder.calling("" if unnamed else name):
+            handler = self._handlers.get(func) or REPLACEMENTS.get(func)
+            if handler is not None and (result := handler(*args, **kwargs)) is not NotImplemented:
+                return result
+            if inspect.isfunction(func) and func.__module__ == "torch.nn.functional":
+                # These call each other, and a mode is otherwise off until the outer one returns.
+                with self:
+                    return redispatch_function(func, types, args, kwargs)
+            return func(*args, **kwargs)
+
+    def _set_data(self, x: Tensor, value: Tensor) -> None:
+        if x.shape != value.shape or x.dtype != value.dtype:
+            raise self._recorder.refusal(
+                "assigning to .data changes a tensor's shape or dtype",
+                "Make the change before the trace, or use a new tensor.",
+            )
+        mutation.store(self._recorder, x.detach(), value.detach())
+
+
+def _tolist(x: Tensor) -> Any:
+    return [_tolist(row) for row in x.unbind()] if x.ndim else x.item()

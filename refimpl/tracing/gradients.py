@@ -1,0 +1,104 @@
+"""Marks the places where eager's gradient isn't the derivative of the forward graph."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.utils.hooks import RemovableHandle
+
+from refimpl._torch_compat import pytree
+from refimpl.errors import UnsupportedError
+from refimpl.tracing import mutation
+from refimpl.tracing.graphs import carries_gradient
+from refimpl.tracing.recorder import Recorder
+
+
+@torch.library.custom_op("refimpl::opaque_backward", mutates_args=())
+def opaque_backward(value: Tensor, inputs: Sequence[Tensor], name: str) -> Tensor:
+    """`value`, whose gradient with respect to `inputs` only the Python code `name` knows."""
+    return value.clone()
+
+
+def _remember_name(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.name = inputs[2]
+
+
+def _refuse(ctx: Any, gradient: Tensor) -> None:
+    raise UnsupportedError(f"the gradient of {ctx.name} is Python code that the trace doesn't hold")
+
+
+opaque_backward.register_fake(lambda value, inputs, name: torch.empty_like(value))
+opaque_backward.register_autograd(_refuse, setup_context=_remember_name)
+
+
+def marked(recorder: Recorder, outputs: Any, inputs: Any, name: str) -> Any:
+    """`outputs`, passed through `opaque_backward` if a gradient can flow to `inputs`."""
+    tensors = [x for x in pytree.tree_leaves(inputs) if isinstance(x, Tensor)]
+    sources = [x for x in tensors if recorder.aliases.node(x) in recorder.graphs.differentiable]
+    if not (sources and recorder.grad and torch.is_grad_enabled()):
+        return outputs
+    with recorder.calling(name):
+        return pytree.tree_map_only(
+            carries_gradient, lambda value: opaque_backward(value, sources, name), outputs
+        )
+
+
+def apply_function(recorder: Recorder, function: type, apply: Callable[..., Any], args: Any) -> Any:
+    """Runs a custom `autograd.Function`."""
+    if function is torch.utils.checkpoint.CheckpointFunction:
+        run, _, *inputs = args
+        return run(*inputs)
+    before = {id(x): recorder.aliases.node(x) for x in args if isinstance(x, Tensor)}
+    outputs = apply(*args)
+    results = marked(recorder, outputs, args, function.__name__)
+    for output, result in zip(*map(pytree.tree_leaves, (outputs, results)), strict=True):
+        if id(output) in before and before[id(output)] is not recorder.aliases.node(output):
+            mutation.store(recorder, output, result)
+    return results
+
+
+def register_hook(recorder: Recorder, x: Tensor, hook: Callable[..., Any]) -> RemovableHandle:
+    name = f"the tensor hook {getattr(hook, '__name__', type(hook).__name__)}"
+    slot = recorder.aliases.slot(x)
+    if (hooked := marked(recorder, x, x, name)) is not x:
+        # Uses of `x` before this line reach the hook too.
+        old, new = recorder.aliases.read(slot), recorder.aliases.node(hooked)
+        if old.graph is new.graph:
+            max([old, *old.graph.find_nodes(op="placeholder")]).append(new)
+            old.replace_all_uses_with(new, lambda user: user is not new)
+        recorder.aliases.assign(x, recorder.aliases.slot(hooked))
+    return RemovableHandle(OrderedDict())
+
+
+def requires_grad(recorder: Recorder, x: Tensor) -> bool:
+    """What autograd would say, had it run: whether `x` descends from a tensor that does."""
+    if x.requires_grad or not recorder.fakes.is_our_fake(x):
+        return x.requires_grad
+    graphs = recorder.graphs
+    pending: list[Node] = [recorder.aliases.node(x)]
+    seen = set()
+    while recorder.grad and pending:
+        node = pending.pop()
+        if node in graphs.differentiable and node not in seen:
+            if node in graphs.requiring_grad:
+                return True
+            seen.add(node)
+            pending += reversed(node.all_input_nodes)
+    return False
+
+
+def call_hooked_module(
+    recorder: Recorder, call: Callable[..., Any], module: torch.nn.Module, args: Any, kwargs: Any
+) -> Any:
+    """Calls a module that has backward hooks, which torch would hang on autograd's nodes."""
+    with (
+        mock.patch.object(module, "_get_backward_hooks", lambda: ([], [])),
+        mock.patch.object(module, "_get_backward_pre_hooks", list),
+    ):
+        outputs = call(module, *args, **kwargs)
+    name = f"the backward hook of {recorder.weights.path(module) or type(module).__name__}"
+    return marked(recorder, outputs, outputs, name)

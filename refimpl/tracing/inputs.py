@@ -1,0 +1,171 @@
+"""Turns the example arguments into placeholders, with symbols where `dynamic_shapes` asks."""
+
+import inspect
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import SymInt, Tensor
+from torch.export import AdditionalInputs, Dim, ShapesCollection
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+from refimpl._torch_compat import (
+    ConstantSource,
+    DerivedDim,
+    DimHint,
+    IntWrapper,
+    ValueRanges,
+    check_dynamic_shapes,
+    combine_args,
+    int_oo,
+    map_dynamic_shapes,
+    pytree,
+)
+from refimpl.errors import TraceError
+from refimpl.tracing.aliases import Slot
+from refimpl.tracing.graphs import carries_gradient
+from refimpl.tracing.recorder import Recorder
+
+CONSTANTS = (bool, int, float, str, type(None))
+
+
+@dataclass(eq=False)
+class Input:
+    """One leaf of the arguments. A leaf that is no tensor or dynamic int is a constant."""
+
+    name: str
+    example: Any
+    dims: Any = None
+    node: Node = None  # type: ignore[assignment]
+    value: Any = None
+    first: Node | None = None  # What the model sees, before any write.
+
+
+class Inputs:
+    def __init__(self, model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> None:
+        self.examples = (args, kwargs)
+        self.names = _argument_names(model, len(args)) + list(kwargs)
+        leaves, self.spec = pytree.tree_flatten_with_path(self.examples)
+        self.leaves = [Input(self._name(path), leaf) for path, leaf in leaves]
+        self.dynamic: list[tuple[str, SymInt]] = []
+        self._named: dict[str, SymInt] = {}
+        if dynamic_shapes is not None:
+            self._read(model, dynamic_shapes)
+
+    def add_to(self, recorder: Recorder) -> None:
+        for leaf in self.leaves:
+            val = leaf.value = self._fake(recorder, leaf)
+            shown = isinstance(val, (Tensor, SymInt, *CONSTANTS))
+            leaf.node = recorder.graphs.root.placeholder(leaf.name, val if shown else None)
+            recorder.graphs.introduce(leaf.node)
+            if isinstance(val, Tensor):
+                leaf.first = leaf.node
+                recorder.aliases.assign(val, Slot(leaf.node, recorder.graphs.root))
+                if carries_gradient(val):
+                    recorder.graphs.differentiable.add(leaf.node)
+                if leaf.example.requires_grad:
+                    recorder.graphs.requiring_grad.add(leaf.node)
+        for leaf in self.leaves:
+            if isinstance(leaf.value, Tensor) and not leaf.example.is_contiguous():
+                # The graph's views expect a plain layout, and callers may pass this one again.
+                plain = {"memory_format": torch.contiguous_format}
+                leaf.first = recorder.graphs.call(torch.ops.aten.clone.default, (leaf.node,), plain)
+                recorder.aliases.slot(leaf.value).node = leaf.first
+
+    def for_model(self) -> tuple[Any, Any]:
+        return pytree.tree_unflatten([leaf.value for leaf in self.leaves], self.spec)
+
+    def _name(self, path: Any) -> str:
+        first = self.names[path[1].idx] if path[0].idx == 0 else path[1].key
+        return re.sub(r"\W+", "_", f"{first}{pytree.keystr(path[2:])}").strip("_").lower() or "arg"
+
+    def _read(self, model: Any, dynamic_shapes: Any) -> None:
+        if isinstance(dynamic_shapes, ShapesCollection | AdditionalInputs):
+            dynamic_shapes = dynamic_shapes.dynamic_shapes(model, *self.examples)
+        # Distinct objects, since one example may stand for two arguments.
+        stand_ins = [_stand_in(leaf.example) for leaf in self.leaves]
+        by_id = {id(each): leaf for each, leaf in zip(stand_ins, self.leaves, strict=True)}
+        combined = combine_args(model, *pytree.tree_unflatten(stand_ins, self.spec))
+        try:
+            check_dynamic_shapes(combined, dynamic_shapes)
+        except RuntimeError as error:
+            raise TraceError(f"dynamic_shapes doesn't fit the arguments: {error}") from None
+        if isinstance(dynamic_shapes, list | tuple):
+            combined = type(dynamic_shapes)(combined.values())
+
+        def note(path: Any, stand_in: Any, dims: Any) -> None:
+            if isinstance(stand_in, Tensor | IntWrapper):
+                by_id[id(stand_in)].dims = dims
+
+        if dynamic_shapes:
+            map_dynamic_shapes(note, combined, dynamic_shapes, tree_name="inputs")
+
+    def _fake(self, recorder: Recorder, leaf: Input) -> Any:
+        example = leaf.example
+        if type(example) is int:
+            return self._size(recorder, leaf.name, example, leaf.dims, least=-int_oo)
+        if not isinstance(example, Tensor):
+            return example
+        if example.layout != torch.strided or example.is_nested or example.is_quantized:
+            raise TraceError(f"{leaf.name} is sparse, nested or quantized. Pass a dense tensor.")
+        dims = leaf.dims if isinstance(leaf.dims, dict) else dict(enumerate(leaf.dims or ()))
+        dims = {dim % example.ndim: spec for dim, spec in dims.items()}
+        shape = [
+            self._size(recorder, f"{leaf.name}.size({dim})", size, dims.get(dim))
+            for dim, size in enumerate(example.shape)
+        ]
+        return recorder.fakes.run(torch.empty, shape, dtype=example.dtype, device=example.device)
+
+    def _size(self, recorder: Recorder, name: str, size: int, spec: Any, least: Any = 0) -> Any:
+        if spec is None or spec is Dim.STATIC or isinstance(spec, int):
+            if isinstance(spec, int) and spec != size:
+                raise TraceError(f"dynamic_shapes says {name} is {spec}, but it is {size}")
+            return size
+        hint = isinstance(spec, DimHint)
+        if hint and spec.type.name == "STATIC":
+            return size
+        if isinstance(spec, DerivedDim):
+            offset, scale = spec.fn(0), spec.fn(1) - spec.fn(0)
+            symbol = spec.fn(self._size(recorder, name, (size - offset) // scale, spec.root))
+        elif hint or spec.__name__ not in self._named:
+            symbol = _new_symbol(recorder, name, size, spec.min or least, spec.max or int_oo)
+            if not hint:
+                self._named[spec.__name__] = symbol
+        else:
+            symbol = self._named[spec.__name__]
+        if symbol.node.hint != size:
+            raise TraceError(f"{name} is {size}, but its Dim {spec.__name__} is {symbol.node.hint}")
+        if not (hint and spec.type.name == "AUTO"):
+            self.dynamic.append((name, symbol))
+        return symbol
+
+
+def _new_symbol(recorder: Recorder, name: str, size: int, least: Any, most: Any) -> SymInt:
+    """Unlike export's, it may be 0 or 1, whatever the example is."""
+    if not least <= size <= most:
+        raise TraceError(f"{name} is {size}, outside the range {least} to {most} of its Dim")
+    sizes = recorder.sizes
+    source = ConstantSource(re.sub(r"\W", "_", f"{name}_{len(sizes.var_to_range)}"))
+    symbol = sizes.create_unspecified_symbol(size, source, DimDynamic.DYNAMIC)
+    sizes.var_to_range[symbol] = ValueRanges(least, most)
+    return sizes.create_symintnode(symbol, hint=size, source=source)
+
+
+def _stand_in(example: Any) -> Any:
+    if isinstance(example, Tensor):
+        return example.detach()
+    return IntWrapper(example) if type(example) is int else example
+
+
+def _argument_names(model: Any, count: int) -> list[str]:
+    try:
+        signature = inspect.signature(
+            model.forward if isinstance(model, torch.nn.Module) else model
+        )
+    except ValueError:  # A builtin such as torch.nonzero has none.
+        signature = inspect.Signature()
+    positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    names = [name for name, each in signature.parameters.items() if each.kind in positional]
+    return (names + [f"args_{index}" for index in range(count)])[:count]

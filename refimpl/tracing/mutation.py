@@ -1,0 +1,132 @@
+"""Records an op that writes to its arguments as a functional op, and stores its results."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.fx.node import map_arg
+
+from refimpl._torch_compat import (
+    FakeTensor,
+    OpOverload,
+    auto_functionalized,
+    pytree,
+    without_dispatch_modes,
+)
+from refimpl.decomps.checks import check, known
+from refimpl.decomps.table import Decomposition
+from refimpl.tracing.functional import by_name, functional_variant, writes
+
+if TYPE_CHECKING:
+    from refimpl.tracing.recorder import Recorder
+
+aten = torch.ops.aten
+
+
+def record(recorder: "Recorder", op: OpOverload, args: Any, kwargs: Any) -> Any:
+    if op is aten.resize_.default or op is aten.resize_as_.default:
+        return _resize(recorder, args[0], args[1] if op is aten.resize_.default else args[1].shape)
+    if op is aten.set_.source_Tensor:
+        return _reshape_in_place(recorder, args[0], aten.alias(args[1]))
+    variant = functional_variant(op)
+    if variant is None or op in recorder.table:
+        return _without_variant(recorder, op, args, kwargs)
+    if torch.Tag.inplace_view in op.tags:
+        return _reshape_in_place(recorder, args[0], variant(*args, **kwargs))
+
+    given = by_name(op, args, kwargs)
+    written = [argument for argument in op._schema.arguments if writes(argument)]
+    outs = [argument.name for argument in written if argument.is_out]
+    options = {name: value for name, value in kwargs.items() if name not in outs}
+    accepted = {argument.name for argument in variant._schema.arguments}
+    if outs and "device" in accepted:
+        options = {"dtype": given[outs[0]].dtype, "device": given[outs[0]].device} | options
+    results = variant(*args, **options)
+    results = list(results) if len(variant._schema.returns) > 1 else [results]
+
+    # A variant returns the op's own results first, then the arguments updated on the side.
+    returned = [a for a in written if a.is_out or op.overloadpacket.__name__.endswith("_")]
+    returned = returned if outs else returned[:1]
+    aside = [argument for argument in written if argument not in returned]
+    own, updates = results[: len(results) - len(aside)], results[len(results) - len(aside) :]
+    for argument, value in zip(returned, own, strict=False):
+        targets, values = pytree.tree_leaves(given[argument.name]), pytree.tree_leaves(value)
+        for target, new in zip(targets, values, strict=True):
+            _store_result(recorder, target, new, resizes=argument.is_out)
+    with torch.no_grad():
+        for argument, value in zip(aside, updates, strict=True):
+            store(recorder, given[argument.name], value)
+    own = [given[argument.name] for argument in returned] or own
+    return None if not op._schema.returns else own[0] if len(own) == 1 else tuple(own)
+
+
+def store(recorder: "Recorder", target: Tensor, value: Tensor) -> None:
+    slot = recorder.aliases.slot(target)
+    if slot.root.body is not recorder.graphs.body:
+        raise recorder.refusal(
+            f"{recorder.origin().place} writes, inside a branch or loop, to a tensor from outside",
+            "Write to a clone, and return it from the body.",
+        )
+    recorder.aliases.write(slot, value, tracked=torch.is_grad_enabled() or not recorder.grad)
+
+
+def _store_result(recorder: "Recorder", target: Tensor, value: Tensor, *, resizes: bool) -> None:
+    if not torch.can_cast(value.dtype, target.dtype):
+        raise RuntimeError(f"a result of type {value.dtype} can't be written to {target.dtype}")
+    value = value.to(target.dtype)
+    sizes = list(zip(target.shape, value.shape, strict=False))
+    if resizes and not (target.ndim == value.ndim and all(known(a == b) for a, b in sizes)):
+        _reshape_in_place(recorder, target, value)
+        return
+    message = f"a result of shape {list(value.shape)} can't be written to {list(target.shape)}"
+    for fits in (target.ndim == value.ndim, *(a == b for a, b in sizes)):
+        check(fits, message)
+    store(recorder, target, value)
+
+
+def _reshape_in_place(recorder: "Recorder", target: Tensor, view: Tensor) -> Tensor:
+    slot = recorder.aliases.slot(target)
+    given = slot.base is None and slot.body is not None and slot.node.op == "placeholder"
+    if given or not isinstance(target, FakeTensor):
+        if view.shape != target.shape or view.stride() != target.stride():
+            raise recorder.refusal(
+                f"{recorder.origin().place} changes the shape of an input or a weight in place",
+                "Use the op without its trailing underscore.",
+            )
+        recorder.aliases.assign(target, recorder.aliases.slot(view))
+    else:
+        with without_dispatch_modes():
+            recorder.aliases.become(target, view)
+    return target
+
+
+def _resize(recorder: "Recorder", target: Tensor, shape: Any) -> Tensor:
+    count = torch.Size(shape).numel()
+    flat = target.reshape(-1)
+    if not known(count <= flat.numel()):
+        flat = torch.cat([flat, flat.new_zeros(count)])
+    return _reshape_in_place(recorder, target, flat.narrow(0, 0, count).view(shape))
+
+
+def _without_variant(recorder: "Recorder", op: OpOverload, args: Any, kwargs: Any) -> Any:
+    result = recorder.table.get(op, Decomposition(op))(*args, **kwargs)
+    if result is not NotImplemented:
+        return result
+    if op.namespace == "aten":
+        raise recorder.refusal(
+            f"{op} writes to its arguments and has no functional form",
+            "Restate it in other ops with refimpl.transcribes.",
+        )
+    given = by_name(op, args, kwargs)
+    targets = [given.get(argument.name) for argument in op._schema.arguments if writes(argument)]
+    nodes = recorder.nodes(given)
+    with without_dispatch_modes():
+        fakes = map_arg(nodes, lambda node: node.meta["val"])
+        val = recorder.fakes.run(auto_functionalized, op, **fakes)
+        results = recorder.values(recorder.graphs.add(auto_functionalized, (op,), nodes, val))
+    own = results[: -len(targets)]
+    updates = pytree.tree_leaves(results[-len(targets) :])
+    for target, value in zip(pytree.tree_leaves(targets), updates, strict=True):
+        if target is not None:
+            store(recorder, target, value)
+    return own[0] if len(own) == 1 else tuple(own)

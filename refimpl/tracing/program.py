@@ -1,0 +1,171 @@
+"""Packs a recorded graph as a `torch.export.ExportedProgram`."""
+
+from itertools import combinations
+from typing import Any
+
+import torch
+from torch import SymBool, SymFloat, SymInt, Tensor
+from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
+from torch.export.graph_signature import (
+    ConstantArgument,
+    ExportGraphSignature,
+    InputKind,
+    InputSpec,
+    OutputKind,
+    OutputSpec,
+    SymBoolArgument,
+    SymFloatArgument,
+    SymIntArgument,
+    TensorArgument,
+)
+from torch.fx import Graph, GraphModule, Node
+
+from refimpl._torch_compat import HigherOrderOperator, OpOverload
+from refimpl.errors import TraceError
+from refimpl.tracing.inputs import Inputs
+from refimpl.tracing.recorder import Recorder
+from refimpl.tracing.state import State
+
+_ARGUMENTS = {
+    Tensor: TensorArgument,
+    SymInt: SymIntArgument,
+    SymFloat: SymFloatArgument,
+    SymBool: SymBoolArgument,
+}
+_KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+
+Mutation = tuple[Node, Node]  # A placeholder and its new value.
+
+
+def finish(graph: Graph) -> None:
+    """Drops the nodes that no result, size or check needs."""
+    for node in reversed(graph.nodes):
+        if node.op in ("call_function", "get_attr") and not node.users and not _matters(node):
+            graph.erase_node(node)
+
+
+def _matters(node: Node) -> bool:
+    checks = isinstance(node.target, OpOverload) and not node.target._schema.returns
+    return (
+        checks or isinstance(node.target, HigherOrderOperator) or "unbacked_bindings" in node.meta
+    )
+
+
+def mutations(recorder: Recorder, inputs: Inputs) -> list[Mutation]:
+    """The weights and inputs that the model wrote to."""
+    weights = recorder.weights
+    given = [
+        (name, weights.states[name].tensor, weights.states[name].tensor, node, node)
+        for name, node in weights.placeholders.items()
+    ]
+    given += [(x.name, x.example, x.value, x.node, x.first) for x in inputs.leaves if x.first]
+    now = {
+        node: recorder.aliases.read(recorder.aliases.slot(held).root)
+        for _, _, held, node, _ in given
+    }
+    written = {node for *_, node, first in given if now[node] is not first}
+    for a, b in combinations(given, 2) if written else ():
+        if (a[3] in written or b[3] in written) and _overlap(a[1], b[1]):
+            raise TraceError(
+                f"{a[0]} and {b[0]} share memory, and the model writes to one of them. "
+                "A graph's inputs are separate tensors: pass a clone, or take the view inside."
+            )
+    return [(node, value) for node, value in now.items() if node in written]
+
+
+def _overlap(a: Tensor, b: Tensor) -> bool:
+    def span(x: Tensor) -> tuple[int, int]:
+        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+        return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size()
+
+    if not (a.numel() and b.numel() and a.data_ptr()):
+        return False
+    (a_start, a_end), (b_start, b_end) = span(a), span(b)
+    return a_start < b_end and b_start < a_end
+
+
+def export(
+    recorder: Recorder, inputs: Inputs, written: list[Mutation], results: list[Any], spec: Any
+) -> tuple[ExportedProgram, dict[str, State]]:
+    graph = recorder.graphs.root.graph
+    states = _states(recorder, written, results)
+    order = [*states, *(leaf.node for leaf in inputs.leaves)]
+    written = sorted(written, key=lambda pair: order.index(pair[0]))
+    for node in reversed(order):
+        if node is not (first := next(iter(graph.nodes))):
+            first.prepend(node)
+    graph.output((*(value for _, value in written), *results))
+    finish(graph)
+    for node in [n for n in recorder.graphs.literals if not n.users]:
+        graph.erase_node(node)
+        del states[node]
+
+    input_specs = [_input_spec(node, state) for node, state in states.items()]
+    input_specs += [InputSpec(InputKind.USER_INPUT, _argument(x.node), None) for x in inputs.leaves]
+    output_specs = [_mutation_spec(node, value, states.get(node)) for node, value in written]
+    output_specs += [OutputSpec(OutputKind.USER_OUTPUT, _argument(x), None) for x in results]
+
+    stored = {s.name: s.tensor for s in states.values()}
+    saved = {s.target for s in input_specs if s.kind is InputKind.PARAMETER or s.persistent}
+    signature = ModuleCallSignature([], [], inputs.spec, spec, inputs.names)
+    paths = sorted(set(recorder.weights.paths()) - {""})
+    # The graph's checks already hold what these would tell `ExportedProgram.module()`.
+    recorder.sizes.guards.clear()
+    program = ExportedProgram(
+        root=GraphModule(recorder.graphs.root.children, graph),
+        graph=graph,
+        graph_signature=ExportGraphSignature(input_specs, output_specs),
+        state_dict={name: tensor for name, tensor in stored.items() if name in saved},
+        range_constraints=_ranges(recorder, inputs),
+        module_call_graph=[ModuleCallEntry("", signature), *map(ModuleCallEntry, paths)],
+        example_inputs=inputs.examples,
+        constants={name: tensor for name, tensor in stored.items() if name not in saved},
+    )
+    return program, {node.name: state for node, state in states.items()}
+
+
+def _states(recorder: Recorder, written: list[Mutation], results: list[Any]) -> dict[Node, State]:
+    """Every parameter and buffer, used or not, then the other tensors that were used."""
+    weights, graphs = recorder.weights, recorder.graphs
+    states = {
+        weights.placeholder(name, graphs): state
+        for name, state in weights.states.items()
+        if name in weights.placeholders or (state.owner is not None and state.kind in _KINDS[:2])
+    }
+    for index, (node, value) in enumerate(graphs.literals.items()):
+        states[node] = State(value, name=f"lifted_tensor_{index}")
+    mutated = {node for node, _ in written}
+    for node in mutated & states.keys():
+        states[node] = states[node].as_mutable()
+    return dict(sorted(states.items(), key=lambda item: _KINDS.index(item[1].kind)))
+
+
+def _input_spec(node: Node, state: State) -> InputSpec:
+    persistent = state.persistent if state.kind is InputKind.BUFFER else None
+    return InputSpec(state.kind, TensorArgument(node.name), state.name, persistent)
+
+
+def _mutation_spec(node: Node, value: Node, state: State | None) -> OutputSpec:
+    if state is None:
+        return OutputSpec(OutputKind.USER_INPUT_MUTATION, TensorArgument(value.name), node.name)
+    parameter = state.kind is InputKind.PARAMETER
+    kind = OutputKind.PARAMETER_MUTATION if parameter else OutputKind.BUFFER_MUTATION
+    return OutputSpec(kind, TensorArgument(value.name), state.name)
+
+
+def _argument(value: Any) -> Any:
+    if not isinstance(value, Node):
+        return ConstantArgument("", value)
+    val = value.meta["val"]
+    kinds = [kind for base, kind in _ARGUMENTS.items() if isinstance(val, base)]
+    return kinds[0](value.name) if kinds else ConstantArgument(value.name, val)
+
+
+def _ranges(recorder: Recorder, inputs: Inputs) -> dict[Any, Any]:
+    sizes = recorder.sizes
+    ranges = {s: bounds for s, bounds in sizes.var_to_range.items() if recorder.graphs.made(s)}
+    for leaf in inputs.leaves:
+        for size in leaf.value.shape if isinstance(leaf.value, torch.Tensor) else ():
+            if isinstance(size, SymInt) and not size.node.expr.is_number:
+                ranges[size.node.expr] = sizes.bound_sympy(size.node.expr)
+    return ranges

@@ -1,0 +1,260 @@
+"""The dispatch mode that turns the model's ops into a functional, decomposed graph in one pass.
+
+It runs below autograd. Composite ops such as `reshape` and `matmul` are otherwise taken apart at
+the autograd key, guards and all, before any mode sees them.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_aggregate
+
+from refimpl._torch_compat import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    OpOverload,
+    TorchDispatchMode,
+    UnsupportedOperatorException,
+    pytree,
+    without_dispatch_modes,
+)
+from refimpl.decomps.checks import check
+from refimpl.decomps.registry import Rule
+from refimpl.decomps.table import Decomposition, is_composite, must_decompose
+from refimpl.errors import RefimplError, TraceError
+from refimpl.tracing import mutation
+from refimpl.tracing.aliases import Aliases, View
+from refimpl.tracing.fakes import Fakes, is_symbolic
+from refimpl.tracing.graphs import Graphs
+from refimpl.tracing.origin import Origin, origin_in, running_source
+from refimpl.tracing.sizes import Sizes
+from refimpl.tracing.state import Weights
+
+aten = torch.ops.aten
+
+_QUESTIONS = {
+    torch.ops.prim.device.default,
+    torch.ops.prim.layout.default,
+    aten.dim.default,
+    aten.is_contiguous.default,
+    aten.is_contiguous.memory_format,
+    aten.sym_is_contiguous.default,
+    aten.is_non_overlapping_and_dense.default,
+    aten.is_strides_like_format.default,
+    aten.sym_numel.default,
+    aten.sym_size.default,
+    aten.sym_size.int,
+    aten.sym_storage_offset.default,
+    aten.sym_stride.default,
+    aten.sym_stride.int,
+    aten._assert_tensor_metadata.default,
+}
+_READS_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_NO_SHAPE_RULE = (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    UnsupportedOperatorException,
+)
+_DEEPEST_DECOMPOSITION = 40
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(
+        self, table: Mapping[OpOverload, Rule], sizes: Sizes, weights: Weights, grad: bool
+    ) -> None:
+        super().__init__()
+        self.table, self.sizes, self.weights, self.grad = table, sizes, weights, grad
+        sizes.recorder = self
+        self.fakes = Fakes(sizes)
+        self.graphs = Graphs(sizes, self.fakes, self.source)
+        self.aliases = Aliases(self.graphs, lambda tensor: weights.lift(tensor, self.graphs))
+        self.outermost: FrameType | None = None
+        self.called = ""
+        self._source: dict[str, Any] | None = None
+        self._depth = 0
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def source(self) -> dict[str, Any]:
+        """The metadata of a node made now."""
+        if self._source is not None:
+            return self._source
+        meta = {"nn_module_stack": self.weights.stack(), "torch_fn": (self.called, self.called)}
+        return meta | running_source(self.outermost)
+
+    def origin(self) -> Origin:
+        return origin_in(self.source())
+
+    def refusal(self, cause: str, way_out: str) -> TraceError:
+        return TraceError(f"{cause}\n  {self.origin().source}\n{way_out}")
+
+    @contextmanager
+    def calling(self, name: str) -> Iterator[None]:
+        """Names the nodes made inside after `name`, unless the user's call is further out."""
+        outer = self.called
+        self.called = outer or name
+        try:
+            yield
+        finally:
+            self.called = outer
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _QUESTIONS or func.namespace == "profiler":
+            return func(*args, **kwargs)
+        if self._source is not None:
+            return self._record(func, args, kwargs)
+        with self.calling(func.overloadpacket.__name__):
+            self._source = self.source()
+            try:
+                return self._record(func, args, kwargs)
+            except RuntimeError as error:
+                if isinstance(error, RefimplError) or not _is_limit_of_tracing(error):
+                    raise
+                raise self.refusal(
+                    f"{self.origin().place} can't be traced with run-time sizes ({error})",
+                    "Restate it in other ops with refimpl.transcribes.",
+                ) from error
+            finally:
+                self._source = None
+
+    def _record(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        if op is aten.lift_fresh.default:
+            return self._literal(args[0])
+        if op is aten._assert_scalar.default:
+            return check(args[0] if isinstance(args[0], torch.SymBool) else bool(args[0]), args[1])
+        if op._schema.is_mutable:
+            with self:
+                return mutation.record(self, op, args, kwargs)
+        result = self.decompose(op, args, kwargs)
+        whole = result is NotImplemented
+        if whole:
+            result = self._emit(op, args, kwargs)
+        elif is_composite(op):
+            return result
+        with self:
+            if op.is_view:
+                return self._as_views(result, op, args, kwargs)
+            return result if whole else self._unaliased(result, args)
+
+    def decompose(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        """Records `op` as other ops, or returns NotImplemented if it stays whole."""
+        rule = self.table.get(op)
+        autocast = is_composite(op) and _autocast_reaches_inside(op)
+        kept = op in getattr(self.table, "kept", ())
+        if rule is None and (autocast or must_decompose(op, kept=kept)):
+            rule = Decomposition(op)
+        if rule is None:
+            return NotImplemented
+        if self._depth > _DEEPEST_DECOMPOSITION:
+            raise self.refusal(
+                f"the decomposition of {op} never ends",
+                "A transcription must call other ops than its own, or return NotImplemented.",
+            )
+        self._depth += 1
+        try:
+            if autocast:
+                with torch.overrides.enable_reentrant_dispatch(), self:
+                    return rule(*args, **kwargs)
+            with self:
+                return rule(*args, **kwargs)
+        finally:
+            self._depth -= 1
+
+    def nodes(self, values: Any) -> Any:
+        """`values`, with the node of its present value for each tensor."""
+        with self:
+            return map_aggregate(
+                values, lambda x: self.aliases.node(x) if isinstance(x, Tensor) else x
+            )
+
+    def values(self, nodes: Any) -> Any:
+        """What the model gets for the results of a node."""
+        if isinstance(nodes, list):
+            return [self.values(node) for node in nodes]
+        val = nodes.meta["val"]
+        return self.aliases.tensor(nodes) if isinstance(val, Tensor) else val
+
+    def _emit(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        args, kwargs = self.nodes((args, kwargs))
+        if not _READS_DATA.isdisjoint(op.tags) and self._are_constant(op, args, kwargs):
+            result = self.graphs.evaluate(op, args, kwargs)
+            return pytree.tree_map_only(Tensor, self._literal, result)
+        detach = self.grad and not torch.is_grad_enabled()
+        with without_dispatch_modes():
+            result = self.values(self.graphs.call(op, args, kwargs, detach=detach))
+        return tuple(result) if len(op._schema.returns) > 1 else result
+
+    def _are_constant(self, op: OpOverload, args: Any, kwargs: Any) -> bool:
+        leaves = pytree.tree_leaves((args, kwargs))
+        if op is aten.index.Tensor and all(
+            index is None or index.meta["val"].dtype != torch.bool for index in args[1]
+        ):
+            return False
+        nodes = [leaf for leaf in leaves if isinstance(leaf, Node)]
+        return all(map(self.graphs.is_constant, nodes)) and not is_symbolic(leaves)
+
+    def _literal(self, value: Tensor) -> Tensor:
+        """A tensor written out in the model. The graph copies it, so each call gets a fresh one."""
+        if self.fakes.is_our_fake(value):
+            return value
+        with without_dispatch_modes():
+            value = value.detach().clone()
+            number = value.item() if value.ndim == 0 and not value.is_complex() else None
+        if number is not None:
+            options = {"dtype": value.dtype, "device": value.device}
+            return self._emit(aten.scalar_tensor.default, (number,), options)
+        return self.values(
+            self.graphs.call(aten.clone.default, (self.graphs.add_literal(value),), {})
+        )
+
+    def _as_views(self, result: Any, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        def link(tensor: Tensor, index: int | None) -> Tensor:
+            grad_enabled = torch.is_grad_enabled() or not self.grad
+            view = View(op, tuple(args[1:]), kwargs, index, grad_enabled)
+            return self.aliases.as_view(tensor, args[0], view)
+
+        if is_composite(op) and not self._shares_memory(result, args[0]):
+            return result
+        if isinstance(result, Tensor):
+            return link(result, None)
+        return [link(tensor, index) for index, tensor in enumerate(result)]
+
+    def _shares_memory(self, result: Any, base: Tensor) -> bool:
+        val = self.graphs.local(self.aliases.node(base)).meta["val"]
+        return all(torch._C._is_alias_of(x, val) for x in pytree.tree_leaves(result))
+
+    def _unaliased(self, result: Any, args: Any) -> Any:
+        """The op makes new tensors, so its decomposition may not hand back one of its inputs."""
+        slot = self.aliases.slot
+        taken = [slot(x).root for x in pytree.tree_leaves(args) if isinstance(x, Tensor)]
+
+        def fresh(tensor: Tensor) -> Tensor:
+            if slot(tensor).root in taken:
+                return tensor.clone()
+            taken.append(slot(tensor).root)
+            return tensor
+
+        return pytree.tree_map_only(Tensor, fresh, result)
+
+
+def _autocast_reaches_inside(op: OpOverload) -> bool:
+    """Autocast has no rule for `op` itself, so in eager it acts on the ops that `op` calls."""
+    with torch.overrides.enable_reentrant_dispatch():
+        devices = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
+    keys = (getattr(torch.DispatchKey, f"Autocast{device.upper()}") for device in devices)
+    return any(not op.has_kernel_for_dispatch_key(key) for key in keys)
+
+
+def _is_limit_of_tracing(error: RuntimeError) -> bool:
+    signs = ("symbolic sizes", "SymInt", "fake impl", "Meta kernel", "meta tensor")
+    return isinstance(error, _NO_SHAPE_RULE) or any(sign in str(error) for sign in signs)

@@ -1,0 +1,193 @@
+"""What a trace changes in torch and Python while it runs, and only for its own thread.
+
+A few functions can't be reached by a mode. Each is swapped for one that does as before on any
+other thread, and is put back when the trace ends.
+"""
+
+import builtins
+import functools
+import logging
+import math
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import SymBool, SymFloat, SymInt, nn
+
+from refimpl._torch_compat import (
+    SingleLevelFunction,
+    below_autograd,
+    fake_tensor_log,
+    higher_order_utils,
+    refs,
+)
+from refimpl.decomps import broadcasting
+from refimpl.tracing import gradients
+from refimpl.tracing.fakes import is_symbolic
+from refimpl.tracing.functions import Functions
+from refimpl.tracing.recorder import Recorder
+
+_LOCK = threading.RLock()
+_SYMBOLIC_NUMBERS = (SymInt, SymFloat)
+
+
+@contextmanager
+def recording(recorder: Recorder) -> Iterator[None]:
+    with ExitStack() as stack:
+        for holder, name, replacement in _replacements(recorder):
+            stack.enter_context(swapped(holder, name, replacement))
+        stack.enter_context(_custom_functions(recorder))
+        stack.enter_context(_quiet(fake_tensor_log))
+        stack.enter_context(_without_autocast_cache())
+        stack.enter_context(torch.set_grad_enabled(recorder.grad))
+        stack.enter_context(below_autograd())
+        stack.enter_context(Functions(recorder))
+        stack.enter_context(recorder)
+        yield
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Traces take turns, since torch keeps some of a mode's state in globals."""
+    with _LOCK, torch.inference_mode(False):
+        yield
+
+
+@contextmanager
+def swapped(holder: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    """On this thread, `holder.name(...)` calls `replacement(original, ...)`."""
+    original, thread = getattr(holder, name), threading.get_ident()
+    active = True
+
+    @functools.wraps(original)
+    def switch(*args: Any, **kwargs: Any) -> Any:
+        if active and threading.get_ident() == thread:
+            return replacement(original, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    setattr(holder, name, switch)
+    try:
+        yield
+    finally:
+        # A module imported meanwhile may have kept a reference to the switch.
+        active = False
+        setattr(holder, name, original)
+
+
+def _replacements(recorder: Recorder) -> list[tuple[Any, str, Callable[..., Any]]]:
+    weights = recorder.weights
+
+    def call_module(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        weights.meet(module)
+        weights.running.append(module)
+        try:
+            if not any(map(any, (*module._get_backward_hooks(), module._get_backward_pre_hooks()))):
+                return original(module, *args, **kwargs)
+            return gradients.call_hooked_module(recorder, original, module, args, kwargs)
+        finally:
+            weights.running.pop()
+
+    def get_attribute(original: Any, module: nn.Module, name: str) -> Any:
+        if name in vars(module).get("_parameters", ()) or name in vars(module).get("_buffers", ()):
+            weights.meet(module)
+        return original(module, name)
+
+    def set_attribute(original: Any, module: nn.Module, name: str, value: Any) -> None:
+        weights.note_assignment(module, name, recorder.origin())
+        original(module, name, value)
+
+    def check_with(original: Any, error: type, condition: Any, message: Any) -> None:
+        if isinstance(condition, SymBool) and condition.node.shape_env is recorder.sizes:
+            condition = recorder.sizes.expect(condition.node.expr, message or str)
+        original(error, condition, message)
+
+    return [
+        (nn.Module, "_call_impl", call_module),
+        (nn.Module, "__getattr__", get_attribute),
+        (nn.Module, "__setattr__", set_attribute),
+        (torch, "_check_with", check_with),
+        (torch, "broadcast_shapes", _broadcast_shapes),
+        (refs, "_broadcast_shapes", _broadcast_shapes),
+        (higher_order_utils, "_hop_compile_and_call", _call_directly),
+        # Libraries skip their data-dependent shortcuts and checks when they see these.
+        (torch.compiler, "is_compiling", lambda original: True),
+        (torch.compiler, "is_exporting", lambda original: True),
+        (builtins, "max", functools.partial(_extreme, torch.sym_max)),
+        (builtins, "min", functools.partial(_extreme, torch.sym_min)),
+        (math, "sqrt", _sqrt),
+        (math, "pow", _pow),
+    ]
+
+
+def _broadcast_shapes(original: Any, *shapes: Any) -> Any:
+    if not is_symbolic(shapes):
+        return original(*shapes)
+    shape = broadcasting.broadcast_shapes(*(each for each in shapes if each is not None))
+    return list(shape) if original.__name__.startswith("_") else shape
+
+
+def _call_directly(original: Any, function: Any, args: Any, kwargs: Any = None) -> Any:
+    """torch hands control flow to Dynamo, to find what a body closes over. We find it ourselves."""
+    return function(*args, **(kwargs or {}))
+
+
+def _extreme(symbolic: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.keys() <= {"default"} and args:
+        values = list(args[0]) if len(args) == 1 else args
+        types = set(map(type, values))
+        if types & {*_SYMBOLIC_NUMBERS} and types <= {int, float, *_SYMBOLIC_NUMBERS}:
+            return functools.reduce(symbolic, values)
+        args = (values,) if len(args) == 1 else args
+    return original(*args, **kwargs)
+
+
+def _sqrt(original: Any, x: Any) -> Any:
+    return torch.sym_sqrt(x) if isinstance(x, _SYMBOLIC_NUMBERS) else original(x)
+
+
+def _pow(original: Any, x: Any, y: Any) -> Any:
+    return torch.sym_float(x) ** y if is_symbolic((x, y)) else original(x, y)
+
+
+def _custom_functions(recorder: Recorder) -> Any:
+    """Hooks in below `Function.apply`, which models often bind to a name at import."""
+    thread = threading.get_ident()
+
+    def apply(function: type, *args: Any, **kwargs: Any) -> Any:
+        original = functools.partial(super(SingleLevelFunction, function).apply, **kwargs)  # type: ignore[misc]
+        if threading.get_ident() != thread:
+            return original(*args)
+        return gradients.apply_function(recorder, function, original, args)
+
+    return mock.patch.object(SingleLevelFunction, "apply", classmethod(apply))
+
+
+@contextmanager
+def _quiet(log: logging.Logger) -> Iterator[None]:
+    """torch logs a traceback for an error that it then raises."""
+    thread = threading.get_ident()
+
+    def from_another_thread(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    log.addFilter(from_another_thread)
+    try:
+        yield
+    finally:
+        log.removeFilter(from_another_thread)
+
+
+@contextmanager
+def _without_autocast_cache() -> Iterator[None]:
+    """The cache would hand eager's casts of a weight to the trace, and our fakes to eager."""
+    enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    torch.clear_autocast_cache()
+    try:
+        yield
+    finally:
+        torch.clear_autocast_cache()
+        torch.set_autocast_cache_enabled(enabled)

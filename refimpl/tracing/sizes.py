@@ -1,0 +1,175 @@
+"""The shape environment of a trace: whatever it learns about a size, the graph checks."""
+
+import copy
+import re
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import sympy
+from torch import SymBool, SymInt, Tensor
+from torch.fx import Node
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+
+from refimpl._torch_compat import constrain_size
+from refimpl.errors import TraceError
+from refimpl.tracing.raising import side_that_does_not_raise
+
+if TYPE_CHECKING:
+    from refimpl.tracing.recorder import Recorder
+
+_FACTS = ("axioms", "divisible", "size_like", "derived_sizes", "var_to_range", "replacements")
+_WAYS_OUT = (
+    "Use refimpl.compile, which traces each path when it is first taken; or write the branch with "
+    "torch.cond or torch.where; or, if the answer never changes, state it with torch._check."
+)
+
+
+class UndecidedError(TraceError, GuardOnDataDependentSymNode):
+    """Python needs an answer that only the data has. Some of torch catches the second base."""
+
+    def __init__(self, condition: sympy.Basic, message: str) -> None:
+        GuardOnDataDependentSymNode.__init__(self, condition, message)
+
+
+class Sizes(ShapeEnv):
+    """Override `decide` and `assume` to follow another path through the model."""
+
+    recorder: "Recorder"
+
+    def __init__(self) -> None:
+        super().__init__(duck_shape=False, specialize_zero_one=False)
+        self.derived_sizes: dict[Hashable, SymInt] = {}
+        self.undecided: UndecidedError | None = None
+
+    def run(self, call: Callable[[], Any]) -> Any:
+        """Calls the model, with the recorder in place."""
+        return call()
+
+    def decide(self, sym_node: SymNode) -> bool | int | float:
+        """Answers Python's question about a run-time value, and requires that answer."""
+        expr = sym_node.expr
+        if sym_node.hint is not None:
+            holds = _equals(expr, sym_node.hint)
+            self.require(holds, f"the trace assumed {self.describe(holds)}", assumption=True)
+            return sym_node.hint
+        need = "branches on" if sym_node.pytype is bool else "needs the value of"
+        origin = self.recorder.origin()
+        lines = [
+            f"{origin.place or 'Python'} {need} {self.describe(expr)}, which only the data knows",
+            f"  {origin.source}",
+            *self.recorder.graphs.sources_of(expr),
+            _WAYS_OUT,
+        ]
+        self.undecided = UndecidedError(expr, "\n".join(lines))
+        raise self.undecided
+
+    def assume(self, condition: SymBool, message: str) -> bool:
+        """Takes the usual side of a question that changes a rank, a broadcast or an alias."""
+        expr = condition.node.expr
+        if (known := self.static_value(expr)) is not None:
+            return bool(known)
+        if condition.node.hint is not None:
+            return bool(self.decide(condition.node))
+        self.require(expr, f"{message}: the trace assumed {self.describe(expr)}", assumption=True)
+        return True
+
+    def require(
+        self, condition: SymBool | sympy.Basic, message: str = "", **custom: Any
+    ) -> Node | None:
+        """Checks `condition` at this point of the graph, and relies on it from here on.
+
+        Returns the check, or None if it must wait for the op that makes one of its sizes.
+        """
+        expr = condition.node.expr if isinstance(condition, SymBool) else condition
+        message = self.in_words(message) or f"expected {self.describe(expr)}"
+        node = self.recorder.graphs.check(expr, message, custom)
+        super().guard_or_defer_runtime_assert(expr, message)
+        return node
+
+    def static_value(self, expr: sympy.Basic) -> sympy.Basic | None:
+        if expr.is_number or expr in (sympy.true, sympy.false):
+            return expr
+        quick = self._maybe_fast_eval_comparison(expr)
+        return quick if quick is not None else self._maybe_evaluate_static(expr)
+
+    def describe(self, expr: sympy.Basic) -> str:
+        """`expr` in terms of the ops that made its symbols."""
+        return self.recorder.graphs.describe(expr)
+
+    def in_words(self, message: str) -> str:
+        names = {str(symbol): symbol for symbol in self.var_to_range}
+        return re.sub(
+            r"\b(?:zuf|u|s)\d+\b",
+            lambda match: self.describe(names[match[0]]) if match[0] in names else match[0],
+            message,
+        )
+
+    def derived_size(self, key: Hashable, most: int | SymInt) -> SymInt:
+        """A new size of at most `most`, or the one that `key` was given before."""
+        if key not in self.derived_sizes:
+            size = self.derived_sizes[key] = self.create_unbacked_symint()
+            upper = most if isinstance(most, int) else self.bound_sympy(most.node.expr).upper
+            constrain_size(size, max=int(upper) if isinstance(upper, int | sympy.Integer) else None)
+        return self.derived_sizes[key]
+
+    def may_alias(self, copied: Tensor, source: Tensor, aliases: Callable[[], bool]) -> None:
+        self.recorder.aliases.pair(copied, source, aliases)
+
+    @contextmanager
+    def forgetting(self) -> Iterator[None]:
+        """What a branch or a loop body checks says nothing about the sizes outside it."""
+        before = {name: copy.copy(getattr(self, name)) for name in _FACTS}
+        asserts = {key: list(value) for key, value in self.deferred_runtime_asserts.items()}
+        guards = list(self.guards)
+        try:
+            yield
+        finally:
+            outer = set(before["var_to_range"])
+            for name in ("var_to_range", "replacements"):
+                before[name] |= {s: v for s, v in getattr(self, name).items() if s not in outer}
+            for name, value in before.items():
+                setattr(self, name, value)
+            self.deferred_runtime_asserts, self.guards = asserts, guards
+            self._version_counter += 1
+            self._replacements_version_counter += 1
+            self.fake_tensor_cache.clear()
+            for method in vars(ShapeEnv).values():
+                if hasattr(method, "cache_clear"):
+                    method.cache_clear()
+
+    def evaluate_sym_node(
+        self, sym_node: SymNode, size_oblivious: bool = False, fallback_value: bool | None = None
+    ) -> Any:
+        expr = sym_node.expr
+        if (known := self.static_value(expr)) is not None:
+            return known
+        if fallback_value is not None:
+            return fallback_value
+        if sym_node.pytype is bool and (side := side_that_does_not_raise()) is not None:
+            if sym_node.hint in (None, side):
+                self.require(_equals(expr, side))
+                return side
+            return not side
+        return self.decide(sym_node)
+
+    def guard_or_defer_runtime_assert(  # type: ignore[override]
+        self, orig_expr: sympy.Basic, msg: str, fx_node: Node | None = None
+    ) -> bool:
+        return self.expect(orig_expr, lambda: "")
+
+    def expect(self, expr: sympy.Basic, message: Callable[[], object]) -> bool:
+        """What `torch._check` does: False if `expr` can't hold, else a run-time check."""
+        if (known := self.static_value(expr)) is not None:
+            return bool(known)
+        if expr.xreplace(self.backed_var_to_val) is sympy.false:
+            return False
+        self.require(expr, str(message()))
+        return True
+
+
+def _equals(expr: sympy.Basic, value: bool | int | float) -> sympy.Basic:
+    if isinstance(value, bool):
+        return expr if value else sympy.Not(expr)
+    return sympy.Eq(expr, value)
