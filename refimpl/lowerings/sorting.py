@@ -1,0 +1,93 @@
+"""Sorts and searches. Padding holds what sorts last, and a stable sort keeps it behind its ties."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+from jax import lax
+
+from refimpl.lowerings import dtypes
+from refimpl.lowerings.call import Call
+from refimpl.lowerings.indexing import checked_index
+from refimpl.lowerings.registry import lowers
+from refimpl.padded import Extent, Padded, filled, replaced, resized
+
+aten = torch.ops.aten
+Pair = tuple[jax.Array, jax.Array]
+
+
+def sort_keys(x: Padded, descending: bool = False) -> jax.Array:
+    """The buffer, with padding that no live element sorts after. NaN is greater than infinity."""
+    greatest = jnp.nan if dtypes.is_inexact(x.dtype) else dtypes.highest(x.dtype)
+    return lax.stop_gradient(filled(x, dtypes.lowest(x.dtype) if descending else greatest).data)
+
+
+def stable_order(keys: jax.Array, dim: int = -1, descending: bool = False) -> jax.Array:
+    return jnp.argsort(keys, dim, stable=True, descending=descending, dtype=jnp.int32)
+
+
+def _in_order(x: Padded, order: jax.Array, dim: int) -> Pair:
+    return jnp.take_along_axis(x.data, order, dim, mode="clip", wrap_negative_indices=False), order
+
+
+@lowers(aten.sort.default, aten.sort.stable, padding="unread")
+def sort(
+    call: Call, x: Padded, dim: int = -1, descending: bool = False, stable: bool | None = None
+) -> Pair:
+    if x.ndim == 0:
+        return x.data, jnp.zeros((), int)
+    return _in_order(x, stable_order(sort_keys(x, descending), dim, descending), dim)
+
+
+@lowers(aten.topk.default, padding="unread")
+def topk(
+    call: Call, x: Padded, k: Extent, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> Pair:
+    """A run-time `k` takes as many as there is room for, and the surplus is padding."""
+    if x.ndim == 0:
+        return x.data, jnp.zeros((), int)
+    room = call.capacity(k, x.shape[dim]) if isinstance(k, jax.Array) else k
+    keys = sort_keys(x, largest)
+    if largest and x.dtype != bool and 0 < room <= x.shape[dim]:
+        # top_k is faster than a sort, but orders a NaN by its sign.
+        keys = jnp.where(keys != keys, jnp.nan, keys) if dtypes.is_inexact(x.dtype) else keys
+        order = lax.top_k(keys, room, axis=dim % x.ndim)[1]
+    else:
+        order = resized(stable_order(keys, dim, largest), replaced(x.shape, dim, room))
+    return _in_order(Padded(resized(x.data, replaced(x.shape, dim, x.shape[dim] or 1))), order, dim)
+
+
+@lowers(aten.searchsorted, padding="unread")
+def searchsorted(
+    call: Call,
+    boundaries: Padded,
+    x: Any,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Padded | None = None,
+) -> jax.Array:
+    """Eager's own bisection, so NaNs and unsorted boundaries give what they give there."""
+    dtype = dtypes.promoted((boundaries, x))
+    values = lax.stop_gradient(dtypes.cast(x.data if isinstance(x, Padded) else x, dtype))
+    table, count = lax.stop_gradient(dtypes.cast(boundaries.data, dtype)), boundaries.sizes[-1]
+    if table.size == 0:
+        return jnp.zeros(values.shape, int)
+    if sorter is not None:
+        order = resized(checked_index(call, sorter, count), table.shape)
+        table = jnp.take_along_axis(table, order, -1, mode="clip")
+    if table.ndim > 1:
+        table = resized(table, (*values.shape[:-1], table.shape[-1]))
+    sought = values if table.ndim > 1 else values.reshape(-1)
+    precedes = jnp.less if right or side == "right" else jnp.less_equal
+
+    def halve(step: jax.Array, interval: Pair) -> Pair:
+        low, high = interval
+        middle = low + ((high - low) >> 1)
+        probe = jnp.take_along_axis(table, middle, -1, mode="clip", wrap_negative_indices=False)
+        below = precedes(sought, probe) | (low == high)
+        return jnp.where(below, low, middle + 1), jnp.where(below, middle, high)
+
+    whole = jnp.zeros(sought.shape, jnp.int32), jnp.full(sought.shape, count, jnp.int32)
+    return lax.fori_loop(0, table.shape[-1].bit_length(), halve, whole)[0].reshape(values.shape)
