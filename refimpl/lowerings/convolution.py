@@ -1,0 +1,155 @@
+"""Convolution. Zeros in a buffer's padding are just what the convolution's own padding holds."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import torch
+from jax import lax
+
+from refimpl.decomps.operands import per_dimension
+from refimpl.lowerings._groups import join_groups, split_groups
+from refimpl.lowerings.call import Call
+from refimpl.lowerings.dtypes import computation_dtype
+from refimpl.lowerings.registry import lowers
+from refimpl.padded import Extent, Padded, is_static, resized, window
+
+aten = torch.ops.aten
+
+_PRECISIONS = {
+    "highest": lax.Precision.HIGHEST,
+    "high": lax.Precision.HIGH,
+    "medium": lax.Precision.DEFAULT,
+}
+
+
+class _Axis(NamedTuple):
+    """How the filter moves along one spatial dimension, to fill a buffer of `outputs`."""
+
+    stride: int
+    padding: Extent
+    dilation: int
+    outputs: int
+
+
+@lowers(aten.convolution.default, padding="zero")
+def convolution(
+    call: Call,
+    x: Padded,
+    weight: Padded,
+    bias: Padded | None,
+    stride: Sequence[int],
+    padding: Sequence[Extent],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: Extent,
+) -> jax.Array:
+    if not all(map(is_static, [*stride, *dilation])):
+        call.refuse("its stride and its dilation must be known when it is traced")
+    settings = (per_dimension(each, x.ndim - 2) for each in (stride, padding, dilation))
+    axes = [_Axis(*each) for each in zip(*settings, call.shape[2:], strict=True)]
+    dtype = computation_dtype(call.dtype)
+    if 0 in (*x.shape, *weight.shape, *call.shape):
+        y = jnp.zeros(call.shape, dtype)
+    else:
+        room = _room_for_groups(call, x, weight, groups, transposed)
+        images = split_groups(x, 1, groups, room).data
+        filters = split_groups(weight, 0, groups, room)
+        if transposed:
+            filters = Padded(filters.data.swapaxes(1, 2), _swapped(filters.sizes))
+        depth = min(images.shape[2], filters.shape[2])
+        # A product of bfloat16 values is exact in one pass, and widening them keeps its sum so.
+        precision = "medium" if call.dtype == jnp.bfloat16 else call.options.precision
+        y = _convolve(
+            images[:, :, :depth].reshape(x.shape[0], -1, *x.shape[2:]).astype(dtype),
+            filters.data[:, :, :depth].reshape(-1, depth, *weight.shape[2:]).astype(dtype),
+            axes,
+            transposed,
+            room,
+            _PRECISIONS[precision],
+        )
+        y = y.reshape(y.shape[0], room, filters.shape[1], *y.shape[2:])
+        grouped = Padded(y, (y.shape[0], *filters.sizes[:2], *y.shape[3:]))
+        y = join_groups(grouped, 1, call.shape[1], call.sizes[1]).data
+    if bias is None:
+        return y
+    return y + resized(bias.data, [y.shape[1]]).astype(dtype).reshape(-1, *[1] * len(axes))
+
+
+def _swapped(sizes: Sequence[Extent]) -> list[Extent]:
+    return [sizes[0], sizes[2], sizes[1], *sizes[3:]]
+
+
+def _room_for_groups(
+    call: Call, x: Padded, weight: Padded, groups: Extent, transposed: bool
+) -> int:
+    if is_static(groups):
+        return groups
+    channels = call.shape[1] if transposed else x.shape[1]
+    room = min(channels // weight.shape[1], x.shape[1], weight.shape[0])
+    if not is_static(weight.sizes[1]) or not room:
+        call.refuse("the number of groups and their width can't both be run-time sizes")
+    for operand, dim in ((x, 1), (weight, 0)):
+        each, fits = operand.sizes[dim] // jnp.maximum(groups, 1), operand.shape[dim] // room
+        call.check(each <= fits, "a group of {0} channels doesn't fit the room for {1}", each, fits)
+    return room
+
+
+def _convolve(
+    images: jax.Array,
+    filters: jax.Array,
+    axes: Sequence[_Axis],
+    transposed: bool,
+    groups: int,
+    precision: lax.Precision,
+) -> jax.Array:
+    """Takes and gives PyTorch's layouts, but computes with the channels last."""
+    spatial = range(2, images.ndim)
+    edges = []
+    for dim, axis in zip(spatial, axes, strict=True):
+        size, span = images.shape[dim], axis.dilation * (filters.shape[dim] - 1) + 1
+        known = axis.padding if is_static(axis.padding) else 0
+        if transposed:
+            before, spread = span - 1 - known, (size - 1) * axis.stride + 1
+            outputs = axis.outputs if is_static(axis.padding) else spread + span - 1
+            edges.append((before, outputs + span - 1 - spread - before))
+        else:
+            read = (axis.outputs - 1) * axis.stride + span
+            if not is_static(axis.padding):
+                images, size = _delayed(images, dim, axis.padding, read), read
+            edges.append((known, max(read - size - known, 0)))
+
+    strides = [axis.stride for axis in axes]
+    images = jnp.moveaxis(images, 1, -1)
+    filters = (jnp.flip(filters, spatial) if transposed else filters).transpose(*spatial, 1, 0)
+    if groups == 1 and not transposed and set(filters.shape[:-2]) == {1}:
+        images = jnp.pad(images, [(0, 0), *edges, (0, 0)])
+        pixels = lax.slice(images, [0] * images.ndim, images.shape, [1, *strides, 1])
+        matrix = filters.reshape(filters.shape[-2:])
+        y = jnp.matmul(pixels, matrix, precision=precision)
+    else:
+        letters = "DHW"[-len(axes) :]
+        y = lax.conv_general_dilated(
+            images,
+            filters,
+            window_strides=[1] * len(axes) if transposed else strides,
+            padding=edges,
+            lhs_dilation=strides if transposed else None,
+            rhs_dilation=[axis.dilation for axis in axes],
+            dimension_numbers=(f"N{letters}C", f"{letters}IO", f"N{letters}C"),
+            feature_group_count=groups,
+            precision=precision,
+        )
+    y = jnp.moveaxis(y, -1, 1)
+    for dim, axis in zip(spatial, axes, strict=True):
+        if transposed and not is_static(axis.padding):
+            y = window(y, dim, axis.padding, axis.outputs)
+    return y
+
+
+def _delayed(data: jax.Array, dim: int, zeros: Extent, length: int) -> jax.Array:
+    """`length` entries along `dim`: a run-time number of zeros, and then `data`."""
+    before = [(length if each == dim else 0, 0) for each in range(data.ndim)]
+    return window(jnp.pad(data, before), dim, jnp.maximum(length - zeros, 0), length)
