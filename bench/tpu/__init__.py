@@ -1,1 +1,1 @@
-"""TPU tools that need no TPU: the offline compiler, and a time model read from its schedules."""
+"""A time model for the TPU kernels, read from the schedules that the offline compiler makes."""

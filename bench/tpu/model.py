@@ -13,8 +13,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from bench.tpu.compiler import Compiled
 from bench.tpu.schedule import Iteration, replay
+from refimpl.kernels._offline import Compiled
 
 
 class Rates(NamedTuple):

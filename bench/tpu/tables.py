@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from bench.tpu.cases import CASES, Case
-from bench.tpu.compiler import CHIPS, compile_for_tpu, program, targeting
 from bench.tpu.model import RATES, Cost, model
+from refimpl.kernels._offline import CHIPS, compile_for_tpu, program, targeting
 
 
 class Entry(NamedTuple):

@@ -1,4 +1,4 @@
-"""The process that loads libtpu. Only `compiler.py` starts it, with the variables that it needs."""
+"""The process that loads libtpu. Only `compile_for_tpu` starts it, with the variables it needs."""
 
 import pickle
 import re

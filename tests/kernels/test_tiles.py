@@ -1,0 +1,112 @@
+"""Grids of many tiles, interpreted and simulated. Blocks are forced small, to keep arrays small."""
+
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+import torch
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from refimpl.kernels import batch_norm, matmul
+from refimpl.kernels._batch_norm import blocks as norm_blocks
+from refimpl.kernels._batch_norm import tpu as norm
+from refimpl.kernels._matmul.blocks import Blocks
+from refimpl.kernels._matmul.reference import Live, Product
+from refimpl.kernels._matmul.tiled import tiled_matmul
+from tests.kernels.common import SIMULATE, assert_padded_close, normal, pad
+
+RUNGS = pytest.mark.parametrize("interpret", [True, SIMULATE], ids=["interpret", "simulate"])
+RACE = "RACE DETECTED"
+
+
+def test_the_simulator_reports_a_race(capsys):
+    def kernel(out_ref):
+        out_ref[...] = jax.numpy.ones_like(out_ref)
+
+    pl.pallas_call(
+        kernel,
+        jax.ShapeDtypeStruct((8, 128), np.float32),
+        grid=(2,),
+        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel",)),
+        out_specs=pl.BlockSpec((8, 128), lambda _: (0, 0)),
+        interpret=SIMULATE,
+    )().block_until_ready()
+    assert RACE in capsys.readouterr().out
+
+
+@RUNGS
+@pytest.mark.parametrize(
+    ("order", "a_batch", "b_batch", "batch", "together", "zero_padding"),
+    [
+        ("mn", (), (), (), 1, True),
+        ("nm", (2,), (2,), (1,), 1, True),
+        ("nm", (3,), (1,), (3,), 2, False),
+    ],
+    ids=["plain", "summed batch", "shared steps"],
+)
+def test_matmul_tiles(order, a_batch, b_batch, batch, together, zero_padding, interpret, capsys):
+    m, k, n = 30, 140, 150
+    product = Product(batch, m, k, n, False, False, "highest", np.dtype("f"), None, zero_padding)
+    blocks = Blocks(16, 128, 128, chunk=8, order=order, batch=together)
+    run = jax.jit(partial(tiled_matmul, product=product, blocks=blocks, interpret=interpret))
+    extents = [(19, 135, 3), (m, k, n), (0, 5, 5), (8, 128, 128), (3, 0, 140), (17, 129, 129)]
+    for rows, depth, columns in extents[: None if interpret is True else 1]:
+        a, b = normal(*a_batch, rows, depth), normal(*b_batch, depth, columns)
+        bias = normal(1, columns)
+        padded = map(
+            partial(pad, value=np.nan), (a, b, bias), ((*a_batch, m, k), (*b_batch, k, n), (1, n))
+        )
+        result = run(*padded, Live(rows, depth, columns))
+        expected = (torch.tensor(a) @ torch.tensor(b)).sum_to_size(*batch, rows, columns)
+        result = result if zero_padding else result[..., :rows, :columns]
+        assert_padded_close(result, expected + torch.tensor(bias))
+    assert RACE not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "interpret"),
+    [
+        ((60, 250), 1, True),
+        ((250, 3, 14), 2, True),
+        ((3, 2, 20, 128), 1, True),
+        ((20, 250), 1, SIMULATE),
+    ],
+    ids=["rows on sublanes", "rows on lanes", "rows major", "simulate"],
+)
+def test_batch_norm_tiles(shape, axis, interpret, monkeypatch, capsys):
+    # Room to keep a few 4 KiB tiles, but not all.
+    monkeypatch.setattr(norm_blocks, "vmem_capacity", lambda: 150 * 2**10)
+    monkeypatch.setattr(norm_blocks, "TILE_BYTES", 4096)
+    tiling = norm_blocks.choose_tiling(shape, np.dtype("f"), axis, inputs=2)
+    assert interpret is SIMULATE or 0 < tiling.kept < tiling.tiles
+
+    @jax.jit
+    def run(x, dy, scale, rows):
+        y, statistics = norm.forward(x, scale, scale, None, rows, axis, 1e-5, interpret)
+        zeros = jax.tree.map(jax.numpy.zeros_like, statistics)
+        return y, norm.backward(x, dy, scale, statistics, zeros, rows, axis, 1e-5, interpret)[0]
+
+    scale = normal(shape[axis])
+    for rows in [shape[0] - 1, shape[0] // 3, shape[0]][: None if interpret is True else 1]:
+        # A trend, so that the tiles' means differ.
+        trend = np.linspace(0, 9, rows, dtype=np.float32).reshape(-1, *[1] * (len(shape) - 1))
+        x = torch.tensor(normal(rows, *shape[1:]) + trend, requires_grad=True)
+        dy, weight = torch.tensor(normal(*x.shape, seed=1)), torch.tensor(scale)
+        y = torch.nn.functional.batch_norm(x.movedim(axis, 1), None, None, weight, weight, True)
+        y = y.movedim(1, axis)
+        results = run(pad(x, shape, np.nan), pad(dy, shape, np.nan), scale, rows)
+        for actual, expected in zip(results, (y, *torch.autograd.grad(y, x, dy)), strict=True):
+            assert_padded_close(actual, expected)
+    assert RACE not in capsys.readouterr().out
+
+
+def test_the_entry_points_can_be_simulated(capsys):
+    a = normal(5, 3, 3)
+    with pltpu.force_tpu_interpret_mode(SIMULATE):
+        product = matmul(pad(a[..., :2], a.shape, np.nan), a, k=2)
+        y, _, _ = batch_norm(product, None, None, axis=1, rows=4)
+    expected = torch.tensor(a[:4, :, :2]) @ torch.tensor(a[:4, :2])
+    assert_padded_close(y, torch.nn.functional.batch_norm(expected, None, None, training=True))
+    assert RACE not in capsys.readouterr().out
