@@ -1,5 +1,7 @@
 """Every private torch API that refimpl uses, so that a new torch release has one file to break."""
 
+from importlib import import_module
+
 import torch
 
 from refimpl.errors import RefimplError
@@ -52,6 +54,9 @@ try:
     from torch.utils._sympy import functions as sympy_functions
     from torch.utils._sympy.numbers import int_oo
     from torch.utils._sympy.value_ranges import ValueRanges
+
+    # The package hides this module behind a function of the same name.
+    associative_scans = import_module("torch._higher_order_ops.associative_scan")
 except ImportError as error:
     raise _unsupported(error) from error
 
@@ -75,6 +80,7 @@ __all__ = [
     "TorchDispatchMode",
     "UnsupportedOperatorException",
     "ValueRanges",
+    "associative_scans",
     "auto_functionalized",
     "below_autograd",
     "check_dynamic_shapes",

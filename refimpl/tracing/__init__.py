@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
+from refimpl.errors import TraceError
 from refimpl.tracing.adopting import adopt
 from refimpl.tracing.capturing import Capture, capture
 from refimpl.tracing.state import State
@@ -26,4 +27,10 @@ def trace(
     functional pre-dispatch graph, and a table gives what it says.
     """
     options = {"dynamic_shapes": dynamic_shapes, "decompositions": decompositions}
-    return capture(model, args, kwargs, **options).program
+    captured = capture(model, args, kwargs, **options)
+    if captured.specialised:
+        raise TraceError(
+            f"dynamic_shapes leaves {', '.join(captured.specialised)} free, but the model works "
+            "only at the example's size there. Use Dim.AUTO or a static size."
+        )
+    return captured.program

@@ -4,6 +4,7 @@ A body is plain Python that runs once. What it reaches through a closure becomes
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import sympy
@@ -15,7 +16,6 @@ from refimpl._torch_compat import (
     HigherOrderOperator,
     ValueRanges,
     pytree,
-    without_dispatch_modes,
 )
 from refimpl.decomps.checks import check, known
 from refimpl.tracing.aliases import Slot
@@ -59,6 +59,7 @@ class Subgraph:
             for result in self.results:
                 nodes.append(self._output(result, nodes))
             self.body.graph.output(tuple(nodes))
+        finish(self.body.graph)
 
     def _input(self, like: Any) -> Any:
         recorder = self._recorder
@@ -91,7 +92,6 @@ class Subgraph:
             if last is not placeholder:
                 last.append(placeholder)
         name = f"{name}_graph_{len(graphs.body.children)}"
-        finish(body.graph)
         graphs.body.children[name] = GraphModule(body.children, body.graph)
         return graphs.body.graph.get_attr(name)
 
@@ -105,9 +105,7 @@ def _fresh(recorder: Recorder, like: Any, shape: Sequence[Any] | None = None) ->
     if not isinstance(like, Tensor):
         return None if like is None else recorder.sizes.create_unbacked_symint()
     shape = like.shape if shape is None else shape
-    options = {"dtype": like.dtype, "device": like.device}
-    with without_dispatch_modes():
-        return recorder.fakes.run(torch.empty, shape, **options)
+    return recorder.fakes.run(torch.empty, shape, dtype=like.dtype, device=like.device)
 
 
 def _check_carry(before: Any, after: Any) -> None:
@@ -121,9 +119,7 @@ def _check_carry(before: Any, after: Any) -> None:
 
 def _results(recorder: Recorder, op: Any, args: Any, vals: Sequence[Any], spec: Any) -> Any:
     with recorder.calling(op.name()):
-        args = recorder.nodes(args)
-        with without_dispatch_modes():
-            results = recorder.values(recorder.graphs.add(op, args, {}, tuple(vals)))
+        results = recorder.values(recorder.graphs.add(op, recorder.nodes(args), {}, tuple(vals)))
     return pytree.tree_unflatten(results, spec)
 
 
@@ -220,9 +216,36 @@ def scan(recorder: Recorder, step: Any, init: Any, xs: Any, additional_inputs: A
 def associative_scan(recorder: Recorder, combine: Any, xs: Any, additional_inputs: Any) -> Any:
     xs, rows = _rows(recorder, xs)
     body = Subgraph(recorder, combine, rows * 2, additional_inputs, carried=len(xs))
+    if len({x.ndim for x in xs}) > 1 or not all(map(_is_pointwise, body.body.graph.nodes)):
+        return _scan_in_order(recorder, combine, xs, additional_inputs)
     bodies, lifted = _install(scan_combine=body)
     vals = [_fresh(recorder, x) for x in xs]
     return _results(recorder, higher_order.associative_scan, (*bodies, xs, lifted), vals, body.spec)
+
+
+def _is_pointwise(node: Node) -> bool:
+    """torch runs the body of an `associative_scan` node on many rows at once, as it stands."""
+    tags = getattr(node.target, "tags", ())
+    return node.op != "call_function" or torch.Tag.pointwise in tags
+
+
+def _scan_in_order(recorder: Recorder, combine: Any, xs: Any, extra: Any) -> Any:
+    def step(*carried: Tensor) -> list[Tensor]:
+        *totals, is_first = carried[: len(xs) + 1]
+        rows = carried[len(xs) + 1 :]
+        combined = pytree.tree_leaves(combine(*totals, *rows, *extra))
+        totals = [torch.where(is_first, *pair) for pair in zip(rows, combined, strict=True)]
+        return [*totals, torch.zeros_like(is_first), *totals]
+
+    init = [*(x[0] for x in xs), xs[0].new_ones((), dtype=torch.bool)]
+    return scan(recorder, step, init, xs, ())[len(init) :]
+
+
+def generic_associative_scan(original: Any, combine: Any, xs: Any, additional_inputs: Any) -> Any:
+    """Stands in for torch's recursion on the length, which would have to know that length."""
+    one_row = combine.keywords["combine_fn"].__wrapped__
+    combine = partial(combine, combine_fn=one_row)
+    return pytree.tree_leaves(higher_order.associative_scan(combine, xs, additional_inputs))
 
 
 def _with_grad(recorder: Recorder, enabled: bool, body: Any, *args: Any) -> Any:

@@ -7,12 +7,14 @@ import torch
 from torch import SymBool, SymFloat, SymInt, Tensor
 
 from refimpl._torch_compat import (
+    DisableTorchFunction,
     FakeImplCtx,
     FakeTensor,
     FakeTensorMode,
     OpOverload,
     enable_python_dispatcher,
     set_ctx_getter,
+    without_dispatch_modes,
 )
 from refimpl.decomps import broadcasting
 from refimpl.decomps.registry import SHAPE_RULES, TRANSCRIPTIONS, Rule
@@ -35,7 +37,8 @@ class Fakes(FakeTensorMode):
         self._running: list[tuple[Rule, OpOverload]] = []
 
     def run(self, op: Any, *args: Any, **kwargs: Any) -> Any:
-        with self, enable_python_dispatcher():
+        """Runs `op` on fakes, unseen by the recorder."""
+        with without_dispatch_modes(), DisableTorchFunction(), self, enable_python_dispatcher():
             return op(*args, **kwargs)
 
     def like(self, tensor: Tensor) -> Tensor:

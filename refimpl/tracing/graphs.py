@@ -15,9 +15,10 @@ from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings
 from torch.fx.node import map_aggregate, map_arg
 
 from refimpl._torch_compat import OpOverload, pytree, without_dispatch_modes
+from refimpl.decomps.checks import known
 from refimpl.errors import TraceError
 from refimpl.tracing import scalars
-from refimpl.tracing.fakes import SYMBOLIC, Fakes
+from refimpl.tracing.fakes import SYMBOLIC, Fakes, is_symbolic
 from refimpl.tracing.origin import origin_of
 from refimpl.tracing.sizes import Sizes
 
@@ -68,7 +69,19 @@ class Graphs:
         """Adds `op` of nodes and numbers. Returns a node for each of its results."""
         args, kwargs = map_arg((args, kwargs), self.detached if detach else self.local)
         fake_args, fake_kwargs = map_arg((args, kwargs), lambda node: node.meta["val"])
-        return self.add(op, args, kwargs, self.fakes.run(op, *fake_args, **fake_kwargs))
+        val = self.fakes.run(op, *fake_args, **fake_kwargs)
+        if _broadcasts(op) and isinstance(val, Tensor) and is_symbolic(fake_args):
+            args = map_arg(args, lambda node: self._with_static_ones(node, val.shape))
+        return self.add(op, args, kwargs, val)
+
+    def _with_static_ones(self, node: Node, result: torch.Size) -> Node:
+        """Cuts a run-time size that is known to be 1 to a plain 1, which any backend stretches."""
+        shape = node.meta["val"].shape
+        for dim in range(-len(shape), 0):
+            size = shape[dim]
+            if is_symbolic(size) and str(size) != str(result[dim]) and known(size == 1):
+                node = self.call(aten.slice.Tensor, (node, len(shape) + dim, 0, 1), {})
+        return node
 
     def add(self, op: Any, args: Any, kwargs: Any, val: Any) -> Any:
         """As `call`, given the fake result."""
@@ -209,9 +222,11 @@ class Graphs:
         node = self.body.graph.create_node("call_function", op, tuple(args), kwargs, name)
         node.meta.update(self._source(), val=val)
         inputs = node.all_input_nodes
-        if op is not aten.detach.default and not self.differentiable.isdisjoint(inputs):
-            if isinstance(val, list | tuple) or carries_gradient(val):
-                self.differentiable.add(node)
+        passes_gradient = op is not aten.detach.default and (
+            isinstance(val, list | tuple) or carries_gradient(val)
+        )
+        if passes_gradient and not self.differentiable.isdisjoint(inputs):
+            self.differentiable.add(node)
         if self._constant.issuperset(inputs) and _is_deterministic(op):
             self._constant.add(node)
         return node
@@ -238,12 +253,12 @@ class Graphs:
     def _scalar(self, expr: sympy.Basic) -> Any:
         if (number := scalars.constant(expr)) is not None:
             return number
-        known = self.body.scalars
-        if expr not in known:
+        cache = self.body.scalars
+        if expr not in cache:
             symbol = isinstance(expr, sympy.Symbol)
             spelt = self._symbol(expr) if symbol else scalars.spell(expr, self._scalar, self._apply)
-            known[expr] = spelt
-        return known[expr]
+            cache[expr] = spelt
+        return cache[expr]
 
     def _apply(self, function: Callable[..., Any], *operands: Any) -> Any:
         vals = [x.meta["val"] if isinstance(x, Node) else x for x in operands]
@@ -276,6 +291,11 @@ class Graphs:
 
 def carries_gradient(val: object) -> bool:
     return isinstance(val, Tensor) and (val.dtype.is_floating_point or val.dtype.is_complex)
+
+
+def _broadcasts(op: Any) -> bool:
+    pointwise = torch.Tag.pointwise in getattr(op, "tags", ())
+    return pointwise or op in (aten.expand.default, aten.copy.default)
 
 
 def _is_deterministic(op: Any) -> bool:

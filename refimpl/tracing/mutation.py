@@ -4,14 +4,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.fx.node import map_arg
 
 from refimpl._torch_compat import (
     FakeTensor,
     OpOverload,
     auto_functionalized,
     pytree,
-    without_dispatch_modes,
 )
 from refimpl.decomps.checks import check, known
 from refimpl.decomps.table import Decomposition
@@ -95,8 +93,7 @@ def _reshape_in_place(recorder: "Recorder", target: Tensor, view: Tensor) -> Ten
             )
         recorder.aliases.assign(target, recorder.aliases.slot(view))
     else:
-        with without_dispatch_modes():
-            recorder.aliases.become(target, view)
+        recorder.aliases.become(target, view)
     return target
 
 
@@ -120,10 +117,7 @@ def _without_variant(recorder: "Recorder", op: OpOverload, args: Any, kwargs: An
     given = by_name(op, args, kwargs)
     targets = [given.get(argument.name) for argument in op._schema.arguments if writes(argument)]
     nodes = recorder.nodes(given)
-    with without_dispatch_modes():
-        fakes = map_arg(nodes, lambda node: node.meta["val"])
-        val = recorder.fakes.run(auto_functionalized, op, **fakes)
-        results = recorder.values(recorder.graphs.add(auto_functionalized, (op,), nodes, val))
+    results = recorder.values(recorder.graphs.call(auto_functionalized, (op,), nodes))
     own = results[: -len(targets)]
     updates = pytree.tree_leaves(results[-len(targets) :])
     for target, value in zip(pytree.tree_leaves(targets), updates, strict=True):

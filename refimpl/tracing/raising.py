@@ -15,6 +15,8 @@ _PLUMBING = (
     str(Path(_TORCH, "fx", "experimental")),
 )
 _CONTROL_FLOW = str(Path(_TORCH, "_higher_order_ops"))
+# `map` and the scans validate with `if any(... for ...): raise`.
+_VALIDATORS = ("_validate_input", "map")
 
 
 def side_that_does_not_raise() -> bool | None:
@@ -24,11 +26,9 @@ def side_that_does_not_raise() -> bool | None:
         frame = frame.f_back
     if frame is None or not frame.f_code.co_filename.startswith(_TORCH):
         return None
-    caller = frame.f_back
-    if caller and caller.f_code.co_filename.startswith(_CONTROL_FLOW):
-        # `map` and the scans validate with `if any(... for ...): raise`.
-        if caller.f_code.co_name in ("_validate_input", "map"):
-            return False
+    caller = (frame.f_back or frame).f_code
+    if caller.co_filename.startswith(_CONTROL_FLOW) and caller.co_name in _VALIDATORS:
+        return False
     return _surviving_side(frame.f_code, frame.f_lasti)
 
 

@@ -54,6 +54,7 @@ _QUESTIONS = {
     aten.sym_stride.int,
     aten._assert_tensor_metadata.default,
 }
+_DETACHES = (aten.detach.default, aten.detach_.default)
 _READS_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _NO_SHAPE_RULE = (
     DataDependentOutputException,
@@ -132,6 +133,8 @@ class Recorder(TorchDispatchMode):
             return self._literal(args[0])
         if op is aten._assert_scalar.default:
             return check(args[0] if isinstance(args[0], torch.SymBool) else bool(args[0]), args[1])
+        if op in _DETACHES and self._is_incidental_detach(args[0]):
+            return args[0]
         if op._schema.is_mutable:
             with self:
                 return mutation.record(self, op, args, kwargs)
@@ -190,8 +193,7 @@ class Recorder(TorchDispatchMode):
             result = self.graphs.evaluate(op, args, kwargs)
             return pytree.tree_map_only(Tensor, self._literal, result)
         detach = self.grad and not torch.is_grad_enabled()
-        with without_dispatch_modes():
-            result = self.values(self.graphs.call(op, args, kwargs, detach=detach))
+        result = self.values(self.graphs.call(op, args, kwargs, detach=detach))
         return tuple(result) if len(op._schema.returns) > 1 else result
 
     def _are_constant(self, op: OpOverload, args: Any, kwargs: Any) -> bool:
@@ -202,6 +204,12 @@ class Recorder(TorchDispatchMode):
             return False
         nodes = [leaf for leaf in leaves if isinstance(leaf, Node)]
         return all(map(self.graphs.is_constant, nodes)) and not is_symbolic(leaves)
+
+    def _is_incidental_detach(self, x: Tensor) -> bool:
+        """torch's Python bindings detach what a factory such as `zeros` has just made."""
+        if self.called.startswith("detach") or not self.fakes.is_our_fake(x):
+            return False
+        return self.nodes(x) not in self.graphs.differentiable
 
     def _literal(self, value: Tensor) -> Tensor:
         """A tensor written out in the model. The graph copies it, so each call gets a fresh one."""

@@ -19,13 +19,14 @@ from torch import SymBool, SymFloat, SymInt, nn
 
 from refimpl._torch_compat import (
     SingleLevelFunction,
+    associative_scans,
     below_autograd,
     fake_tensor_log,
     higher_order_utils,
     refs,
 )
 from refimpl.decomps import broadcasting
-from refimpl.tracing import gradients
+from refimpl.tracing import control_flow, gradients
 from refimpl.tracing.fakes import is_symbolic
 from refimpl.tracing.functions import Functions
 from refimpl.tracing.recorder import Recorder
@@ -112,6 +113,7 @@ def _replacements(recorder: Recorder) -> list[tuple[Any, str, Callable[..., Any]
         (torch, "broadcast_shapes", _broadcast_shapes),
         (refs, "_broadcast_shapes", _broadcast_shapes),
         (higher_order_utils, "_hop_compile_and_call", _call_directly),
+        (associative_scans, "generic_associative_scan", control_flow.generic_associative_scan),
         # Libraries skip their data-dependent shortcuts and checks when they see these.
         (torch.compiler, "is_compiling", lambda original: True),
         (torch.compiler, "is_exporting", lambda original: True),

@@ -43,6 +43,10 @@ class Sizes(ShapeEnv):
         self.derived_sizes: dict[Hashable, SymInt] = {}
         self.undecided: UndecidedError | None = None
 
+    def again(self) -> "Sizes":
+        """A new environment that will take the path that this one took."""
+        return type(self)()
+
     def run(self, call: Callable[[], Any]) -> Any:
         """Calls the model, with the recorder in place."""
         return call()

@@ -4,13 +4,12 @@ The model keeps its real weights during a trace. Each becomes a placeholder when
 it, whether through an attribute, a closure or a global.
 """
 
-import dis
 import functools
 import inspect
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,7 +17,7 @@ from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
 from refimpl.errors import TraceError
-from refimpl.tracing.effects import Snapshot
+from refimpl.tracing.effects import Snapshot, contents, global_names
 from refimpl.tracing.graphs import Graphs, carries_gradient
 from refimpl.tracing.origin import Origin, is_library
 
@@ -148,38 +147,31 @@ class Weights:
             yield name, value
         elif inspect.ismethod(value):
             inside = {name: value.__self__}
+            self.snapshot.watch(name, value)
         elif isinstance(value, functools.partial):
             inside = {name: value.func, **{f"arg{i}": x for i, x in enumerate(value.args)}}
             inside |= value.keywords
         elif isinstance(value, FunctionType):
-            inside = self._variables(value, follow_globals=not name)
-        elif type(value) in (list, tuple, dict):
+            inside = _variables(value, with_globals=not name)
             self.snapshot.watch(name, value)
+        elif type(value) in (list, tuple, dict):
             items = value.items() if isinstance(value, dict) else enumerate(value)
             inside = {f"{name}_{k}": x for k, x in items if isinstance(x, nn.Module | Tensor)}
         elif not name and hasattr(value, "__dict__"):
-            self.snapshot.watch("self", vars(value))
+            self.snapshot.watch("self", value)
             inside = vars(value)
         for child, item in inside.items():
             yield from self._reach(child, item, seen)
 
-    def _variables(self, function: FunctionType, *, follow_globals: bool) -> dict[str, Any]:
-        code = function.__code__
-        variables = {}
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            if cell != type(cell)():
-                variables[name] = cell.cell_contents
-                self.snapshot.watch(name, cell)
-        if follow_globals and not is_library(code.co_filename):
-            names = [name for name in _global_names(code) if name in function.__globals__]
-            variables |= {name: function.__globals__[name] for name in names}
-        return variables
 
-
-def _global_names(code: CodeType) -> list[str]:
-    names = [i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL"]
-    nested = (each for each in code.co_consts if isinstance(each, CodeType))
-    return names + [name for each in nested for name in _global_names(each)]
+def _variables(function: FunctionType, *, with_globals: bool) -> dict[str, Any]:
+    code = function.__code__
+    cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+    variables = {name: value for name, cell in cells for value in contents(cell).values()}
+    if with_globals and not is_library(code.co_filename):
+        names = [name for name in global_names(code, "LOAD_GLOBAL") if name in function.__globals__]
+        variables |= {name: function.__globals__[name] for name in names}
+    return variables
 
 
 def _type_name(value: object) -> str:
