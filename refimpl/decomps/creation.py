@@ -1,7 +1,7 @@
 """Tensors whose length may be a run-time size: ranges, frequencies and windows."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -81,11 +81,12 @@ def _register_window(op: Any, profile: Callable[..., Tensor]) -> None:
         *parameters: float,
         dtype: Any = None,
         device: Any = None,
-        **_: Any,
+        **options: Any,
     ) -> Tensor:
         check(length >= 0, "a window's length can't be negative")
         index = torch.arange(length, dtype=dtype or torch.get_default_dtype(), device=device)
-        values = profile(index / torch.sym_max(length - (not periodic), 1), *parameters)
+        named = {name: options[name] for name in ("alpha", "beta") if name in options}
+        values = profile(index / torch.sym_max(length - (not periodic), 1), *parameters, **named)
         return torch.where(torch.full((), length, device=device) == 1, 1, values)
 
 
@@ -114,3 +115,17 @@ def fftfreq(n: Size, d: float = 1.0, *, dtype: Any = None, device: Any = None, *
 @transcribes(aten.fft_rfftfreq)
 def rfftfreq(n: Size, d: float = 1.0, *, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
     return torch.arange(n // 2 + 1, dtype=dtype or torch.get_default_dtype(), device=device) / n / d
+
+
+@transcribes(aten.empty_permuted)
+def empty_permuted(shape: Sequence[Size], order: Sequence[int], **options: Any) -> Tensor:
+    physical = torch.empty([shape[dim] for dim in order], **options)
+    return physical.permute([list(order).index(dim) for dim in range(len(shape))])
+
+
+@transcribes(aten.new_empty_strided)
+def new_empty_strided(
+    x: Tensor, shape: Sequence[Size], strides: Sequence[Size], **options: Any
+) -> Tensor:
+    dtype, device = options.get("dtype") or x.dtype, options.get("device") or x.device
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)

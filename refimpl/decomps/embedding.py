@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from refimpl.decomps.checks import check
@@ -18,7 +19,7 @@ from refimpl.decomps.operands import (
     with_size,
     wrap_dim,
 )
-from refimpl.decomps.registry import shape_rule, transcribes
+from refimpl.decomps.registry import replaces, shape_rule, transcribes
 
 aten = torch.ops.aten
 SUM, MEAN, MAX = range(3)
@@ -92,6 +93,17 @@ def embedding_bag(
         result = result / sizes.clamp(min=1).unsqueeze(1) if mode == MEAN else result
     sizes = sizes.narrow(0, 0, bags)
     return result.narrow(0, 0, bags), bag, sizes, sizes.clone()
+
+
+@replaces(F.embedding_bag)
+def check_sample_weights(
+    input: Tensor, *args: Any, per_sample_weights: Any = None, **kwargs: Any
+) -> Tensor:
+    """Checks the shapes that PyTorch's function compares, so that it can then run as it is."""
+    if per_sample_weights is not None:
+        message = "embedding_bag: expected a weight for each index"
+        check_same_shape(per_sample_weights.shape, input.shape, message)
+    return NotImplemented
 
 
 @transcribes(aten.segment_reduce)

@@ -25,6 +25,7 @@ from refimpl.decomps import (  # noqa: F401
     resampling,
     sampling,
     scatters,
+    sized_calls,
     sorting,
     special,
     statistics,

@@ -1,14 +1,18 @@
 """Reads by index. `index`, `index_select`, `gather` and `embedding` stay in the graph."""
 
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from refimpl.decomps.broadcasting import broadcast_shapes
 from refimpl.decomps.checks import check
 from refimpl.decomps.operands import (
     Size,
+    check_same_shape,
     check_values,
     extend,
     merge,
@@ -29,6 +33,38 @@ def check_index_dtype(name: str, index: Tensor) -> None:
 
 def check_something_to_index(name: str, size: Size, index: Tensor) -> None:
     check((size >= 1) | (index.numel() == 0), f"{name}: the indexed dimension is empty")
+
+
+def is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+def indexed_shape(x: Tensor, indices: Indices) -> list[Size] | None:
+    """Checks the indices. Gives the shape of `x[indices]`, unless a mask's count is part of it."""
+    spans = [index.ndim if index is not None and is_mask(index) else 1 for index in indices]
+    if sum(spans) > x.ndim:
+        raise IndexError(f"too many indices for a tensor of {x.ndim} dimensions")
+    starts = itertools.accumulate(spans, initial=0)
+    given = {d: index for d, index in zip(starts, indices, strict=False) if index is not None}
+    for dim, mask in given.items():
+        if is_mask(mask):
+            covered = x.shape[dim : dim + mask.ndim]
+            check_same_shape(mask.shape, covered, "the mask's shape doesn't match the tensor's")
+    if not given or any(map(is_mask, indices)):
+        return None
+    common = broadcast_shapes(*(index.shape for index in given.values()))
+    for dim in given:
+        check((x.shape[dim] >= 1) | (math.prod(common) == 0), "the indexed dimension is empty")
+    others = [size for dim, size in enumerate(x.shape) if dim not in given]
+    place = min(given) if max(given) - min(given) < len(given) else 0
+    return [*others[:place], *common, *others[place:]]
+
+
+@shape_rule(aten.index.Tensor)
+def index_shape(x: Tensor, indices: Indices) -> Tensor:
+    """Once the sizes are checked to agree, torch's rule has nothing left to ask."""
+    indexed_shape(x, indices)
+    return NotImplemented
 
 
 @shape_rule(aten.index_select.default)

@@ -105,9 +105,9 @@ def _normalise_batch(
 
 
 @transcribes(aten.batch_norm)
-def batch_norm(*arguments: Any) -> Tensor:
+def batch_norm(x: Tensor, *arguments: Any) -> Tensor:
     """An empty batch takes the same path, and a `where` leaves its running statistics alone."""
-    return _normalise_batch(*arguments[:-1])[0]
+    return x.clone() if known(x.numel() == 0) else _normalise_batch(x, *arguments[:-1])[0]
 
 
 @transcribes(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)

@@ -10,6 +10,7 @@ from refimpl.decomps.checks import check
 from refimpl.decomps.operands import Dims, is_inexact, widen, wrap_dim, wrap_dims
 from refimpl.decomps.reductions import DType, amax_or, check_reducible, root
 from refimpl.decomps.registry import transcribes
+from refimpl.decomps.triangles import triu_indices
 
 aten = torch.ops.aten
 
@@ -125,5 +126,5 @@ def cdist(first: Tensor, second: Tensor, p: float = 2.0, compute_mode: int | Non
 @transcribes(aten.pdist, aten._pdist_forward)
 def pdist(x: Tensor, p: float = 2.0) -> Tensor:
     check(x.ndim == 2 and p >= 0, "pdist: expected a matrix, and p not negative")
-    pairs = aten.triu_indices(x.shape[0], x.shape[0], 1, device=x.device)
+    pairs = triu_indices(x.shape[0], x.shape[0], 1, device=x.device)
     return _distance(x.index_select(0, pairs[0]) - x.index_select(0, pairs[1]), p)

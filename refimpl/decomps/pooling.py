@@ -155,14 +155,14 @@ def _max_of_windows(x: Tensor, windows: Sequence[Tensor]) -> tuple[Tensor, Tenso
 
 
 @transcribes(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)
-def adaptive_max_pool(x: Tensor, output_size: Ints) -> tuple[Tensor, Tensor]:
+def adaptive_max_pool(x: Tensor, output_size: Sequence[Size]) -> tuple[Tensor, Tensor]:
     """Makes all windows as wide as the widest, so it never asks whether the sizes divide."""
     rank = len(output_size)
     check(x.ndim in (rank + 1, rank + 2), "adaptive_max_pool: the input has the wrong rank")
     check_nonempty(x.shape[1:], "adaptive_max_pool: only the first dimension may be empty")
     windows = []
     for size, outputs in zip(x.shape[-rank:], output_size, strict=True):
-        count = max(outputs, 1)
+        count = torch.sym_max(outputs, 1)
         cell = positions(outputs, x).unsqueeze(1)
         start, last = cell * size // count, ((cell + 1) * size - 1) // count
         width = size // count + (0 if known(size % count == 0) else 2)

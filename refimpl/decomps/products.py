@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from refimpl.decomps.checks import assume, check
-from refimpl.decomps.operands import check_same_shape, merge
+from refimpl.decomps.operands import check_same_shape, is_inexact, merge
 from refimpl.decomps.registry import transcribes
 
 aten = torch.ops.aten
@@ -16,6 +16,8 @@ aten = torch.ops.aten
 def _scale_and_add(bias: Tensor, product: Tensor, beta: float, alpha: float) -> Tensor:
     """A beta of zero ignores the bias, even its NaNs."""
     bias = bias.expand(product.shape)
+    if not is_inexact(product):
+        beta, alpha = int(beta), int(alpha)
     product = product if alpha == 1 else alpha * product
     return product if beta == 0 else torch.add(product, bias, alpha=beta)
 

@@ -1,6 +1,7 @@
 """Reductions and scans. Those of core ATen stay in the graph, and the others become them."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from refimpl.decomps.checks import check, known
 from refimpl.decomps.operands import (
     Dims,
+    Size,
     check_nonempty,
     extend,
     is_inexact,
@@ -84,6 +86,12 @@ def scan_shape(x: Tensor, dim: int, *, dtype: DType = None) -> Tensor:
     return x.new_empty(x.shape, dtype=_accumulator(x, dtype))
 
 
+@shape_rule(aten.cummax.default, aten.cummin.default)
+def running_extreme_shape(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    wrap_dim(dim, x.ndim)
+    return x.new_empty(x.shape), x.new_empty(x.shape, dtype=torch.int64)
+
+
 @transcribes(aten.max.default)
 def max_of_all(x: Tensor) -> Tensor:
     return x.amax()
@@ -148,20 +156,15 @@ def nanmean(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType 
     return aten.nansum(x, dim, keepdim, dtype=dtype) / (~x.isnan()).sum(dim, keepdim)
 
 
-@transcribes(aten.equal)
-def equal(first: Tensor, second: Tensor) -> Any:
-    """Compares the sizes as values, and the elements that both tensors have."""
-    if first.ndim != second.ndim:
-        return False
-    same_shape = first.new_ones((), dtype=torch.bool)
-    for dim, (one, other) in enumerate(zip(first.shape, second.shape, strict=True)):
-        if not known(one == other):
-            same_shape = same_shape & (first.new_full((), one, dtype=torch.int64) == other)
-            shared = torch.sym_min(one, other)
-            first, second = first.narrow(dim, 0, shared), second.narrow(dim, 0, shared)
-    return (same_shape & (first == second).all()).item()
-
-
-@transcribes(aten.allclose)
-def allclose(*arguments: Any) -> Any:
-    return aten.isclose(*arguments).all().item()
+@transcribes(aten.sum_to_size)
+def sum_to_size(x: Tensor, shape: Sequence[Size]) -> Tensor:
+    """Sums wherever the target is 1, without asking whether the input is 1 there too."""
+    extra = x.ndim - len(shape)
+    check(extra >= 0, "sum_to_size: the size has more dimensions than the tensor")
+    dims = list(range(extra))
+    for dim, size in enumerate(shape, extra):
+        if known(size == 1):
+            dims += [] if known(x.shape[dim] == 1) else [dim]
+        else:
+            check(size == x.shape[dim], "sum_to_size: the size doesn't expand to the tensor's")
+    return x.sum(dims, keepdim=True).reshape(shape) if dims else x

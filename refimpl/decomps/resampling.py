@@ -13,8 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from refimpl.decomps.checks import check
-from refimpl.decomps.operands import Size, along, as_tensor, check_nonempty, positions, widen
+from refimpl.decomps.checks import check, known
+from refimpl.decomps.operands import (
+    Size,
+    along,
+    as_tensor,
+    check_nonempty,
+    is_channels_last,
+    positions,
+    widen,
+)
 from refimpl.decomps.registry import transcribes
 
 aten = torch.ops.aten
@@ -58,8 +66,12 @@ class Axis:
         return self.take(index) * along(weight, self.dim, self.x.ndim)
 
 
-def nearest(axis: Axis, offset: float = 0.0) -> Tensor:
+def nearest(axis: Axis, offset: float, snaps: Any) -> Tensor:
+    """Where `snaps` holds, a length that is once or twice the size overrides the given factor."""
     step = axis.step()
+    if axis.factor and axis.factor % 1 and snaps is not False:
+        ratio = axis.number(axis.length) / axis.number(axis.size)
+        step = torch.where(((ratio == 1) | (ratio == 2)) & snaps, 1 / ratio, step)
     return axis.take((positions(axis.length, axis.x).to(step.dtype) + offset) * step)
 
 
@@ -114,6 +126,17 @@ def _scaled(size: Size, factor: float) -> Size:
     return torch.sym_int(size * factor)
 
 
+def _scaled_sizes(x: Tensor, factors: Any) -> list[Size]:
+    return [_scaled(size, factor) for size, factor in zip(x.shape[2:], factors, strict=True)]
+
+
+def _snaps(x: Tensor, lengths: Sequence[Size]) -> Tensor | bool:
+    """Whether eager would run its vectorised kernel, which rounds differently from the other."""
+    if is_channels_last(x) and known(x.shape[1] > 3):
+        return True
+    return x.ndim == 4 and as_tensor(sum(lengths), x, torch.int64) <= 128
+
+
 def _resample(
     method: Callable[[Axis], Tensor],
     x: Tensor,
@@ -121,8 +144,7 @@ def _resample(
     align_corners: bool,
     factors: Sequence[float | None] | None,
 ) -> Tensor:
-    if lengths is None:
-        lengths = [_scaled(n, f or 0) for n, f in zip(x.shape[2:], factors or (), strict=True)]
+    lengths = lengths or _scaled_sizes(x, factors)
     check(x.ndim == len(lengths) + 2, "interpolate: expected a size for each spatial dimension")
     check_nonempty(x.shape[1:], "interpolate: only the batch dimension may be empty")
     check_nonempty(lengths, "interpolate: the output would be empty")
@@ -133,10 +155,10 @@ def _resample(
 
 
 def _register_nearest(offset: float, *ops: Any) -> None:
-    method = partial(nearest, offset=offset)
-
     @transcribes(*(op.vec for op in ops))
     def from_lists(x: Tensor, lengths: Any, factors: Any) -> Tensor:
+        lengths = lengths or _scaled_sizes(x, factors)
+        method = partial(nearest, offset=offset, snaps=not offset and _snaps(x, lengths))
         return _resample(method, x, lengths, False, factors)
 
     @transcribes(*(op.default for op in ops))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from refimpl.decomps.checks import check
 from refimpl.decomps.operands import Size, check_values, widen
-from refimpl.decomps.registry import transcribes
+from refimpl.decomps.registry import shape_rule, transcribes
 
 aten = torch.ops.aten
 
@@ -95,6 +95,16 @@ def multinomial(
     cumulative = weights.cumsum(-1)
     draws = (1 - _unit(weights, [*weights.shape[:-1], count])) * cumulative.amax(-1, True)
     return torch.searchsorted(cumulative, draws)
+
+
+@shape_rule(aten.binomial.default)
+def binomial_shape(count: Tensor, probability: Tensor, generator: Any = None) -> Tensor:
+    return count.new_empty(torch.broadcast_tensors(count, probability)[0].shape)
+
+
+@shape_rule(aten._sample_dirichlet.default)
+def dirichlet_shape(concentration: Tensor, generator: Any = None) -> Tensor:
+    return concentration.new_empty(concentration.shape)
 
 
 @transcribes(aten.rrelu_with_noise_functional)

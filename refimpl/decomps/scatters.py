@@ -6,7 +6,13 @@ import torch
 from torch import Tensor
 
 from refimpl.decomps.checks import check
-from refimpl.decomps.indexing import Indices, check_index_dtype, check_index_fits, clamp_index
+from refimpl.decomps.indexing import (
+    Indices,
+    check_index_dtype,
+    check_index_fits,
+    clamp_index,
+    indexed_shape,
+)
 from refimpl.decomps.operands import (
     along,
     check_same_shape,
@@ -18,6 +24,26 @@ from refimpl.decomps.operands import (
 from refimpl.decomps.registry import shape_rule, transcribes
 
 aten = torch.ops.aten
+
+
+@shape_rule(aten.index_put.default)
+def index_put_shape(
+    x: Tensor, indices: Indices, values: Tensor, accumulate: bool = False
+) -> Tensor:
+    """A mask's count is no size in the graph, so a backend checks it against the values."""
+    shape = indexed_shape(x, indices)
+    check(values.dtype == x.dtype, f"index_put: {values.dtype} values for a {x.dtype} tensor")
+    if shape is not None:
+        values.expand([*[1] * (values.ndim - len(shape)), *shape])
+    return NotImplemented
+
+
+@transcribes(aten.masked_fill)
+def masked_fill(x: Tensor, mask: Tensor, value: Any) -> Tensor:
+    check(mask.dtype == torch.bool, f"masked_fill: the mask is {mask.dtype}")
+    value = value.to(x.dtype) if isinstance(value, Tensor) else x.new_full((), value)
+    check(value.ndim == 0, "masked_fill: the value must be a scalar")
+    return torch.where(mask, value, x).contiguous()
 
 
 @shape_rule(aten.scatter.src, aten.scatter.value, aten.scatter_add.default, aten.scatter_reduce.two)

@@ -222,3 +222,16 @@ def isin(x: Any, candidates: Any, *, assume_unique: bool = False, invert: bool =
         nearest = aten.index(extend(ordered, 0, 0, after=1), [position])
         found = (position < ordered.shape[0]) & (nearest == x)
     return ~found if invert else found
+
+
+@shape_rule(aten.unique_dim.default)
+def unique_slices_shape(x: Tensor, dim: int, *options: bool) -> Any:
+    """Torch's rule, which is right only for a dimension that is counted from the front."""
+    return aten.unique_dim.default(x, wrap_dim(dim, x.ndim), *options)
+
+
+@shape_rule(aten.unique_consecutive.default)
+def unique_runs_shape(
+    x: Tensor, inverse: bool = False, counts: bool = False, dim: int | None = None
+) -> Any:
+    return aten.unique_consecutive.default(x, inverse, counts, dim and wrap_dim(dim, x.ndim))

@@ -16,7 +16,7 @@ Function = Callable[[Tensor], Tensor]
 
 def _integral(integrand: Function, end: Tensor) -> Tensor:
     """The midpoint rule from zero. It converges exponentially for even, decaying integrands."""
-    nodes = 96 if end.dtype == torch.float64 else 48
+    nodes = 128 if end.dtype == torch.float64 else 48
     width = end.detach() / nodes
     return (integrand((positions(nodes, end) + 0.5) * width) * width).sum(-1)
 

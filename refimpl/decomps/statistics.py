@@ -36,9 +36,7 @@ def _covariance(
             weights = weights * merge(given)
     total = weights.sum()
     if fweights is not None or aweights is not None:
-        check_values(
-            (total != 0) | (as_tensor(count, total) == 0), "cov: the weights add up to zero"
-        )
+        check_values(total != 0, "cov: the weights add up to zero")
     lost = correction if aweights is None else correction * (weights * aweights).sum() / total
     centred = x - (x * weights).sum(1, keepdim=True) / total
     return centred @ (centred * weights).t().conj() / (total - lost).clamp(min=0)

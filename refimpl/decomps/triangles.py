@@ -52,30 +52,26 @@ def _lower_count(rows: Size, columns: Size, offset: Size) -> Size:
     return triangle(rows + offset) - corners
 
 
-def _register_indices(op: Any, upper: bool) -> None:
-    @transcribes(op)
-    def triangle_indices(
-        rows: Size,
-        columns: Size,
-        offset: Size = 0,
-        *,
-        dtype: Any = None,
-        device: Any = None,
-        **_: Any,
-    ) -> Tensor:
-        """Counts by a formula with no cases, so it never asks where the diagonal leaves."""
-        numbers = diagonal_numbers(rows, columns, device)
-        if upper:
-            mask, count = numbers >= offset, _lower_count(columns, rows, -offset)
-        else:
-            mask, count = numbers <= offset, _lower_count(rows, columns, offset)
-        check(count >= 0, "tril_indices, triu_indices: a size is negative")
-        pairs = aten.nonzero_static(mask, size=count)
-        return pairs.t().to(dtype or torch.int64).contiguous()
+def _pairs(mask: Tensor, count: Size, dtype: Any) -> Tensor:
+    check(count >= 0, "tril_indices, triu_indices: a size is negative")
+    return aten.nonzero_static(mask, size=count).t().to(dtype or torch.int64).contiguous()
 
 
-_register_indices(aten.tril_indices, upper=False)
-_register_indices(aten.triu_indices, upper=True)
+@transcribes(aten.tril_indices)
+def tril_indices(
+    row: Size, col: Size, offset: Size = 0, *, dtype: Any = None, device: Any = None, **_: Any
+) -> Tensor:
+    """Counts by a formula with no cases, so it never asks where the diagonal leaves the matrix."""
+    mask = diagonal_numbers(row, col, device) <= offset
+    return _pairs(mask, _lower_count(row, col, offset), dtype)
+
+
+@transcribes(aten.triu_indices)
+def triu_indices(
+    row: Size, col: Size, offset: Size = 0, *, dtype: Any = None, device: Any = None, **_: Any
+) -> Tensor:
+    mask = diagonal_numbers(row, col, device) >= offset
+    return _pairs(mask, _lower_count(col, row, -offset), dtype)
 
 
 @transcribes(aten.diag_embed)

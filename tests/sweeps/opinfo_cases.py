@@ -44,6 +44,8 @@ RESIZED_ONLY_IN_BATCH = {
     "lu_solve",
     "lu_unpack",
 }
+# The mean of these losses over no rows is uninitialised memory in eager.
+UNDEFINED_WHEN_EMPTY = {"nn.functional.multi_margin_loss", "nn.functional.multilabel_margin_loss"}
 
 
 @dataclass
@@ -175,7 +177,7 @@ def _resized_case(name, call):
     def function(keep, *tensors):
         return call(*_select(tensors, tied, keep))
 
-    sizes = sorted({n, n - 1, 1, 0}, reverse=True)
+    sizes = sorted({n, n - 1, 1, 1 if name in UNDEFINED_WHEN_EMPTY else 0}, reverse=True)
     runs = [_run(f"live={live}", function, (_mask(live, n), *call.tensors)) for live in sizes]
     if runs[0].raises:
         return None
