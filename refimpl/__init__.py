@@ -7,9 +7,10 @@ from refimpl.errors import BoundError, CheckError, RefimplError, TraceError, Uns
 
 if _TYPE_CHECKING:
     from refimpl import kernels
-    from refimpl.decomps import decomposition_table
+    from refimpl.decomps import decomposition_table, transcribes
     from refimpl.frontends.compiled import compile
     from refimpl.frontends.net import to_jax
+    from refimpl.lowerings import lowers
     from refimpl.padded import Padded
     from refimpl.tracing import trace
 
@@ -23,8 +24,10 @@ __all__ = [
     "compile",
     "decomposition_table",
     "kernels",
+    "lowers",
     "to_jax",
     "trace",
+    "transcribes",
 ]
 
 # Loaded on first use, so that tracing needs no JAX and the kernels need no torch.
@@ -33,8 +36,10 @@ _HOMES = {
     "Padded": "refimpl.effects",
     "compile": "refimpl.frontends.compiled",
     "decomposition_table": "refimpl.decomps",
+    "lowers": "refimpl.lowerings",
     "to_jax": "refimpl.frontends.net",
     "trace": "refimpl.tracing",
+    "transcribes": "refimpl.decomps",
 }
 
 

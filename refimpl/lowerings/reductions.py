@@ -141,6 +141,13 @@ def var(call: Call, x: Padded, *dim: Any, **options: Any) -> jax.Array:
     return var_mean(call, x, *dim, **options)[0]
 
 
+@lowers(aten.var.dim, padding="unread")
+def var_dim(
+    call: Call, x: Padded, dim: Any, unbiased: bool = True, keepdim: bool = False
+) -> jax.Array:
+    return var(call, x, dim, correction=int(unbiased), keepdim=keepdim)
+
+
 @lowers(aten.std.correction, padding="unread")
 def std(call: Call, x: Padded, *dim: Any, **options: Any) -> jax.Array:
     return _root(var(call, x, *dim, **options), 2)
