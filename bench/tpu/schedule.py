@@ -85,9 +85,9 @@ def _parse(text: str) -> tuple[list[_Bundle], dict[str, int]]:
             regions[region] = len(bundles)
         line = re.sub(r"sdivrem(\.u32[^;]*/\* kRem)", r"srem\1", line)
         line = re.sub(r"/\*.*?\*/", "", line, flags=re.DOTALL)
-        # An instruction feeds the MXU one register: 8 rows of float32, and more of narrower types.
+        # Most instructions stream a packed register. These two kinds carry half as many rows.
         matmuls = re.findall(r"= vmatmul\S*", line)
-        bundle = _Bundle(sum(2 if ".f32" in matmul else 4 for matmul in matmuls))
+        bundle = _Bundle(sum(2 if re.search("f32|lmr", matmul) else 4 for matmul in matmuls))
         for target, op, rest in re.findall(r"(%\w+) = ([\w.]+)([^;\n]*)", line):
             if op.startswith(("sphi", "int_to_ptr")):  # They only rename a register.
                 continue
@@ -161,7 +161,7 @@ class _ScalarUnit:
                 self.known(operands[2], instruction),
             )
             for index, values in self.operands.items():
-                if source == self.address(index) << 4:
+                if self.address(index) in (source, source >> 4):  # Some DMAs scale addresses.
                     self.smem.update(enumerate(values, target))
         elif op == "dma.done.wait":
             iteration.awaited += self.known(operands[-1], instruction) * GRANULE_BYTES
@@ -172,7 +172,7 @@ class _ScalarUnit:
 
 
 def replay(text: str, operands: Mapping[int, Sequence[int]]) -> list[Iteration]:
-    """Runs a `final_bundles` dump. `operands` holds the int32 operands that steer it, by position."""
+    """Runs a `final_bundles` dump. `operands` holds the integers that steer it, by position."""
     bundles, regions = _parse(text)
     unit = _ScalarUnit(operands)
     iterations = [Iteration()]

@@ -89,6 +89,6 @@ def _dispatch(
         return xla(*args)
     if kernels == "pallas":
         return pallas(*args)
-    if not (supports("batch_norm", x.dtype) and beats_xla(x, axis, rows, given is None)):
+    if not (supports("batch_norm", x.dtype) and beats_xla(rows, training=given is None)):
         return xla(*args)
     return lax.platform_dependent(*args, tpu=pallas, default=xla)

@@ -4,7 +4,6 @@ import itertools
 import math
 from dataclasses import dataclass
 
-import jax
 import numpy as np
 from jax.experimental import pallas as pl
 
@@ -13,6 +12,8 @@ from refimpl.kernels._extents import Extent
 
 # Long enough to hide a grid step behind its DMA, and short enough to compile in a second.
 TILE_BYTES = 2**20
+# Room for the double-buffered blocks, and for the float32 temporaries of their arithmetic.
+WORKING_TILES = 24
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def choose_tiling(shape: tuple[int, ...], dtype: np.dtype, axis: int, inputs: in
     block = list(view)
     rest = [other for other in range(len(view)) if other not in (row_axis, channel_axis)]
     tile_bytes = min(TILE_BYTES, vmem // 32)
-    room = vmem - 24 * tile_bytes
+    room = vmem - WORKING_TILES * tile_bytes
     for shrunk, limit in itertools.chain(
         [(channel_axis, room // inputs), (row_axis, tile_bytes)],
         [(other, tile_bytes) for other in (*rest, channel_axis)],
@@ -70,9 +71,10 @@ def choose_tiling(shape: tuple[int, ...], dtype: np.dtype, axis: int, inputs: in
 
     tiles = math.prod(pl.cdiv(view[other], block[other]) for other in (row_axis, *rest))
     kept = min(tiles, room // (inputs * stored_bytes(block)))
-    needed = kept * inputs * stored_bytes(block) + 24 * tile_bytes
+    needed = kept * inputs * stored_bytes(block) + WORKING_TILES * max(stored_bytes(block), 2**18)
     return Tiling(order, view, tuple(block), row_axis, channel_axis, kept, needed)
 
 
-def beats_xla(x: jax.Array, axis: int, rows: Extent, training: bool) -> bool:
-    return training
+def beats_xla(rows: Extent, training: bool) -> bool:
+    """With nothing to skip, inference is one multiply-add, which XLA fuses with its neighbours."""
+    return training or rows is not None

@@ -54,7 +54,7 @@ def as_stored(a: jax.Array, b: jax.Array, live: Live, p: Product) -> tuple[Probl
 
 
 def may_beat_xla(a: jax.Array, b: jax.Array, live: Live, product: Product) -> bool:
-    """A first test that costs nothing. A small static product is better fused with its neighbours."""
+    """A cheap first test. A small static product is better fused with its neighbours."""
     static = all(extent is None for extent in live)
     small = math.prod(product.batch) * product.m * product.k * product.n < 2048**3
     return is_tiny(a.shape, b.shape) or not (static and small)
