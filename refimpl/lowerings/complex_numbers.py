@@ -1,0 +1,35 @@
+"""Between complex numbers and their parts."""
+
+import jax
+import jax.numpy as jnp
+import torch
+from jax import lax
+
+from refimpl.lowerings.call import Call
+from refimpl.lowerings.pointwise import pointwise
+from refimpl.lowerings.registry import lowers
+from refimpl.padded import Padded, resized
+
+aten = torch.ops.aten
+
+pointwise(
+    {
+        aten.complex: lax.complex,
+        aten.polar: lambda length, angle: lax.complex(
+            length * jnp.cos(angle), length * jnp.sin(angle)
+        ),
+        aten._conj_physical: jnp.conj,
+    },
+    in_operands_dtype=True,
+)
+
+
+@lowers(aten.view_as_real.default, padding="carried")
+def view_as_real(call: Call, x: Padded) -> jax.Array:
+    return jnp.stack([x.data.real, x.data.imag], -1)
+
+
+@lowers(aten.view_as_complex.default, padding="carried")
+def view_as_complex(call: Call, x: Padded) -> jax.Array:
+    pairs = resized(x.data, (*x.shape[:-1], 2))
+    return lax.complex(pairs[..., 0], pairs[..., 1])
