@@ -15,17 +15,20 @@ aten = torch.ops.aten
 _STRETCH = "a run-time size of 1 broadcasts, which takes another graph"
 
 
-def broadcast_shapes(*shapes: Sequence[Size] | Size) -> torch.Size:
-    """Asks whether a size is 1 only where it meets one that it isn't known to equal."""
+def broadcast_shapes(*shapes: Sequence[Size] | Size, to_expand: bool = False) -> torch.Size:
+    """Asks whether a size is 1 only where it meets one that it isn't known to equal.
+
+    Pass `to_expand` if each operand is then expanded, which spares a size of 0 or 1 the question.
+    """
     lists = [[shape] if isinstance(shape, Size) else list(shape) for shape in shapes]
     result: list[Size] = [1] * max(map(len, lists), default=0)
     for shape in lists:
         for dim in range(-len(shape), 0):
-            result[dim] = _common(result[dim], shape[dim], len(result) + dim)
+            result[dim] = _common(result[dim], shape[dim], len(result) + dim, to_expand)
     return torch.Size(result)  # type: ignore[arg-type]
 
 
-def _common(a: Size, b: Size, dim: int) -> Size:
+def _common(a: Size, b: Size, dim: int, to_expand: bool) -> Size:
     if known(a == 1):
         return b
     if known(b == 1) or known(a == b):
@@ -35,12 +38,31 @@ def _common(a: Size, b: Size, dim: int) -> Size:
         f"The size of tensor a ({a}) must match the size of tensor b ({b}) "
         f"at non-singleton dimension {dim}",
     )
+    for small, other in ((a, b), (b, a)):
+        if _is_zero_or_one(small, other) and (to_expand or assume(small == 1, _STRETCH)):
+            return other
     if assume(a == b, _STRETCH):
         return b if isinstance(b, int) else a
     if assume(b == 1, _STRETCH):
         return a
     check(a == 1, _STRETCH)
     return b
+
+
+def _is_zero_or_one(size: Size, other: Size) -> bool:
+    """As the rows of `v[:1]` are, beside a size that may be larger."""
+    capped = isinstance(size, SymInt) and "Min" in str(size)
+    return capped and known(size <= 1) and not known(other <= 1)
+
+
+def stretched(x: Tensor, shapes: Sequence[Sequence[Size]]) -> Tensor:
+    """Repeats by a gather each dimension of size 0 or 1 that has a larger partner in `shapes`."""
+    for shape in shapes:
+        for dim in range(-min(x.ndim, len(shape)), 0):
+            if _is_zero_or_one(x.shape[dim], shape[dim]):
+                _stretches(x.shape[dim], shape[dim], x.ndim + dim)
+                x = x.index_select(dim, x.new_zeros(shape[dim], dtype=torch.int64))
+    return x
 
 
 @shape_rule(aten.expand.default)
@@ -69,6 +91,8 @@ def _stretches(old: Size, new: Size, dim: int) -> bool:
         f"at non-singleton dimension {dim}"
     )
     check((old == new) | (old == 1), message)
+    if _is_zero_or_one(old, new):
+        return True
     if assume(old == new, _STRETCH):
         return False
     check(old == 1, message)
@@ -82,7 +106,7 @@ def expand_as(x: Tensor, other: Tensor) -> Tensor:
 
 @transcribes(aten.broadcast_tensors.default)
 def broadcast_tensors(tensors: Sequence[Tensor]) -> list[Tensor]:
-    shape = broadcast_shapes(*(x.shape for x in tensors))
+    shape = broadcast_shapes(*(x.shape for x in tensors), to_expand=True)
     return [x.expand(shape) for x in tensors]
 
 

@@ -26,7 +26,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     _check_product(a, b)
     if b.ndim == 2 and _is_static(a) and _is_static(b):
         return torch.mm(_rows(a), b).view([*a.shape[:-1], b.shape[1]])
-    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2], to_expand=True)
     product = torch.bmm(_stacked(a, batch), _stacked(b, batch))
     return product.view([*batch, a.shape[-2], b.shape[-1]])
 

@@ -5,6 +5,7 @@ the graph, and `replaces` stands in for a Python function whose checks run above
 Each may return `NotImplemented` to leave a call to PyTorch. Registering changes nothing in torch.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -69,7 +70,18 @@ def _registrar(rules: dict[OpOverload, Rule], ops: tuple[object, ...]) -> Callab
     def register(rule: _F) -> _F:
         if not callable(rule):
             raise TypeError(f"the rule for {overloads[0]} must be a function, got {rule!r}")
+        _check_signature(rule, overloads)
         rules.update(dict.fromkeys(overloads, rule))
         return rule
 
     return register
+
+
+def _check_signature(rule: Rule, overloads: list[OpOverload]) -> None:
+    code = getattr(rule, "__code__", None)
+    if code is None or code.co_flags & inspect.CO_VARARGS:
+        return
+    for op in overloads:
+        needed = [a for a in op._schema.arguments if not (a.kwarg_only or a.has_default_value())]
+        if code.co_argcount < len(needed):
+            raise TypeError(f"{rule.__name__} takes too few arguments to stand for {op._schema}")

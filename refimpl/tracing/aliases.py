@@ -15,6 +15,7 @@ from torch.fx import Node
 
 from refimpl._torch_compat import FakeTensor, OpOverload
 from refimpl.decomps.checks import known
+from refimpl.decomps.strides import is_dense
 from refimpl.errors import TraceError
 from refimpl.tracing.graphs import Body, Graphs
 
@@ -212,6 +213,8 @@ def _with_strides_of(model: Tensor, value: Tensor) -> Tensor:
     """Later views were taken from the old layout, so a new value must have it too."""
     if _same_strides(model, value):
         return value
+    if is_dense(model, range(model.ndim)):
+        return value.clone(memory_format=torch.contiguous_format)
     if model.dtype != value.dtype:
         model = torch.empty_like(model, dtype=value.dtype)
     return aten.copy(model, value)

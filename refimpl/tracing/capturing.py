@@ -14,11 +14,11 @@ from refimpl._torch_compat import OpOverload, pytree
 from refimpl.decomps import decomposition_table
 from refimpl.decomps.registry import Rule
 from refimpl.errors import TraceError
-from refimpl.tracing import mutation, program, scope
+from refimpl.tracing import mutation, objects, program, scope
 from refimpl.tracing.aliases import Slot
 from refimpl.tracing.effects import Change, Snapshot
 from refimpl.tracing.fakes import SYMBOLIC
-from refimpl.tracing.inputs import CONSTANTS, Inputs
+from refimpl.tracing.inputs import Inputs
 from refimpl.tracing.origin import is_library, origin_of
 from refimpl.tracing.recorder import Recorder
 from refimpl.tracing.sizes import Sizes
@@ -76,7 +76,7 @@ def _capture(model: Any, inputs: Inputs, recorder: Recorder) -> tuple[Capture, T
     weights = recorder.weights
     inputs.add_to(recorder)
     with scope.recording(recorder):
-        leaves, spec = pytree.tree_flatten(_run(recorder, model, inputs))
+        leaves, spec = objects.flatten(_run(recorder, model, inputs), weights.snapshot.holds)
         changes = list(weights.snapshot.changes())
         updates = [change for change in changes if _replaces_buffer(change)]
         # Rebinding a buffer leaves its old tensor as it was, but the graph will write over it.
@@ -150,13 +150,7 @@ def _result(recorder: Recorder, leaf: Any, doomed: list[Slot]) -> Any:
     if isinstance(leaf, Tensor):
         leaf = leaf.clone() if recorder.aliases.slot(leaf).root in doomed else leaf
         return recorder.graphs.local(recorder.aliases.node(leaf))
-    if isinstance(leaf, (*SYMBOLIC, *CONSTANTS)):
-        return recorder.graphs.operand(leaf)
-    raise TraceError(
-        f"the model returns a {type(leaf).__name__}, which torch can't take apart into tensors. "
-        "Return its tensors, or register it with torch.export.register_dataclass or "
-        "torch.utils._pytree.register_pytree_node."
-    )
+    return recorder.graphs.operand(leaf)
 
 
 def _refusal(recorder: Recorder, change: Change) -> TraceError | None:

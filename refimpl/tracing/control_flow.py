@@ -3,6 +3,7 @@
 A body is plain Python that runs once. What it reaches through a closure becomes an extra operand.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -243,7 +244,7 @@ def _scan_in_order(recorder: Recorder, combine: Any, xs: Any, extra: Any) -> Any
 
 def generic_associative_scan(original: Any, combine: Any, xs: Any, additional_inputs: Any) -> Any:
     """Stands in for torch's recursion on the length, which would have to know that length."""
-    one_row = combine.keywords["combine_fn"].__wrapped__
+    one_row = inspect.getclosurevars(combine.keywords["combine_fn"]).nonlocals["func"]  # Unvmapped.
     combine = partial(combine, combine_fn=one_row)
     return pytree.tree_leaves(higher_order.associative_scan(combine, xs, additional_inputs))
 

@@ -42,7 +42,7 @@ class Change:
         """The new value, and whatever it holds."""
         found = level = [self.new]
         for _ in range(_DEPTH):
-            level = [item for value in level for item in contents(_holder(value)).values()]
+            level = [item for value in level for item in contents(holder_of(value)).values()]
             found = found + level
         return found
 
@@ -62,7 +62,7 @@ class Snapshot:
         value = getattr(value, "__func__", value) if callable(value) else value
         if isinstance(value, FunctionType):
             self._watch_variables(value)
-        elif self._remember(name, holder := _holder(value)) and depth:
+        elif self._remember(name, holder := holder_of(value)) and depth:
             for item in contents(holder).values():
                 if not isinstance(item, (*_PLAIN, FunctionType)):
                     self.watch(name, item, depth - 1)
@@ -77,6 +77,9 @@ class Snapshot:
         hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
         for function in (module.forward, *hooks):
             self.watch(path, function)
+
+    def holds(self, value: Any) -> bool:
+        return id(holder_of(value)) in self._watched
 
     def changes(self) -> Iterator[Change]:
         for name, holder, before, owner in self._watched.values():
@@ -127,7 +130,7 @@ def global_names(code: CodeType, instruction: str) -> list[str]:
     return names + [name for each in nested for name in global_names(each, instruction)]
 
 
-def _holder(value: Any) -> Any:
+def holder_of(value: Any) -> Any:
     """Where `value` keeps its parts: itself for a container, its attributes for a plain object."""
     if isinstance(value, dict | list | set | tuple | CellType):
         return value

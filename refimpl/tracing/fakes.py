@@ -70,6 +70,8 @@ class Fakes(FakeTensorMode):
                     return result
         if symbolic and torch.Tag.pointwise in func.tags:
             broadcasting.broadcast_shapes(*(x.shape for x in args if isinstance(x, Tensor)))
+        # An entry in torch's cache costs more than the op, if its strides are symbolic.
+        self.cache_enabled = not symbolic
         return super().dispatch(func, types, args, kwargs)
 
     def _apply(

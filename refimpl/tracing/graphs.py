@@ -70,7 +70,7 @@ class Graphs:
         args, kwargs = map_arg((args, kwargs), self.detached if detach else self.local)
         fake_args, fake_kwargs = map_arg((args, kwargs), lambda node: node.meta["val"])
         val = self.fakes.run(op, *fake_args, **fake_kwargs)
-        if _broadcasts(op) and isinstance(val, Tensor) and is_symbolic(fake_args):
+        if broadcasts(op) and isinstance(val, Tensor) and is_symbolic(fake_args):
             args = map_arg(args, lambda node: self._with_static_ones(node, val.shape))
         return self.add(op, args, kwargs, val)
 
@@ -293,7 +293,7 @@ def carries_gradient(val: object) -> bool:
     return isinstance(val, Tensor) and (val.dtype.is_floating_point or val.dtype.is_complex)
 
 
-def _broadcasts(op: Any) -> bool:
+def broadcasts(op: Any) -> bool:
     pointwise = torch.Tag.pointwise in getattr(op, "tags", ())
     return pointwise or op in (aten.expand.default, aten.copy.default)
 

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.fx.node import map_arg
 
 from refimpl._torch_compat import (
     FakeTensor,
@@ -26,6 +27,11 @@ def record(recorder: "Recorder", op: OpOverload, args: Any, kwargs: Any) -> Any:
         return _resize(recorder, args[0], args[1] if op is aten.resize_.default else args[1].shape)
     if op is aten.set_.source_Tensor:
         return _reshape_in_place(recorder, args[0], aten.alias(args[1]))
+    if op is aten.copy_.default:
+        # `aten.copy` would do, but torch can't differentiate it.
+        target, source = args[:2]
+        store(recorder, target, source.to(target.device, target.dtype).expand(target.shape).clone())
+        return target
     variant = functional_variant(op)
     if variant is None or op in recorder.table:
         return _without_variant(recorder, op, args, kwargs)
@@ -116,8 +122,13 @@ def _without_variant(recorder: "Recorder", op: OpOverload, args: Any, kwargs: An
         )
     given = by_name(op, args, kwargs)
     targets = [given.get(argument.name) for argument in op._schema.arguments if writes(argument)]
-    nodes = recorder.nodes(given)
-    results = recorder.values(recorder.graphs.call(auto_functionalized, (op,), nodes))
+    nodes = map_arg(recorder.nodes(given), recorder.graphs.local)
+    own = recorder.fakes.run(op, **map_arg(nodes, lambda node: node.meta["val"]))
+    val = (
+        *(own if isinstance(own, tuple) else [own]),
+        *pytree.tree_map_only(Tensor, recorder.fakes.like, targets),
+    )
+    results = recorder.values(recorder.graphs.add(auto_functionalized, (op,), nodes, val))
     own = results[: -len(targets)]
     updates = pytree.tree_leaves(results[-len(targets) :])
     for target, value in zip(pytree.tree_leaves(targets), updates, strict=True):

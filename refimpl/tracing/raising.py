@@ -1,4 +1,4 @@
-"""Recognises torch's own `if condition: raise ...`, which is a check and not a branch."""
+"""Recognises an `assert`, and torch's own `if condition: raise`: checks, not branches."""
 
 import dis
 import sys
@@ -7,6 +7,8 @@ from pathlib import Path
 from types import CodeType, FrameType
 
 import torch
+
+from refimpl.tracing.origin import is_library
 
 _TORCH = str(Path(torch.__file__).parent)
 _PLUMBING = (
@@ -26,22 +28,37 @@ def side_that_does_not_raise() -> bool | None:
         frame = frame.f_back
     if frame is None or not frame.f_code.co_filename.startswith(_TORCH):
         return None
-    caller = (frame.f_back or frame).f_code
-    if caller.co_filename.startswith(_CONTROL_FLOW) and caller.co_name in _VALIDATORS:
+    if frame.f_code.co_filename.startswith(_CONTROL_FLOW) and frame.f_code.co_name in _VALIDATORS:
         return False
     return _surviving_side(frame.f_code, frame.f_lasti)
 
 
+def is_asserted() -> bool:
+    """Whether the user's code is at `assert condition`, or at `assert a.shape == b.shape`."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and is_library(frame.f_code.co_filename):
+        frame = frame.f_back
+    ahead = _instructions_from(frame.f_code, frame.f_lasti)
+    if ahead[0].opname == "COMPARE_OP" and ahead[0].argval == "==":
+        ahead = ahead[1:]
+    jump, following = [*ahead, *ahead][:2]
+    fails = following.opname == "LOAD_ASSERTION_ERROR" or following.argval is AssertionError
+    return jump.opname.startswith("POP_JUMP") and jump.opname.endswith("TRUE") and fails
+
+
+def _instructions_from(code: CodeType, offset: int) -> list[dis.Instruction]:
+    ignored = ("TO_BOOL", "EXTENDED_ARG", "NOT_TAKEN")
+    return [i for i in dis.get_instructions(code) if i.offset >= offset and i.opname not in ignored]
+
+
 @cache
 def _surviving_side(code: CodeType, offset: int) -> bool | None:
-    instructions = list(dis.get_instructions(code))
-    ignored = ("TO_BOOL", "EXTENDED_ARG")
-    jump = next(i for i in instructions if i.offset >= offset and i.opname not in ignored)
+    jump = _instructions_from(code, offset)[0]
     if not (jump.opname.startswith("POP_JUMP") and jump.opname.endswith(("TRUE", "FALSE"))):
         return None
     jumps_on = jump.opname.endswith("TRUE")
     for start, side in ((jump.offset + 1, not jumps_on), (jump.argval, jumps_on)):
-        for instruction in (i for i in instructions if i.offset >= start):
+        for instruction in _instructions_from(code, start):
             if instruction.opname == "RAISE_VARARGS":
                 return not side
             if any(word in instruction.opname for word in ("JUMP", "RETURN", "FOR_ITER", "YIELD")):

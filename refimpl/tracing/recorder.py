@@ -23,6 +23,7 @@ from refimpl._torch_compat import (
     pytree,
     without_dispatch_modes,
 )
+from refimpl.decomps.broadcasting import stretched
 from refimpl.decomps.checks import check
 from refimpl.decomps.registry import Rule
 from refimpl.decomps.table import Decomposition, is_composite, must_decompose
@@ -30,7 +31,7 @@ from refimpl.errors import RefimplError, TraceError
 from refimpl.tracing import mutation
 from refimpl.tracing.aliases import Aliases, View
 from refimpl.tracing.fakes import Fakes, is_symbolic
-from refimpl.tracing.graphs import Graphs
+from refimpl.tracing.graphs import Graphs, broadcasts
 from refimpl.tracing.origin import Origin, origin_in, running_source
 from refimpl.tracing.sizes import Sizes
 from refimpl.tracing.state import Weights
@@ -188,6 +189,11 @@ class Recorder(TorchDispatchMode):
         return self.aliases.tensor(nodes) if isinstance(val, Tensor) else val
 
     def _emit(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        if broadcasts(op) and is_symbolic(args):
+            shapes = [x.shape for x in args if isinstance(x, Tensor)]
+            shapes = [args[1]] if op is aten.expand.default else shapes
+            with self:
+                args = [stretched(x, shapes) if isinstance(x, Tensor) else x for x in args]
         args, kwargs = self.nodes((args, kwargs))
         if not _READS_DATA.isdisjoint(op.tags) and self._are_constant(op, args, kwargs):
             result = self.graphs.evaluate(op, args, kwargs)

@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, S
 
 from refimpl._torch_compat import constrain_size
 from refimpl.errors import TraceError
-from refimpl.tracing.raising import side_that_does_not_raise
+from refimpl.tracing.raising import is_asserted, side_that_does_not_raise
 
 if TYPE_CHECKING:
     from refimpl.tracing.recorder import Recorder
@@ -58,10 +58,14 @@ class Sizes(ShapeEnv):
             holds = _equals(expr, sym_node.hint)
             self.require(holds, f"the trace assumed {self.describe(holds)}", assumption=True)
             return sym_node.hint
+        if sym_node.pytype is bool and is_asserted():
+            self.require(expr)
+            return True
         need = "branches on" if sym_node.pytype is bool else "needs the value of"
         origin = self.recorder.origin()
+        asker = origin.place if origin.op not in ("", "is_nonzero") else "the model"
         lines = [
-            f"{origin.place or 'Python'} {need} {self.describe(expr)}, which only the data knows",
+            f"{asker} {need} {self.describe(expr)}, which only the data knows",
             f"  {origin.source}",
             *self.recorder.graphs.sources_of(expr),
             _WAYS_OUT,
@@ -138,7 +142,6 @@ class Sizes(ShapeEnv):
             self.deferred_runtime_asserts, self.guards = asserts, guards
             self._version_counter += 1
             self._replacements_version_counter += 1
-            self.fake_tensor_cache.clear()
             for method in vars(ShapeEnv).values():
                 if hasattr(method, "cache_clear"):
                     method.cache_clear()

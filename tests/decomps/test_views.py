@@ -29,6 +29,8 @@ v.diagonal(), v.diagonal(-2), v.diagonal(1)
 x[0].expand(v.shape[0], -1), v.expand(2, -1, -1), x[:1].expand_as(v), v[:, :1].expand(-1, 3)
 torch.broadcast_tensors(v[:, None], v[None]), torch.broadcast_shapes(v.shape, (3, 1, 1))[1]
 torch.meshgrid(v[:, 0], x[0], indexing="ij"), torch.meshgrid(v[:, 0], x[0], indexing="xy")
+v - v[:1], v[-1:] * v, v[:1].expand_as(v), F.cosine_similarity(v, v[:1])
+v[:1] + x
 v + x[keep.flip(0)], x[x > 0] * x[x > 0]
 torch.complex(v, v).conj() * 2, torch.complex(v, v).conj().imag
 n = v.shape[0]; max(n, 2), min([n, 3]), n / 2, n % 3 == 1, math.sqrt(n), math.ceil(n / 3)
