@@ -63,9 +63,11 @@ class Bounds:
     def default(self) -> int | None:
         return self.given if isinstance(self.given, int) else None
 
+    def unused_keys(self, keys: set[str]) -> list[str]:
+        return sorted(set(self.given) - keys) if isinstance(self.given, Mapping) else []
+
     def reject_unused_keys(self, keys: set[str]) -> None:
-        unused = sorted(set(self.given) - keys) if isinstance(self.given, Mapping) else []
-        if unused:
+        if unused := self.unused_keys(keys):
             known = ", ".join(f'"{key}"' for key in sorted(keys)) or "none"
             raise BoundError(
                 f"bounds names no run-time size in this model with {', '.join(map(repr, unused))}\n"

@@ -49,8 +49,7 @@ class Capacities:
         """Room for a size that `node` introduces. Any less than `at_most` comes with a check."""
         key, named = bounds_key(node), self._bounds.named(node)
         what = "its size is {0}, which is past the bound of {1}"
-        way_out = f"Raise the bound: {literal(setting(key, '@'))}"
-        way_out = "{0}".join(way_out.rsplit("@", 1))
+        way_out = 'Raise the bound: bounds={{"' + literal(key) + '": {0}}}'
         check: Check | None = Check(node, what, way_out, BoundError)
         if named is not None and (at_most is None or named < at_most):
             capacity, source = named, "given"
@@ -67,7 +66,10 @@ class Capacities:
             check = Check(node, what, way_out, BoundError, site)
         else:
             what = f"nothing bounds the size of {origin_of(node).place}"
-            raise BoundError(located(node, what, f"Give its largest size: {setting(key, 4096)}"))
+            way_out = f"Give its largest size: {setting(key, 4096)}"
+            if unused := self._bounds.unused_keys({site.key for site in self._sites}):
+                way_out += f"\nSo far nothing matches these keys in bounds: {', '.join(unused)}"
+            raise BoundError(located(node, what, way_out))
         if check:
             self._ledger.add(size <= capacity, check, size, capacity, backstop=source == "checked")
         self._sites.append(Site(node, expr, capacity, source))
