@@ -10,16 +10,19 @@ import torch
 from torch import nn
 
 from refimpl._torch_compat import pytree
-from refimpl.frontends.executable import Failed
 from refimpl.frontends.explain import explain_compiled
 from refimpl.frontends.lowered import check_kernels, logger, stage
 from refimpl.frontends.module import CompiledModule
+from refimpl.frontends.paths import Paths, Route
 from refimpl.frontends.variant import Seed, Variant
 from refimpl.frontends.watch import Unwatched, Watch, plain_value
 from refimpl.frontends.weights import DeviceWeights
 from refimpl.runtime.bounds import DEFAULT_MEMORY_LIMIT, Bounds
 from refimpl.runtime.program import lowering_table
 from refimpl.tracing import capture
+from refimpl.tracing.paths import trace_path
+from refimpl.tracing.paths.decisions import Answers, Lessons
+from refimpl.tracing.paths.tree import DEFAULT_MAX_PATHS, check_max_paths
 
 
 def compile(
@@ -29,17 +32,21 @@ def compile(
     dynamic_shapes: Any = None,
     kernels: str = "auto",
     memory_limit: int = DEFAULT_MEMORY_LIMIT,
+    max_paths: int = DEFAULT_MAX_PATHS,
 ) -> Any:
     """Returns a stand-in for a module or a function that runs it on JAX, with eager's results.
 
     `bounds` caps run-time sizes, which otherwise get the room that their operands imply or grow on
     demand. `dynamic_shapes` is `torch.export`'s. `kernels` is "auto", "pallas" or "xla". No padded
-    buffer may need more than `memory_limit` bytes.
+    buffer may need more than `memory_limit` bytes. Calls of one kind may take at most `max_paths`
+    paths through the model's Python.
     """
     if not callable(model):
         raise TypeError(f"compile takes a module or a function, not {type(model).__name__}")
     check_kernels(kernels)
-    function = CompiledFunction(model, Bounds(bounds, memory_limit), dynamic_shapes, kernels)
+    check_max_paths(max_paths)
+    limits = Bounds(bounds, memory_limit)
+    function = CompiledFunction(model, limits, dynamic_shapes, kernels, max_paths)
     if isinstance(model, nn.Module):
         return CompiledModule(model, function)
     return functools.update_wrapper(function, model, updated=())
@@ -47,17 +54,23 @@ def compile(
 
 class CompiledFunction(Unwatched):
     def __init__(
-        self, model: Callable[..., Any], bounds: Bounds, dynamic_shapes: Any, kernels: str
+        self,
+        model: Callable[..., Any],
+        bounds: Bounds,
+        dynamic_shapes: Any,
+        kernels: str,
+        max_paths: int,
     ) -> None:
-        self._model, self._bounds = model, bounds
+        self._model, self._bounds, self._max_paths = model, bounds, max_paths
         self._dynamic_shapes, self._kernels = dynamic_shapes, kernels
         self._lock = threading.RLock()
         self._weights = DeviceWeights()
         self._watched: tuple[Watch, int] | None = None
         self._states: dict[tuple[Any, ...], int] = {}
         self._ignored: frozenset[str] = frozenset()
-        self._by_call: dict[Any, Variant] = {}
-        self._by_ranks: dict[Any, list[Variant]] = {}
+        self._by_call: dict[Any, Paths] = {}
+        self._lessons = Lessons()
+        self._by_ranks: dict[Any, list[Paths]] = {}
         self._last_traced: tuple[Any, Watch] | None = None
         self._recompiled: list[str] = []
 
@@ -68,8 +81,8 @@ class CompiledFunction(Unwatched):
 
     def explain(self) -> str:
         """The sizes, kernels and memory of each compiled program, and why there is more than one."""
-        variants = [variant for group in self._by_ranks.values() for variant in group]
-        return explain_compiled([variant.executable for variant in variants], self._recompiled)
+        routes = [r for group in self._by_ranks.values() for paths in group for r in paths.routes]
+        return explain_compiled([route.variant.executable for route in routes], self._recompiled)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_exporting():
@@ -83,11 +96,12 @@ class CompiledFunction(Unwatched):
         watch, state = self._watch(roots)
         key = described, structure, _settings(), state
         with jax.enable_x64(True):
-            variant = self._by_call.get(key) or self._find(key, watch, args, kwargs, leaves)
-            outputs = variant.attempt(leaves, watch.tensors, self._weights, Seed())
-        if isinstance(outputs, Failed):
-            raise outputs.exception()
-        return outputs
+            paths = self._by_call.get(key) or self._find(key, watch, args, kwargs, leaves)
+            seed = Seed()
+            return paths.call(
+                lambda variant: variant.attempt(leaves, watch.tensors, self._weights, seed),
+                lambda known: self._trace(watch, args, kwargs, leaves, known),
+            )
 
     def _watch(self, roots: Sequence[Any]) -> tuple[Watch, int]:
         """The model's Python state now, and a number that is the same for equal states."""
@@ -100,34 +114,38 @@ class CompiledFunction(Unwatched):
                 self._weights.keep_only(watch.tensors)
         return watched
 
-    def _find(self, key: Any, watch: Watch, args: Any, kwargs: Any, leaves: Any) -> Variant:
+    def _find(self, key: Any, watch: Watch, args: Any, kwargs: Any, leaves: Any) -> Paths:
         described, *rest = key
         ranks = tuple(len(x[1]) if x[0] is torch.Tensor else x for x in described)
         dtypes = tuple(x[2:] for x in described)
         with self._lock:
             group = self._by_ranks.setdefault((ranks, dtypes, *rest), [])
-            variant = next((each for each in group if each.accepts(leaves)), None)
-            if variant is None:
-                variant = self._trace(watch, args, kwargs)
+            paths = next((each for each in group if each.accepts(leaves)), None)
+            if paths is None:
+                first = self._trace(watch, args, kwargs, leaves, {})
+                paths = Paths(first, self._lessons, self._max_paths, self._recompiled)
                 if self._last_traced:
                     self._recompiled.append(_difference(*self._last_traced, key, watch))
                     logger.info("compiling again: %s", self._recompiled[-1])
                 self._last_traced = key, watch
-                group.append(variant)
-            self._by_call[key] = variant
-            return variant
+                group.append(paths)
+            self._by_call[key] = paths
+            return paths
 
-    def _trace(self, watch: Watch, args: Any, kwargs: Any) -> Variant:
+    def _trace(self, watch: Watch, args: Any, kwargs: Any, leaves: Any, known: Answers) -> Route:
+        trace = functools.partial(
+            capture,
+            self._model,
+            args,
+            kwargs,
+            dynamic_shapes=self._dynamic_shapes,
+            decompositions=lowering_table(),
+            grad=torch.is_grad_enabled(),
+        )
         with stage("tracing"):
-            captured = capture(
-                self._model,
-                args,
-                kwargs,
-                dynamic_shapes=self._dynamic_shapes,
-                decompositions=lowering_table(),
-                grad=torch.is_grad_enabled(),
-            )
-        return Variant(captured, watch.tensors, self._kernels, self._bounds, self._recompiled)
+            path = trace_path(trace, known, leaves, self._lessons)
+        options = self._kernels, self._bounds, self._recompiled
+        return Route(path, Variant(path.capture, watch.tensors, *options))
 
 
 def _described(leaf: Any, roots: list[Any]) -> tuple[Any, ...]:

@@ -20,6 +20,8 @@ from refimpl.padded import Padded, padded_dims
 from refimpl.runtime.bounds import Bounds, bounds_key
 from refimpl.runtime.checks import Check
 from refimpl.runtime.frame import Walk
+from refimpl.runtime.program import all_nodes
+from refimpl.tracing.paths.decisions import decision_checked_by
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,9 @@ class _Report:
 class Executable:
     def __init__(self, lowered: Lowered, bounds: Bounds, recompiled: list[str]) -> None:
         self.lowered = lowered
+        # A key of `bounds` that this path doesn't use may be meant for another.
+        checks = map(decision_checked_by, all_nodes(lowered.program.module))
+        self._is_only_path = all(index is None for index in checks)
         self._latest: tuple[Any, ...] | None = None
         self._sources = gradient_sources(lowered.exported.graph_module)
         self._reachable = sorted(frozenset().union(*self._sources))
@@ -122,7 +127,8 @@ class Executable:
             _, linear, rest = jax.linearize(run, *varied, has_aux=True)
         else:
             linear, rest = None, run()[1]
-        self._bounds.reject_unused_keys({site.key for site in rest[2].walk.sites})
+        if self._is_only_path:
+            self._bounds.reject_unused_keys({site.key for site in rest[2].walk.sites})
         self._note_compilation(wanted, arrays)
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (arrays, seed))
         self._latest = wanted, *shapes

@@ -40,6 +40,7 @@ class Lowered:
         options = Options(kernels, torch.get_float32_matmul_precision())
         self.program = Program(exported, options)
         self.placeholders = list(exported.graph.find_nodes(op="placeholder"))
+        self.stored: dict[Any, Any] = {**exported.state_dict, **exported.constants}
         self.specs = exported.graph_signature.input_specs
         self.traced_results = [
             result.meta["val"] if isinstance(result, torch.fx.Node) else result

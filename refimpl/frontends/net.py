@@ -1,6 +1,7 @@
 """`refimpl.to_jax`: a model as a pure JAX function, which one compilation serves for every input."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,11 +13,13 @@ from refimpl.effects import Effects
 from refimpl.frontends.arguments import Arguments, checked_names, checked_tensor, to_array
 from refimpl.frontends.explain import explain_program
 from refimpl.frontends.lowered import Lowered, check_kernels, stage
+from refimpl.frontends.paths_joined import JoinedPaths, SameStructure
 from refimpl.frontends.results import agreed, kept_or_updated, to_jax_tree, to_output
 from refimpl.runtime.bounds import DEFAULT_MEMORY_LIMIT, Bounds
 from refimpl.runtime.frame import Walk
 from refimpl.runtime.program import lowering_table
 from refimpl.tracing import adopt, capture
+from refimpl.tracing.paths.tree import DEFAULT_MAX_PATHS, all_paths, check_max_paths
 
 
 def to_jax(
@@ -28,6 +31,7 @@ def to_jax(
     dynamic_shapes: Any = None,
     kernels: str = "auto",
     memory_limit: int = DEFAULT_MEMORY_LIMIT,
+    max_paths: int = DEFAULT_MAX_PATHS,
 ) -> "Net":
     """Traces a module or a function on example inputs, or takes an ExportedProgram.
 
@@ -35,16 +39,22 @@ def to_jax(
     arguments are those of `refimpl.compile`, but a size with no bound is an error.
     """
     check_kernels(kernels)
+    check_max_paths(max_paths)
     checked_bounds = Bounds(bounds, memory_limit)
     with stage("tracing"):
         if isinstance(model, ExportedProgram):
-            exported = adopt(model, lowering_table())
+            lowered = Lowered(adopt(model, lowering_table()), kernels)
         else:
-            table = lowering_table()
-            exported = capture(
-                model, args, kwargs, dynamic_shapes=dynamic_shapes, decompositions=table
-            ).program
-    return Net(Lowered(exported, kernels), checked_bounds)
+            options = {"dynamic_shapes": dynamic_shapes, "decompositions": lowering_table()}
+            trace = partial(capture, model, args, kwargs, **options)
+            tree = all_paths(trace, max_paths, SameStructure())
+            is_straight = not tree.forks and tree.path.raises is None
+            lowered = (
+                Lowered(tree.path.capture.program, kernels)
+                if is_straight
+                else JoinedPaths(tree, kernels)
+            )
+    return Net(lowered, checked_bounds)
 
 
 class Net:
@@ -87,8 +97,7 @@ class Net:
         return explain_program(self._lowered.program.module, self._first_walk, self._jaxpr)
 
     def _collect_state(self) -> None:
-        exported, first_names = self._lowered.exported, {}
-        stored = {**exported.state_dict, **exported.constants}
+        stored, first_names = self._lowered.stored, {}
         for position, spec in enumerate(self._lowered.specs):
             if spec.kind == InputKind.USER_INPUT:
                 continue

@@ -1,0 +1,30 @@
+"""Traces a model whose Python branches on its data, one path at a time."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from refimpl.tracing.capturing import Capture
+from refimpl.tracing.paths.chooser import Chooser, NeedsPlainValues
+from refimpl.tracing.paths.decisions import Answer, Lessons, Path, Question, Retrace
+
+
+def trace_path(
+    capture: Callable[..., Capture],
+    forced: Mapping[Question, Answer],
+    inputs: Sequence[Any] | None,
+    lessons: Lessons,
+) -> Path:
+    """Calls `capture(shape_env=...)` for the path with the `forced` answers that `inputs` take."""
+    symbolic = True
+    while True:
+        chooser = Chooser(forced, inputs, lessons, symbolic)
+        try:
+            captured = capture(shape_env=chooser)
+        except NeedsPlainValues:
+            symbolic = False
+        except Retrace:
+            continue
+        else:
+            decisions, merged = tuple(chooser.decisions), frozenset(chooser.blocks.merged)
+            traceback = chooser.raised.__traceback__ if chooser.raised else None
+            return Path(captured, decisions, chooser.raised, merged, chooser.quotes_data, traceback)

@@ -1,0 +1,250 @@
+"""What a function's bytecode says about a branch: which block it skips, and what outlives it."""
+
+import dis
+from bisect import bisect_right
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from types import CodeType, FrameType
+
+_JUMPS = frozenset(dis.hasjrel) | frozenset(dis.hasjabs)
+_GOTOS = frozenset({"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"})
+_FILLERS = frozenset({"NOP", "NOT_TAKEN"})
+_RETURNS = frozenset({"RETURN_VALUE", "RETURN_CONST"})
+_RAISES = frozenset({"RAISE_VARARGS", "RERAISE"})
+_COLLECTS = frozenset({"LIST_APPEND", "SET_ADD", "MAP_ADD", "LIST_EXTEND"})
+_READS_EVERY_LOCAL = frozenset({"locals", "vars", "eval", "exec"})
+
+
+@dataclass(frozen=True)
+class Block:
+    """Code that runs if a condition equals `runs_when`, where otherwise nothing runs.
+
+    Both sides meet at instruction `join`. In an early return they meet by returning instead:
+    `join` is None, and the skipping side returns the local `returns` (or None).
+    """
+
+    runs_when: bool
+    join: int | None
+    returns: str | None = None
+
+
+class Listing:
+    """A code object's instructions, addressed by index."""
+
+    def __init__(self, code: CodeType) -> None:
+        self.code = code
+        self.instructions: list[dis.Instruction] = []
+        self._starts: list[int] = []
+        for instruction in dis.get_instructions(code):
+            if len(self._starts) == len(self.instructions):
+                self._starts.append(instruction.offset)
+            if instruction.opname != "EXTENDED_ARG":
+                self.instructions.append(instruction)
+
+    def index(self, offset: int) -> int:
+        return bisect_right(self._starts, offset) - 1
+
+    def name(self, at: int) -> str:
+        return self.instructions[at].opname
+
+    def block_of_if(self, at: int) -> Block | None:
+        """The block guarded by the test at `at`, if the other side of that test does nothing."""
+        # From Python 3.13 a comparison takes its own truth, as do those of a tuple's items.
+        compares = self.name(at) == "COMPARE_OP" and "bool(" in self.instructions[at].argrepr
+        constant = self.name(at - 1) in ("LOAD_CONST", "LOAD_SMALL_INT")
+        with_number = constant and isinstance(self.instructions[at - 1].argval, int | float)
+        if self.name(at) == "TO_BOOL" or (compares and with_number):
+            at += 1
+        name = self.name(at)
+        if not (name.startswith("POP_JUMP") and name.endswith(("TRUE", "FALSE"))):
+            return None
+        stays, jumps = (self._landing(target) for target in self._successors(at))
+        jumps_when = name.endswith("TRUE")
+        sides = [(jumps, stays, jumps_when), (stays, jumps, not jumps_when)]
+        for body, skip, runs_when in sides:
+            if self._always_reaches(body, skip, at):
+                return Block(runs_when, skip)
+        for body, skip, runs_when in sides:
+            returned = self._returned_at_once(skip)
+            if returned is not None and self._always_reaches(body, None, at):
+                return Block(runs_when, None, returned or None)
+        return None
+
+    def block_of_for(self, at: int) -> Block | None:
+        """The body of the loop that iterates from `at`, if it never breaks or returns."""
+        head = at + 1 if self.name(at) == "GET_ITER" else at
+        if self.name(head) == "FOR_ITER" and self._always_reaches(head + 1, head, at, depth=1):
+            return Block(True, head)
+        return None
+
+    def only_iterates_result(self, at: int) -> bool:
+        """Whether the call at `at` gives its result to `for` loops and to nothing else."""
+        at += 2 if self.name(at) == "PRECALL" else 1
+        if self.name(at) != "STORE_FAST":
+            return self.name(at) == "GET_ITER"
+        local = self.instructions[at].argval
+        reads = [i for i in range(len(self.instructions)) if local in self._locals_of(i)[0]]
+        return all(self.name(read + 1) == "GET_ITER" for read in reads)
+
+    def leads_to_raise(self, at: int) -> bool:
+        while len(following := self._successors(at)) == 1 and following[0] > at:
+            at = following[0]
+        return self.name(at) in _RAISES
+
+    def only_feeds_a_statement(self, at: int) -> bool:
+        """Whether the text made at `at` only goes to a call whose result is dropped, as `print`."""
+        depth = 1
+        while not self._is_dropped_call(at):
+            if depth <= 0 or self._successors(at) != [at + 1]:
+                return False
+            at += 1
+            instruction = self.instructions[at]
+            depth += dis.stack_effect(instruction.opcode, instruction.arg)
+            depth = max(depth, 1) if instruction.opname == "BUILD_STRING" else depth
+        return True
+
+    def _is_dropped_call(self, at: int) -> bool:
+        at += self.name(at) == "PRECALL"
+        return self.name(at).startswith("CALL") and self.name(at + 1) == "POP_TOP"
+
+    def is_in_loop(self, at: int) -> bool:
+        return any(
+            self.name(head) == "FOR_ITER" and at < self._successors(head)[-1]
+            for head in range(at + 2)
+        )
+
+    def set_by(self, at: int, block: Block) -> set[str]:
+        """The variables that the block entered from `at` may rebind."""
+        pending, seen = self._successors(at), {at, block.join}
+        names: set[str] = set()
+        while pending:
+            if (at := pending.pop()) not in seen:
+                seen.add(at)
+                pending += self._successors(at)
+                is_cell = self.name(at) == "STORE_DEREF"
+                names |= {self.instructions[at].argval} if is_cell else self._locals_of(at)[1]
+        return names
+
+    def live_locals(self, at: int | None) -> set[str]:
+        """The locals that may be read from `at` on (None: after a return) before being set."""
+        shared = {*self.code.co_cellvars, *self.code.co_freevars}
+        if at is None:
+            return shared
+        if _READS_EVERY_LOCAL.intersection(self.code.co_names):
+            return shared.union(self.code.co_varnames)
+        return shared.union(self._liveness[at], *(self._liveness[i] for i in self._handlers))
+
+    @cached_property
+    def called_globals(self) -> dict[int, str]:
+        """The instructions that load a global in order to call it, with its name."""
+        return {
+            at: load.argval
+            for at, load in enumerate(self.instructions)
+            if (
+                (load.opname == "LOAD_GLOBAL" and load.arg is not None and load.arg & 1)
+                or (load.opname == "LOAD_NAME" and self._beside_null(at))
+            )
+            and self.name(at + 1) != "LOAD_ATTR"
+        }
+
+    def _beside_null(self, at: int) -> bool:
+        return "PUSH_NULL" in (self.name(at - 1), self.name(at + 1))
+
+    def _successors(self, at: int) -> list[int]:
+        instruction = self.instructions[at]
+        if instruction.opname in _RETURNS or instruction.opname in _RAISES:
+            return []
+        if instruction.opcode not in _JUMPS:
+            return [at + 1]
+        target = self.index(instruction.argval)
+        return [target] if instruction.opname in _GOTOS else [at + 1, target]
+
+    def _landing(self, at: int) -> int:
+        seen = set()
+        while at not in seen and (self.name(at) in _GOTOS or self.name(at) in _FILLERS):
+            seen.add(at)
+            (at,) = self._successors(at)
+        return at
+
+    def _returned_at_once(self, at: int) -> str | None:
+        """The local that `at` returns, "" for `return None`, and None for any other code."""
+        first = self.instructions[at]
+        if first.opname != "RETURN_CONST" and (
+            first.opname not in ("LOAD_CONST", "LOAD_FAST", "LOAD_FAST_BORROW")
+            or self.name(at + 1) != "RETURN_VALUE"
+        ):
+            return None
+        if "FAST" in first.opname:
+            return first.argval
+        return "" if first.argval is None else None
+
+    def _always_reaches(self, start: int, join: int | None, test: int, depth: int = 0) -> bool:
+        """Whether each route from `start` gets to `join` or raises, and leaves the stack alone.
+
+        A `while` loop rules a block out: run on a guess, it might never end.
+        """
+        pending, seen, arrives = [(start, depth)], set(), False
+        while pending:
+            at, depth = pending.pop()
+            instruction = self.instructions[at]
+            name = instruction.opname
+            if at == join or (join is None and name in _RETURNS):
+                arrives = True
+                if join is not None and depth != 0:
+                    return False
+            elif at not in seen:
+                seen.add(at)
+                collects_outside = name in _COLLECTS and instruction.argval >= depth
+                leaves = at == test or name in _RETURNS or name == "YIELD_VALUE"
+                if leaves or collects_outside or depth < 0:
+                    return False
+                following = self._successors(at)
+                for target in following:
+                    if target <= at and target != join and self.name(target) != "FOR_ITER":
+                        return False
+                    jump = instruction.opcode in _JUMPS and target == following[-1]
+                    effect = dis.stack_effect(instruction.opcode, instruction.arg, jump=jump)
+                    pending.append((target, depth + effect))
+        return arrives
+
+    def _locals_of(self, at: int) -> tuple[set[str], set[str]]:
+        """The locals that an instruction reads, and those that it sets."""
+        name, value = self.name(at), self.instructions[at].argval
+        if "_FAST" not in name:
+            return set(), set()
+        names = value if isinstance(value, tuple) else (value,)
+        if name == "STORE_FAST_LOAD_FAST":
+            return {names[1]} - {names[0]}, {names[0]}
+        # A comprehension only puts its variable's outer value aside, and `del` doesn't look at it.
+        if name in ("LOAD_FAST_AND_CLEAR", "DELETE_FAST"):
+            return set(), set()
+        return (set(), set(names)) if name.startswith("STORE") else (set(names), set())
+
+    @cached_property
+    def _liveness(self) -> list[set[str]]:
+        live: list[set[str]] = [set() for _ in self.instructions]
+        settled = False
+        while not settled:
+            settled = True
+            for at in reversed(range(len(live))):
+                reads, sets = self._locals_of(at)
+                now = reads.union(*(live[after] - sets for after in self._successors(at)))
+                settled &= now == live[at]
+                live[at] = now
+        return live
+
+    @cached_property
+    def _handlers(self) -> list[int]:
+        """Where `except` and `finally` clauses start. The cleanup of a `with` is not one."""
+        entries = (at for at in range(len(self.instructions)) if self.name(at) == "PUSH_EXC_INFO")
+        return [at for at in entries if self.name(at + 1) != "WITH_EXCEPT_START"]
+
+
+@lru_cache(maxsize=512)
+def listing_of(code: CodeType) -> Listing:
+    return Listing(code)
+
+
+def position_of(frame: FrameType) -> tuple[Listing, int]:
+    listing = listing_of(frame.f_code)
+    return listing, listing.index(frame.f_lasti)

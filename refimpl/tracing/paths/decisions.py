@@ -1,0 +1,91 @@
+"""A path is the answers that one trace gave to Python's questions about run-time values."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from types import TracebackType
+from typing import NamedTuple
+
+from torch.fx import Node
+
+from refimpl.tracing.capturing import Capture
+from refimpl.tracing.paths.frames import Line
+
+Answer = bool | int
+
+
+class Question(NamedTuple):
+    """Names the same question in any two traces that have had the same answers up to it."""
+
+    line: Line
+    visit: int
+    wants_value: bool
+
+
+Answers = Mapping[Question, Answer]
+
+
+@dataclass(frozen=True)
+class Decision:
+    """`others` are the answers that the sizes don't rule out, or None if they are too many."""
+
+    question: Question
+    answer: Answer
+    others: tuple[Answer, ...] | None
+    is_assumption: bool = False
+
+
+@dataclass(frozen=True)
+class Path:
+    """A program that holds where its decisions do. If the model `raises`, it has no outputs.
+
+    An exception that `quotes_data` has a tensor of the traced call in its message.
+    """
+
+    capture: Capture
+    decisions: tuple[Decision, ...]
+    raises: Exception | None
+    merged: frozenset[Line]
+    quotes_data: bool
+    traceback: TracebackType | None
+
+    @cached_property
+    def answers(self) -> dict[Question, Answer]:
+        return {decision.question: decision.answer for decision in self.decisions}
+
+    def answers_up_to(self, index: int, value: int) -> dict[Question, Answer]:
+        """What is known once decision `index` has proved wrong. `value` is what its check saw."""
+        wrong = self.decisions[index]
+        right = value if wrong.question.wants_value else not wrong.answer
+        return {d.question: d.answer for d in self.decisions[:index]} | {wrong.question: right}
+
+    def is_same_as(self, other: "Path") -> bool:
+        return self.answers == other.answers and self.merged == other.merged
+
+
+def decision_checked_by(node: Node) -> int | None:
+    """Which of its path's decisions a node checks, if it is such a check."""
+    return node.meta.get("custom", {}).get("path")
+
+
+@dataclass
+class Lessons:
+    """What earlier traces of a model found out about its lines.
+
+    The blocks of a `trusted` line are traced even where the call skips them, and those of a
+    `refused` one never are. A `warming` line's can be merged once one has run, as in
+    `total = y if total is None else total + y`. `ends` has the first step at which a loop raised.
+    """
+
+    trusted: set[Line] = field(default_factory=set)
+    refused: dict[Line, str] = field(default_factory=dict)
+    warming: set[Line] = field(default_factory=set)
+    ends: dict[Line, int] = field(default_factory=dict)
+
+    @property
+    def limits(self) -> tuple[object, ...]:
+        return set(self.refused), set(self.warming), dict(self.ends)
+
+
+class Retrace(BaseException):
+    """Abandons a trace that has learnt a lesson. The model's `except Exception` lets it by."""
