@@ -6,18 +6,18 @@ import torch
 
 from refimpl.errors import RefimplError
 
-_SUPPORTED = "2.13"
+_OLDEST, _NEWEST = (2, 13), (2, 14)
 
 
 def _unsupported(reason: object) -> RefimplError:
     return RefimplError(
-        f"refimpl needs torch {_SUPPORTED}, and can't use the installed torch {torch.__version__}: "
-        f"{reason}. Install it with: pip install 'torch=={_SUPPORTED}.*'"
+        f"refimpl needs torch 2.13 or 2.14, and can't use the installed {torch.__version__}: "
+        f"{reason}. Install one with: pip install 'torch>=2.13,<2.15'"
     )
 
 
-if torch.__version__ < _SUPPORTED:
-    raise _unsupported("it is too old")
+if not _OLDEST <= tuple(map(int, torch.__version__.split(".")[:2])) <= _NEWEST:
+    raise _unsupported("tracing rests on private parts of torch, which change with each release")
 
 try:
     from torch import _refs as refs

@@ -61,7 +61,9 @@ def _slice_shape(
     else:
         first = start if known(start >= 0) else _not_negative(start + size)
         last = _least(end, size) if known(end >= 0) else end + size
-        length = (_not_negative(last - first) + step - 1) // step
+        tail = end is size and known(start < 0)
+        span = _least(-start, size) if tail else _not_negative(last - first)
+        length = (span + step - 1) // step
     shape, strides = (
         _replaced(x.shape, dim, length),
         _replaced(x.stride(), dim, x.stride(dim) * step),

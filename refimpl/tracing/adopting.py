@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 from torch import SymInt, Tensor
-from torch.export import Dim, ExportedProgram, ShapesCollection
+from torch.export import Dim, ExportedProgram
 
 from refimpl._torch_compat import OpOverload, int_oo, pytree
 from refimpl.decomps.registry import Rule
 from refimpl.tracing.capturing import capture
+from refimpl.tracing.inputs import LeafDims
 
 
 def adopt(
@@ -22,22 +23,28 @@ def adopt(
         for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True)
         if spec.kind.name == "USER_INPUT"
     ]
-    shapes, dims = ShapesCollection(), {}
-
-    def example(val: Any) -> Any:
-        if not isinstance(val, Tensor):
-            return _example_size(program, val) if isinstance(val, SymInt) else val
-        sizes = [_example_size(program, size) for size in val.shape]
-        tensor = torch.empty(sizes, dtype=val.dtype, device=val.device)
-        shapes[tensor] = [_dim(program, size, dims) for size in val.shape]
-        return tensor
-
-    args, kwargs = pytree.tree_unflatten(map(example, vals), program.call_spec.in_spec)
+    named: dict[Any, Any] = {}
+    shapes = LeafDims(
+        [_dim(program, size, named) for size in val.shape]
+        if isinstance(val, Tensor)
+        else (Dim.AUTO if isinstance(val, SymInt) else None)
+        for val in vals
+    )
+    examples = [_example(program, val) for val in vals]
+    args, kwargs = pytree.tree_unflatten(examples, program.call_spec.in_spec)
     module = program.module(check_guards=False)
-    # It would compare our symbols with the program's own.
+    # Its hook would compare our symbols with the program's own.
     module._forward_pre_hooks.clear()
-    options = {"dynamic_shapes": shapes if dims else None, "decompositions": decompositions}
-    return capture(module, args, kwargs, **options).program  # type: ignore[arg-type]
+    return capture(
+        module, args, kwargs, dynamic_shapes=shapes, decompositions=decompositions
+    ).program
+
+
+def _example(program: ExportedProgram, val: Any) -> Any:
+    if isinstance(val, Tensor):
+        sizes = [_example_size(program, size) for size in val.shape]
+        return torch.empty(sizes, dtype=val.dtype, device=val.device)
+    return _example_size(program, val) if isinstance(val, SymInt) else val
 
 
 def _example_size(program: ExportedProgram, size: int | SymInt) -> int:

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from refimpl._torch_compat import OpOverload, pytree
+from refimpl._torch_compat import FakeTensorMode, OpOverload, pytree
 from refimpl.decomps import decomposition_table
 from refimpl.decomps.registry import Rule
 from refimpl.errors import TraceError
@@ -67,6 +68,10 @@ def capture(
         except BaseException:
             weights.snapshot.restore()
             raise
+    if shape_env is None:
+        # The program outlives the trace, and torch's own passes may work on it.
+        del sizes.recorder
+        sizes.__class__ = ShapeEnv  # type: ignore[assignment]
     return first
 
 
@@ -88,6 +93,7 @@ def _capture(model: Any, inputs: Inputs, recorder: Recorder) -> tuple[Capture, T
         refusals = [_refusal(recorder, c) for c in changes if not _replaces_buffer(c)]
         written = program.mutations(recorder, inputs)
     exported, state = program.export(recorder, inputs, written, results, spec)
+    recorder.fakes.__class__ = FakeTensorMode  # type: ignore[assignment]
     fixed = tuple(name for name, size in inputs.dynamic if size.node.expr.is_number)
     captured = Capture(exported, state, tuple(weights.modules.values()), fixed)
     return captured, next(filter(None, refusals), None)

@@ -43,6 +43,10 @@ class Input:
     first: Node | None = None  # What the model sees, before any write.
 
 
+class LeafDims(list[Any]):
+    """`dynamic_shapes` with one entry for each leaf of the arguments."""
+
+
 class Inputs:
     def __init__(self, model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> None:
         self.examples = (args, kwargs)
@@ -51,7 +55,10 @@ class Inputs:
         self.leaves = [Input(self._name(path), leaf) for path, leaf in leaves]
         self.dynamic: list[tuple[str, SymInt]] = []
         self._named: dict[str, SymInt] = {}
-        if dynamic_shapes is not None:
+        if isinstance(dynamic_shapes, LeafDims):
+            for leaf, dims in zip(self.leaves, dynamic_shapes, strict=True):
+                leaf.dims = dims
+        elif dynamic_shapes is not None:
             self._read(model, dynamic_shapes)
 
     def add_to(self, recorder: Recorder) -> None:

@@ -1,5 +1,6 @@
 """Records an op that writes to its arguments as a functional op, and stores its results."""
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -45,7 +46,10 @@ def record(recorder: "Recorder", op: OpOverload, args: Any, kwargs: Any) -> Any:
     accepted = {argument.name for argument in variant._schema.arguments}
     if outs and "device" in accepted:
         options = {"dtype": given[outs[0]].dtype, "device": given[outs[0]].device} | options
-    results = variant(*args, **options)
+    # The two schemas may differ in their defaults, as `bernoulli_`'s and `bernoulli`'s do.
+    omitted = [a for a in op._schema.arguments[len(args) :] if not a.kwarg_only]
+    needed = [a for a in variant._schema.arguments[len(args) :] if not a.has_default_value()]
+    results = variant(*args, *(a.default_value for a in omitted[: len(needed)]), **options)
     results = list(results) if len(variant._schema.returns) > 1 else [results]
 
     # A variant returns the op's own results first, then the arguments updated on the side.
@@ -104,7 +108,7 @@ def _reshape_in_place(recorder: "Recorder", target: Tensor, view: Tensor) -> Ten
 
 
 def _resize(recorder: "Recorder", target: Tensor, shape: Any) -> Tensor:
-    count = torch.Size(shape).numel()
+    count = math.prod(shape)
     flat = target.reshape(-1)
     if not known(count <= flat.numel()):
         flat = torch.cat([flat, flat.new_zeros(count)])

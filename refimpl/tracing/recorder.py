@@ -189,6 +189,11 @@ class Recorder(TorchDispatchMode):
         return self.aliases.tensor(nodes) if isinstance(val, Tensor) else val
 
     def _emit(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        if kwargs.get("generator") is not None:
+            raise self.refusal(
+                f"{self.origin().place} draws from its own torch.Generator, which a graph can't hold",
+                "Leave the generator out, or draw the numbers outside and pass them in.",
+            )
         if broadcasts(op) and is_symbolic(args):
             shapes = [x.shape for x in args if isinstance(x, Tensor)]
             shapes = [args[1]] if op is aten.expand.default else shapes

@@ -26,6 +26,7 @@ from refimpl._torch_compat import (
     refs,
 )
 from refimpl.decomps import broadcasting
+from refimpl.decomps.checks import check
 from refimpl.tracing import control_flow, gradients
 from refimpl.tracing.fakes import is_symbolic
 from refimpl.tracing.functions import Functions
@@ -33,6 +34,7 @@ from refimpl.tracing.recorder import Recorder
 
 _LOCK = threading.RLock()
 _SYMBOLIC_NUMBERS = (SymInt, SymFloat)
+_TENSOR_MATH = ("log", "log2", "log10", "exp", "sin", "cos", "tanh")
 
 
 @contextmanager
@@ -105,7 +107,14 @@ def _replacements(recorder: Recorder) -> list[tuple[Any, str, Callable[..., Any]
             condition = recorder.sizes.expect(condition.node.expr, message or str)
         original(error, condition, message)
 
+    def manual_seed(original: Any, seed: int) -> None:
+        raise recorder.refusal(
+            "the model seeds torch's generator, and a graph can't repeat that on each call",
+            "Call torch.manual_seed outside the model.",
+        )
+
     return [
+        (torch, "manual_seed", manual_seed),
         (nn.Module, "_call_impl", call_module),
         (nn.Module, "__getattr__", get_attribute),
         (nn.Module, "__setattr__", set_attribute),
@@ -121,6 +130,7 @@ def _replacements(recorder: Recorder) -> list[tuple[Any, str, Callable[..., Any]
         (builtins, "min", functools.partial(_extreme, torch.sym_min)),
         (math, "sqrt", _sqrt),
         (math, "pow", _pow),
+        *((math, name, _through_tensor) for name in _TENSOR_MATH),
     ]
 
 
@@ -152,6 +162,16 @@ def _sqrt(original: Any, x: Any) -> Any:
 
 def _pow(original: Any, x: Any, y: Any) -> Any:
     return torch.sym_float(x) ** y if is_symbolic((x, y)) else original(x, y)
+
+
+def _through_tensor(original: Any, x: Any, *base: Any) -> Any:
+    """A graph has no operator for these on numbers, but it has on tensors."""
+    if not isinstance(x, _SYMBOLIC_NUMBERS):
+        return original(x, *base)
+    if original.__name__.startswith("log"):
+        check(x > 0, "math domain error")
+    result = getattr(torch.scalar_tensor(x, dtype=torch.float64), original.__name__)().item()
+    return result / math.log(*base) if base else result
 
 
 def _custom_functions(recorder: Recorder) -> Any:

@@ -34,6 +34,7 @@ v[:1] + x
 v + x[keep.flip(0)], x[x > 0] * x[x > 0]
 torch.complex(v, v).conj() * 2, torch.complex(v, v).conj().imag
 n = v.shape[0]; max(n, 2), min([n, 3]), n / 2, n % 3 == 1, math.sqrt(n), math.ceil(n / 3)
+n = v.shape[0]; x * math.log(n, 3), x / math.exp(n)
 n = v.shape[0]; torch.tensor([n, 2.5]), x.new_tensor(n), torch.tensor([x[0, 0], x[1, 1]])
 n = v.shape[0]; x[: math.floor(n * 0.6)], x * (n + 1) ** -0.5, abs(n - 4)
 """

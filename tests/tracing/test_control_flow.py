@@ -111,6 +111,10 @@ def retraced(case, example):
     return refimpl.trace(pre_dispatch(case, example).module(), example)
 
 
+def decomposed_by_torch(case, example):
+    return pre_dispatch(case, example).run_decompositions()
+
+
 def saved_and_loaded(case, example):
     file = io.BytesIO()
     torch.export.save(decomposed(case, example), file)
@@ -127,6 +131,12 @@ def test_matches_eager(case, flow):
     for live in (0, 1, 5, 8):
         with control_flow_in_python(), torch.no_grad():
             assert_same(module(rows(8, 4), first(live)), case(rows(8, 4), first(live)))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("case", CASES)
+def test_torch_can_work_on_our_program(case):
+    test_matches_eager(case, decomposed_by_torch)
 
 
 def test_every_public_higher_order_op_is_covered_or_excluded():
