@@ -1,14 +1,13 @@
 """What a trace costs: beside stock `torch.export`, and as a model gets deeper."""
 
-import os
-import time
+from functools import partial
 
 import torch
 from torch import nn
 
 import refimpl
+from bench.timing import QUICK, ratio
 
-QUICK = os.environ.get("REFIMPL_BENCH_QUICK") == "1"
 SHALLOW, DEEP = (2, 4) if QUICK else (10, 100)
 
 
@@ -33,28 +32,22 @@ def stock_export(model, args):
     return torch.export.export(model, args).run_decompositions()
 
 
-def cpu_seconds(tracer, layers, rows):
-    model, args = Stack(layers, rows == "selected"), (torch.randn(8, 16), torch.rand(8) < 0.5)
-    start = time.process_time()
-    tracer(model, args)
-    return time.process_time() - start
+def job(tracer, layers, rows):
+    args = (torch.randn(8, 16), torch.rand(8) < 0.5)
+    return partial(tracer, Stack(layers, rows == "selected"), args)
 
 
 class Tracing:
     params = ("static", "selected")
     param_names = ("rows",)
 
-    def setup(self, rows):
-        for tracer in (refimpl.trace, stock_export):
-            cpu_seconds(tracer, 1, rows)
-
     def track_ratio_to_stock_export(self, rows):
-        return cpu_seconds(refimpl.trace, DEEP, rows) / cpu_seconds(stock_export, DEEP, rows)
+        return ratio(job(refimpl.trace, SHALLOW, rows), job(stock_export, SHALLOW, rows), rounds=3)
 
     def track_cost_of_a_layer_deep_over_shallow(self, rows):
         """1 is linear growth."""
-        deep, shallow = (cpu_seconds(refimpl.trace, n, rows) / n for n in (DEEP, SHALLOW))
-        return deep / shallow
+        deep, shallow = (job(refimpl.trace, layers, rows) for layers in (DEEP, SHALLOW))
+        return ratio(deep, shallow, rounds=3) * SHALLOW / DEEP
 
     track_ratio_to_stock_export.unit = "ratio"
     track_cost_of_a_layer_deep_over_shallow.unit = "ratio"

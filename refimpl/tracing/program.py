@@ -1,6 +1,6 @@
 """Packs a recorded graph as a `torch.export.ExportedProgram`."""
 
-from itertools import combinations
+from itertools import product
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from refimpl._torch_compat import HigherOrderOperator, OpOverload
 from refimpl.errors import TraceError
-from refimpl.tracing.inputs import Inputs
+from refimpl.tracing.inputs import Input, Inputs
 from refimpl.tracing.recorder import Recorder
 from refimpl.tracing.state import State
 
@@ -53,35 +53,30 @@ def _matters(node: Node) -> bool:
 
 def mutations(recorder: Recorder, inputs: Inputs) -> list[Mutation]:
     """The weights and inputs that the model wrote to."""
-    weights = recorder.weights
+    aliases, states = recorder.aliases, recorder.weights.states
     given = [
-        (name, weights.states[name].tensor, weights.states[name].tensor, node, node)
-        for name, node in weights.placeholders.items()
+        Input(name, states[name].tensor, node=node, value=states[name].tensor, first=node)
+        for name, node in recorder.weights.placeholders.items()
     ]
-    given += [(x.name, x.example, x.value, x.node, x.first) for x in inputs.leaves if x.first]
-    now = {
-        node: recorder.aliases.read(recorder.aliases.slot(held).root)
-        for _, _, held, node, _ in given
-    }
-    written = {node for *_, node, first in given if now[node] is not first}
-    for a, b in combinations(given, 2) if written else ():
-        if (a[3] in written or b[3] in written) and _overlap(a[1], b[1]):
+    given += [leaf for leaf in inputs.leaves if leaf.first is not None]
+    now = {each: aliases.read(aliases.slot(each.value).root) for each in given}
+    written = [each for each in given if now[each] is not each.first]
+    spans = {each: _span(each.example) for each in given} if written else {}
+    for a, b in product(written, given):
+        if a is not b and spans[a].start < spans[b].stop and spans[b].start < spans[a].stop:
             raise TraceError(
-                f"{a[0]} and {b[0]} share memory, and the model writes to one of them. "
+                f"{a.name} and {b.name} share memory, and the model writes to {a.name}. "
                 "A graph's inputs are separate tensors: pass a clone, or take the view inside."
             )
-    return [(node, value) for node, value in now.items() if node in written]
+    return [(each.node, now[each]) for each in written]
 
 
-def _overlap(a: Tensor, b: Tensor) -> bool:
-    def span(x: Tensor) -> tuple[int, int]:
-        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-        return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size()
-
-    if not (a.numel() and b.numel() and a.data_ptr()):
-        return False
-    (a_start, a_end), (b_start, b_end) = span(a), span(b)
-    return a_start < b_end and b_start < a_end
+def _span(x: Tensor) -> range:
+    """The addresses from the first element of `x` to its last."""
+    if not (x.numel() and x.data_ptr()):
+        return range(0)
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return range(x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size())
 
 
 def export(

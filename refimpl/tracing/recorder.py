@@ -191,7 +191,7 @@ class Recorder(TorchDispatchMode):
     def _emit(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         if kwargs.get("generator") is not None:
             raise self.refusal(
-                f"{self.origin().place} draws from its own torch.Generator, which a graph can't hold",
+                f"{self.origin().place} uses its own torch.Generator, which a graph can't hold",
                 "Leave the generator out, or draw the numbers outside and pass them in.",
             )
         if broadcasts(op) and is_symbolic(args):
