@@ -1,6 +1,9 @@
 """Losses over classes: cross entropy, negative log likelihood and the margin losses."""
 
+from typing import Any
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from refimpl.decomps.checks import check
@@ -14,7 +17,7 @@ from refimpl.decomps.operands import (
     positions,
     widen,
 )
-from refimpl.decomps.registry import transcribes
+from refimpl.decomps.registry import replaces, shape_rule, transcribes
 
 aten = torch.ops.aten
 
@@ -97,6 +100,21 @@ def cross_entropy(
     if weight is not None:
         target = target * along(weight, dim, x.ndim)
     return reduce_loss(-(log_p * target).sum(dim), reduction)
+
+
+@replaces(F.linear_cross_entropy)
+def linear_cross_entropy(*args: Any, options: Any = None, **kwargs: Any) -> Tensor:
+    """Takes the whole batch at once. The options cut it into chunks, in a loop over its size."""
+    return NotImplemented if options is None else F.linear_cross_entropy(*args, **kwargs)
+
+
+@shape_rule(aten._ctc_loss.Tensor)
+def ctc_loss_shape(log_probs: Tensor, targets: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    """The second result has a column for each state of the longest target, which is data."""
+    check(log_probs.numel() > 0, "ctc_loss: log_probs is empty")
+    frames, batch, _ = log_probs.shape
+    states = torch.library.get_ctx().new_dynamic_size(min=1)
+    return log_probs.new_empty(batch), log_probs.new_empty([batch, frames, states])
 
 
 @transcribes(aten.multi_margin_loss)

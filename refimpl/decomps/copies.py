@@ -31,6 +31,7 @@ _register_copy(aten.select_copy.int, aten.select.int)
 _register_copy(aten.slice_copy.Tensor, aten.slice.Tensor)
 _register_copy(aten.split_copy.Tensor, aten.split.Tensor)
 _register_copy(aten.unbind_copy.int, aten.unbind.int)
+_register_copy(aten.detach_copy.default, aten.detach.default)
 _register_copy(aten.as_strided_copy.default, aten.as_strided.default)
 
 

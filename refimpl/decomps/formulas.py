@@ -26,6 +26,15 @@ def exp2(x: Tensor) -> Tensor:
     return 2.0 ** to_float(x)
 
 
+@transcribes(aten.ldexp)
+def ldexp(x: Tensor, exponent: Tensor) -> Tensor:
+    """Scales in two steps, since a power of two can overflow where the product doesn't."""
+    if exponent.is_floating_point() or exponent.is_complex() or not x.is_floating_point():
+        return x * 2.0**exponent
+    half, wide = exponent // 2, widen(x)
+    return (wide * 2.0 ** half.to(wide.dtype) * 2.0 ** (exponent - half).to(wide.dtype)).to(x.dtype)
+
+
 @transcribes(aten.hypot)
 def hypot(x: Tensor, y: Tensor) -> Tensor:
     """Scales by the larger side, so that no square overflows."""

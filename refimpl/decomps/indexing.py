@@ -21,7 +21,7 @@ from refimpl.decomps.operands import (
     with_size,
     wrap_dim,
 )
-from refimpl.decomps.registry import shape_rule, transcribes
+from refimpl.decomps.registry import replaces, shape_rule, transcribes
 
 aten = torch.ops.aten
 Indices = Sequence[Tensor | None]
@@ -188,6 +188,14 @@ def nonzero_static(x: Tensor, *, size: Size, fill_value: int = -1) -> Tensor:
         columns.insert(0, rest % torch.sym_max(length, 1))
         rest = rest // torch.sym_max(length, 1)
     return torch.where(flat.unsqueeze(1) < 0, fill_value, torch.cat(columns, 1))
+
+
+@replaces(torch.unravel_index)
+def unravel_index(indices: Tensor, shape: Any) -> tuple[Tensor, ...]:
+    """Divides by one size at a time, where eager makes a tensor of their values."""
+    if not isinstance(shape, Sequence) or all(isinstance(size, int) for size in shape):
+        return NotImplemented
+    return tuple(indices // math.prod(shape[d + 1 :]) % size for d, size in enumerate(shape))
 
 
 @transcribes(aten.roll)

@@ -41,8 +41,8 @@ def cat_shape(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
             check(x.shape[0] == 0, "cat: the tensors differ in rank")
             continue
         check(x.ndim == first.ndim, "cat: the tensors differ in rank")
-        others = (with_size(each.shape, dim, 0) for each in (first, x))
-        check_same_shape(*others, message="cat: the tensors differ in another dimension")
+        expected = with_size(first.shape, dim, x.shape[dim])
+        check_same_shape(expected, x.shape, "cat: the tensors differ in another dimension")
         length += x.shape[dim]
     channels_last = all(is_channels_last(x) for x in tensors)
     return empty_image(first, with_size(first.shape, dim, length), channels_last, dtype)

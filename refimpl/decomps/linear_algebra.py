@@ -26,9 +26,11 @@ def _identity_like(x: Tensor) -> Tensor:
     return torch.eye(x.shape[-1], dtype=x.dtype, device=x.device).expand(x.shape)
 
 
-@transcribes(aten.cholesky)
-def cholesky(x: Tensor, upper: bool = False) -> Tensor:
-    return torch.linalg.cholesky(x, upper=upper)
+if hasattr(aten, "cholesky"):  # Removed in torch 2.14.
+
+    @transcribes(aten.cholesky)
+    def cholesky(x: Tensor, upper: bool = False) -> Tensor:
+        return torch.linalg.cholesky(x, upper=upper)
 
 
 @transcribes(aten.cholesky_solve)

@@ -65,11 +65,12 @@ def batch_norm_functional(
     wide, dims = widen(x), [0, *range(2, x.ndim)]
     mean, variance = wide.mean(dims), wide.var(dims, correction=0)
     inverse_std = (variance + eps).rsqrt()
-    y = (wide - along(mean, 1, x.ndim)) * along(inverse_std, 1, x.ndim)
-    if weight is not None:
-        y = y * along(weight, 1, x.ndim)
-    if bias is not None:
-        y = y + along(bias, 1, x.ndim)
+    if all(known(size >= 1) for size in x.shape):
+        y = aten._native_batch_norm_legit.no_stats(x, weight, bias, True, momentum, eps)[0]
+    else:  # Core ATen's op refuses an empty batch.
+        y = (wide - along(mean, 1, x.ndim)) * along(inverse_std, 1, x.ndim)
+        y = y if weight is None else y * along(weight, 1, x.ndim)
+        y = y if bias is None else y + along(bias, 1, x.ndim)
     count = as_tensor(_values_per_channel(x), wide)
     unbiased = variance.detach() * (count / (count - 1))
     new_mean = momentum * mean.detach() + (1 - momentum) * running_mean
@@ -118,9 +119,16 @@ def native_batch_norm(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     return _normalise_batch(x, *arguments)
 
 
-@transcribes(aten._native_batch_norm_legit.no_stats)
-def batch_norm_without_statistics(x: Tensor, weight: Stat, bias: Stat, *settings: Any) -> Any:
-    return native_batch_norm(x, weight, bias, None, None, *settings)
+@shape_rule(aten._native_batch_norm_legit.no_stats)
+def batch_norm_training_shape(
+    x: Tensor, weight: Stat, bias: Stat, *settings: Any
+) -> tuple[Tensor, ...]:
+    _check_per_channel("batch_norm", x, weight, bias)
+    check_nonempty(x.shape, "native_batch_norm: the input is empty")
+    statistics = [
+        x.new_empty(x.shape[1], dtype=_statistics_dtype(x, weight, bias)) for _ in range(2)
+    ]
+    return empty_image(x, x.shape, is_channels_last(x)), *statistics
 
 
 @transcribes(aten._batch_norm_with_update.default)
@@ -173,6 +181,8 @@ def instance_norm(
     cudnn_enabled: bool,
 ) -> Tensor:
     """A group for each channel, where eager folds the batch into the channels."""
+    if weight is not None or bias is not None:
+        check_nonempty(x.shape[:2], "instance_norm: an empty batch can't have a weight or a bias")
     if not use_input_stats:
         return _normalise_batch(x, weight, bias, running_mean, running_var, False, momentum, eps)[0]
     _check_per_channel("instance_norm", x, weight, bias, running_mean, running_var)

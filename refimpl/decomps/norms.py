@@ -108,6 +108,11 @@ def cosine_similarity(first: Tensor, second: Tensor, dim: int = 1, eps: float = 
     return (first * second).sum(dim)
 
 
+@transcribes(aten.dist)
+def dist(first: Tensor, second: Tensor, p: float = 2) -> Tensor:
+    return aten.linalg_vector_norm(first - second, p)
+
+
 def _distance(difference: Tensor, p: float) -> Tensor:
     if p == math.inf:
         return amax_or(difference.abs(), [-1], False, 0)

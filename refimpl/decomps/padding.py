@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from refimpl.decomps.checks import check
+from refimpl.decomps.checks import check, known
 from refimpl.decomps.operands import Size, check_nonempty, empty_image, is_channels_last, positions
 from refimpl.decomps.registry import shape_rule, transcribes
+from refimpl.decomps.strides import is_dense
 
 aten = torch.ops.aten
 
@@ -28,6 +29,18 @@ def constant_pad_shape(x: Tensor, pad: Sequence[Size], value: float = 0) -> Tens
             check(shape[dim] + change >= 0, "pad: negative padding crops more than there is")
         shape[dim] += before + after
     return empty_image(x, shape, is_channels_last(x))
+
+
+@transcribes(aten.constant_pad_nd.default)
+def constant_pad(x: Tensor, pad: Sequence[Size], value: float = 0) -> Tensor:
+    """Eager keeps the input's strides if nothing is added. In row order they are the same."""
+    if (
+        any(known(amount > 0) for amount in pad)
+        or is_channels_last(x)
+        or is_dense(x, range(x.ndim))
+    ):
+        return NotImplemented
+    return aten.constant_pad_nd(x.clone(memory_format=torch.contiguous_format), pad, value)
 
 
 def _gather_padding(

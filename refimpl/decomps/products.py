@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from refimpl.decomps.checks import assume, check
-from refimpl.decomps.operands import check_same_shape, is_inexact, merge
+from refimpl.decomps.operands import check_nonempty, check_same_shape, is_inexact, merge
 from refimpl.decomps.registry import transcribes
 
 aten = torch.ops.aten
@@ -41,6 +41,7 @@ def bilinear(first: Tensor, second: Tensor, weight: Tensor, bias: Tensor | None 
     check_same_shape(first.shape[:-1], second.shape[:-1], "bilinear: the two batches differ")
     widths = [first.shape[-1], second.shape[-1]]
     check_same_shape(widths, weight.shape[1:], "bilinear: the inputs don't match the weight")
+    check_nonempty(widths, "bilinear: an input has no features")
     halfway = (first @ merge(weight.transpose(0, 1), 1)).reshape(
         [*first.shape[:-1], weight.shape[0], weight.shape[2]]
     )

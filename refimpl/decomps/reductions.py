@@ -102,6 +102,16 @@ def min_of_all(x: Tensor) -> Tensor:
     return x.amin()
 
 
+@transcribes(aten._is_all_true)
+def is_all_true(x: Tensor) -> Tensor:
+    return x.all()
+
+
+@transcribes(aten._is_any_true)
+def is_any_true(x: Tensor) -> Tensor:
+    return x.any()
+
+
 @transcribes(aten.aminmax)
 def aminmax(x: Tensor, *, dim: int | None = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     dims = [] if dim is None else [dim]
@@ -153,7 +163,9 @@ def logsumexp(x: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
 @transcribes(aten.nanmean)
 def nanmean(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType = None) -> Tensor:
     check(is_inexact(x), f"nanmean: expected floats or complex numbers, got {x.dtype}")
-    return aten.nansum(x, dim, keepdim, dtype=dtype) / (~x.isnan()).sum(dim, keepdim)
+    return aten.nansum(x, dim, keepdim, dtype=dtype) / (~x.isnan()).sum(
+        wrap_dims(dim, x.ndim), keepdim
+    )
 
 
 @transcribes(aten.sum_to_size)

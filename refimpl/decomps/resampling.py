@@ -99,6 +99,14 @@ def cubic(axis: Axis) -> Tensor:
     return sum(rest, first)
 
 
+def tent(distance: Tensor) -> Tensor:
+    return (1 - distance.abs()).clamp(min=0)
+
+
+def lanczos(distance: Tensor) -> Tensor:
+    return torch.where(distance.abs() < 3, distance.sinc() * (distance / 3).sinc(), 0)
+
+
 def antialiased(axis: Axis, kernel: Callable[[Tensor], Tensor], radius: int) -> Tensor:
     """Stretches `kernel` over the inputs that an output covers, and normalises its weights."""
     if axis.factor and not axis.align_corners:
@@ -189,13 +197,8 @@ _register_weighted(
     linear, aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d
 )
 _register_weighted(cubic, aten.upsample_bicubic2d)
-for _op, _kernel, _radius in [
-    (aten._upsample_bilinear2d_aa, lambda d: (1 - d.abs()).clamp(min=0), 1),
-    (aten._upsample_bicubic2d_aa, partial(keys_cubic, a=-0.5), 2),
-    (
-        aten._upsample_lanczos2d_aa,
-        lambda d: torch.where(d.abs() < 3, d.sinc() * (d / 3).sinc(), 0),
-        3,
-    ),
-]:
-    _register_weighted(partial(antialiased, kernel=_kernel, radius=_radius), _op)
+_register_weighted(partial(antialiased, kernel=tent, radius=1), aten._upsample_bilinear2d_aa)
+_register_weighted(
+    partial(antialiased, kernel=partial(keys_cubic, a=-0.5), radius=2), aten._upsample_bicubic2d_aa
+)
+_register_weighted(partial(antialiased, kernel=lanczos, radius=3), aten._upsample_lanczos2d_aa)

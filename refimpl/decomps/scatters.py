@@ -66,7 +66,9 @@ def scatter_with_reduction(
     return x.scatter_reduce(dim, index, source, "sum" if reduce == "add" else "prod")
 
 
-def _slices(name: str, x: Tensor, dim: int, index: Tensor, source: Tensor) -> tuple[Any, ...]:
+def _slices(
+    name: str, x: Tensor, dim: int, index: Tensor, source: Tensor
+) -> tuple[Tensor, int, Tensor, Tensor]:
     """The operands of an op that writes one slice for each index, with scalars made vectors."""
     check_index_dtype(name, index)
     check(index.ndim <= 1, f"{name}: the index must be a vector")

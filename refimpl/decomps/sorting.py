@@ -1,4 +1,4 @@
-"""`sort` and `topk` stay in the graph. Order statistics and searches are built on a stable sort."""
+"""`sort` and `topk` stay in the graph. Order statistics are built on a stable sort."""
 
 import math
 from typing import Any
@@ -6,14 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from refimpl.decomps.checks import check, known
+from refimpl.decomps.checks import check
 from refimpl.decomps.operands import (
     Size,
-    along,
-    check_same_shape,
     check_values,
     extend,
-    is_inexact,
     merge,
     positions,
     size_at,
@@ -166,62 +163,6 @@ def _register_quantile(op: Any, skips_nan: bool) -> None:
 
 _register_quantile(aten.quantile, skips_nan=False)
 _register_quantile(aten.nanquantile, skips_nan=True)
-
-
-@transcribes(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
-def searchsorted(
-    boundaries: Tensor,
-    x: Tensor | float,
-    *,
-    out_int32: bool = False,
-    right: bool = False,
-    side: str | None = None,
-    sorter: Tensor | None = None,
-) -> Tensor:
-    """Sorts the values in among the boundaries, as a binary search would loop over a size."""
-    check(side in (None, "right") or (side == "left" and not right), "searchsorted: a bad side")
-    check(boundaries.ndim >= 1, "searchsorted: the boundaries are a scalar")
-    right = right or side == "right"
-    dtype = torch.result_type(boundaries, x)
-    x = x if isinstance(x, Tensor) else boundaries.new_full((), x, dtype=dtype)
-    values = merge(x) if boundaries.ndim == 1 else x
-    check_same_shape(boundaries.shape[:-1], values.shape[:-1], "searchsorted: the batches differ")
-    if sorter is not None:
-        check_same_shape(sorter.shape, boundaries.shape, "searchsorted: sorter has the wrong shape")
-    count, width = values.shape[-1], boundaries.shape[-1]
-    # The sort is stable, so whichever comes first here comes first among equals.
-    parts = [boundaries, values] if right else [values, boundaries]
-    order = torch.cat([part.detach().to(dtype) for part in parts], -1).argsort(stable=True, dim=-1)
-    passed = (order < width if right else order >= count).cumsum(-1)
-    result = torch.zeros_like(order).scatter(-1, order, passed).narrow(-1, width * right, count)
-    return result.reshape(x.shape).to(torch.int32 if out_int32 else torch.int64, copy=True)
-
-
-@transcribes(aten.bucketize.Tensor, aten.bucketize.Scalar)
-def bucketize(x: Tensor | float, boundaries: Tensor, **options: bool) -> Tensor:
-    check(boundaries.ndim == 1, "bucketize: the boundaries must be a vector")
-    return aten.searchsorted(boundaries, x, **options)
-
-
-@transcribes(aten.isin)
-def isin(x: Any, candidates: Any, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
-    """Compares all pairs only where one side is known to be small. Eager asks about both sizes."""
-    if not isinstance(candidates, Tensor):
-        found = x == candidates
-    elif not isinstance(x, Tensor):
-        found = (candidates == x).any()
-    elif known(candidates.numel() <= 32) or known(x.numel() <= 32):
-        found = (x.unsqueeze(-1) == along(merge(candidates), -1, x.ndim + 1)).any(-1)
-    else:
-        ordered = merge(candidates).sort().values
-        # NaN would mislead a binary search, which a backend may use.
-        searched = (
-            torch.where(ordered.isnan(), math.inf, ordered) if is_inexact(ordered) else ordered
-        )
-        position = aten.searchsorted(searched, x)
-        nearest = aten.index(extend(ordered, 0, 0, after=1), [position])
-        found = (position < ordered.shape[0]) & (nearest == x)
-    return ~found if invert else found
 
 
 @shape_rule(aten.unique_dim.default)

@@ -94,7 +94,8 @@ def histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
 
 def _even_edges(values: Tensor, bins: int, given: Sequence[float] | None) -> Tensor:
     check(bins > 0, "histogram: expected at least one bin")
-    return torch.linspace(*_outer_edges(values, given, 0.5), bins + 1, dtype=values.dtype)
+    low, high = _outer_edges(values, given, 0.5)
+    return torch.linspace(low, high, bins + 1, dtype=values.dtype)
 
 
 @transcribes(aten._histogramdd_bin_edges)
@@ -116,7 +117,7 @@ def histogram_from_edges(
     if weight is not None:
         check_same_shape(weight.shape, x.shape[:-1], "histogram: expected a weight for each point")
     amounts = merge(x.new_ones(x.shape[:-1]) if weight is None else weight)
-    slots = []
+    slots: list[Tensor | None] = []
     for i, edges in enumerate(bins):
         check(edges.shape[0] >= 2, "histogram: expected at least one bin")
         values = merge(x.select(-1, i))

@@ -101,3 +101,10 @@ def vander(x: Tensor, *, N: Size | None = None) -> Tensor:
     columns = x.shape[-1] if N is None else N
     check(columns > 1, "vander: expected more than one column")
     return x.unsqueeze(-1) ** positions(columns, x)
+
+
+@transcribes(aten.vander)
+def vander_of_vector(x: Tensor, N: int | None = None, increasing: bool = False) -> Tensor:
+    check(x.ndim == 1, "vander: expected a vector")
+    powers = positions(x.shape[0] if N is None else N, x)
+    return x.unsqueeze(1) ** (powers if increasing else powers.flip(0))

@@ -9,6 +9,7 @@ EXPRESSIONS = [
     "F.nll_loss(v.view(n, 2, 1, 2), (v[:, None, :2] > 0).long(), reduction='sum')",
     "F.multi_margin_loss(v, w.argmax(1), p=2, weight=x[0].detach(), reduction='none')",
     "F.multilabel_margin_loss(v, v.argsort(1) - 1, reduction='none')",
+    "F.ctc_loss(v.log_softmax(1), torch.tensor([1]), keep.sum(), torch.tensor(1))",
 ]
 
 

@@ -16,6 +16,7 @@ EXPRESSIONS = [
     "torch.fft.fftshift(v), torch.fft.ifftshift(v, 0), v.flip(0), v.rot90()",
     "v[:, 0].round().unique(return_counts=True, return_inverse=True)[1:]",
     "v.argmax(1).bincount(), v.argmax(1).unique_consecutive(return_counts=True)",
+    "torch.unravel_index(v.argmax(), v.shape)",
 ]
 
 

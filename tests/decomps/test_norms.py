@@ -8,7 +8,7 @@ EXPRESSIONS = [
     "L.matrix_norm(v), L.matrix_norm(v, 1), L.norm(v, math.inf, keepdim=True), L.norm(v, 'nuc')",
     "L.matrix_norm(v, -2)",
     "F.normalize(v, dim=0), v.renorm(2, 0, 1.0)",
-    "F.cosine_similarity(v, w), F.cosine_similarity(v, x[:1])",
+    "F.cosine_similarity(v, w), F.cosine_similarity(v, v[:1])",
     "torch.cdist(v, x), torch.cdist(v.T, w.T, math.inf), torch.dist(v, w, 3)",
     "F.pdist(v), F.pairwise_distance(v, w)",
 ]

@@ -8,6 +8,7 @@ EXPRESSIONS = [
     "F.pad(v.T[None], (2, 1), mode='circular')",
     "F.pad(v[:, None], (-1, 2), mode='circular')",
     "F.pad(v.view(n, 1, 2, 2), (1, 0, 0, 1), mode='reflect')",
+    "F.pad(v.T, (0, 8 - n)).flatten()",
 ]
 
 

@@ -12,9 +12,6 @@ EXPRESSIONS = [
     "v.round().mode(0)",
     "v.quantile(0.3, 0), v.quantile(torch.tensor([0.2, 1]), keepdim=True, interpolation='nearest')",
     "v.where(v > -1, math.nan).nanquantile(0.5, 1, interpolation='midpoint')",
-    "torch.searchsorted(v.T.sort()[0].contiguous(), x.T.contiguous(), right=True)",
-    "torch.bucketize(x, v[:, 0].sort()[0]), torch.bucketize(v, x[:, 0].sort()[0], out_int32=True)",
-    "torch.isin(x, v), torch.isin(v.repeat(2, 1), w.repeat(2, 1), invert=True), torch.isin(1.0, v)",
 ]
 
 

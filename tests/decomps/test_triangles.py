@@ -5,7 +5,7 @@ EXPRESSIONS = [
     "torch.triu_indices(n, n, 1), torch.tril_indices(n, 3, -1), torch.tril_indices(3, n, 2)",
     "torch.diag(v[:, 0]), v.diag(1), v.T.diag_embed(-1, 2, 0), v.diagflat(1)",
     "(v @ v.T).trace()",
-    "L.vander(v[:, 0])",
+    "L.vander(v[:, 0]), torch.vander(v[:, 0].detach(), 3)",
 ]
 
 
