@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from jax.experimental.pallas import tpu as pltpu
 
-from refimpl.kernels._chip import LANES, STEP_SECONDS, round_up, vmem_bytes
+from refimpl.kernels._chip import LANES, STEP_SECONDS, round_up, sublanes, vmem_bytes
 from refimpl.kernels._matmul.reference import Product, accumulator
 
 LIVE_SHARES = (0.05, 0.25, 1.0)
@@ -138,8 +138,10 @@ def _chunk_cycles(blocks: Blocks, problem: Problem, chip: pltpu.TpuInfo) -> floa
     return max(mxu, bundles)
 
 
-def _edges(size: int) -> list[int]:
+def _edges(size: int, register: int = LANES) -> list[int]:
     """Block lengths that cut an axis into nearly equal parts."""
+    if size < sublanes(np.int8):  # Mosaic lacks some broadcasts on less than a whole register.
+        return [round_up(size, register)]
     parts = {-(-size // (LANES << doubling)) for doubling in range(7)}
     return sorted({size if count == 1 else round_up(-(-size // count), LANES) for count in parts})
 
@@ -148,7 +150,8 @@ def _candidates(problem: Problem) -> Iterator[Blocks]:
     p = problem.product
     # Matrices can share a step along the last batch axis, unless that axis is summed.
     together = p.batch[-1] if p.batch else 1
-    for chunk, k, n in itertools.product(_edges(p.m), _edges(p.k), _edges(p.n)):
+    chunk_edges = _edges(p.m, LANES if p.transpose_a else sublanes(problem.dtype))
+    for chunk, k, n in itertools.product(chunk_edges, _edges(p.k), _edges(p.n)):
         for chunks, order in itertools.product((1, 2, 4, 8), ("mn", "nm")):
             if chunk * (chunks - 1) < p.m:
                 yield Blocks(chunk * chunks, k, n, chunk, order)

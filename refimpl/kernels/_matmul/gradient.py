@@ -84,7 +84,7 @@ def _backward(
     d_bias = None
     if bias is not None:
         live_g = keep_live(g, {-2: live.m, -1: live.n})
-        d_bias = live_g.sum(range(g.ndim - 1), dtype=bias.dtype)
+        d_bias = live_g.sum(tuple(range(g.ndim - 1)), dtype=bias.dtype)
     g = g.astype(a.dtype)
 
     def gradient(

@@ -14,6 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from refimpl.kernels._chip import sublanes
 from refimpl.kernels._dispatch import result_type
 from refimpl.kernels._extents import keep_live
 from refimpl.kernels._matmul.blocks import Blocks, vmem_limit
@@ -55,22 +56,20 @@ def tiled_matmul(
             steps[axis] = _tiles(extent, block)
 
     def spec(shape: tuple[int, ...], axes: str, fetched: bool) -> pl.BlockSpec:
-        """`axes` names the last two dimensions. One of size 1 is broadcast or summed."""
-        names = (*range(len(shape) - 2), *axes)
-        whole = [getattr(blocks, x) if x in axes else 1 for x in map(str, names)]
-        if len(shape) > 2:
-            whole[-3] = blocks.batch
+        """`axes` names the last two dimensions; "1" is one that is broadcast."""
+        # A batch axis of size 1 is broadcast or summed.
+        names = [axis if size > 1 else "1" for axis, size in enumerate(shape[:-2])] + list(axes)
+        edges: Position = {"1": 1, len(batch) - 1: blocks.batch, **blocks._asdict()}
 
         def index(*ids: Any) -> tuple[Any, ...]:
             at = dict(zip(order, ids[:-1], strict=True))
             if fetched and cleared:
                 at = _skip_dead(at, ids[-1], blocks, {axis: steps[axis] for axis in summed})
-            return tuple(at[x] if size > 1 else 0 for x, size in zip(names, shape, strict=True))
+            return tuple(at.get(name, 0) for name in names)
 
-        block = [1 if size == 1 else edge for size, edge in zip(shape, whole, strict=True)]
-        leading = max(len(shape) - 3, 0)
-        return pl.BlockSpec((*[None] * leading, *block[leading:]), index)
+        return pl.BlockSpec((*[None] * len(names[:-3]), *(edges[x] for x in names[-3:])), index)
 
+    bias_axes = "1n" if bias is not None and bias.shape == (1, product.n) else "m1"
     out_shape = (*product.batch, product.m, product.n)
     accumulates = bool(summed) or blocks.k < product.k
     total = pltpu.VMEM((*[blocks.batch][: len(batch)], blocks.m, blocks.n), accumulator(a.dtype))
@@ -89,7 +88,7 @@ def tiled_matmul(
             in_specs=[
                 spec(a.shape, "km" if product.transpose_a else "mk", fetched=True),
                 spec(b.shape, "nk" if product.transpose_b else "kn", fetched=True),
-                None if bias is None else spec(bias.shape, "mn", fetched=True),
+                None if bias is None else spec(bias.shape, bias_axes, fetched=True),
             ],
             out_specs=spec(out_shape, "mn", fetched=False),
             scratch_shapes=[total if accumulates else None],
@@ -157,10 +156,8 @@ def _kernel(
         a = a_ref[*of(a_ref), *(here[::-1] if product.transpose_a else here)]
         b = b_ref[*of(b_ref), :, :]
         if at_edge and ("k" in dynamic or product.k % blocks.k):
-            a, b = (
-                keep_live(a, {product.a_axes[1]: depth}),
-                keep_live(b, {product.b_axes[0]: depth}),
-            )
+            a = _mask_depth(a, product.a_axes[1], depth, (product.k, product.m))
+            b = _mask_depth(b, product.b_axes[0], depth, (product.k, product.n))
         total = _dot(a, b, product)
         if total_ref is not None:
             # A select hides behind the MXU; clearing the accumulator beforehand would not.
@@ -190,6 +187,14 @@ def _kernel(
         def clear(chunk: Any) -> None:
             shape = (*out_ref.shape[:-2], blocks.chunk, blocks.n)
             out_ref[..., rows_of(chunk), :] = jnp.zeros(shape, out_ref.dtype)
+
+
+def _mask_depth(x: jax.Array, axis: int, depth: jax.Array, sizes: tuple[int, int]) -> jax.Array:
+    """`sizes` are the whole operand's k and its other side."""
+    stored_rows = sizes[axis % 2]
+    # Mosaic can't mask a packed array that XLA stores in less than a register's rows.
+    dtype = accumulator(x.dtype) if stored_rows < sublanes(x.dtype) else x.dtype
+    return keep_live(x.astype(dtype), {axis: depth}).astype(x.dtype)
 
 
 def _dot(a: jax.Array, b: jax.Array, product: Product) -> jax.Array:
