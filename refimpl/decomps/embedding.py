@@ -126,6 +126,7 @@ def segment_reduce(
         if lengths is None:
             raise RuntimeError("segment_reduce: give lengths or offsets")
         if not unsafe:
+            check(lengths.numel() >= 1, "segment_reduce: there are no lengths")
             check_values(lengths >= 0, "segment_reduce: a length is negative")
             total = lengths.sum(-1)
             check_values(

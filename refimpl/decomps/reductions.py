@@ -80,6 +80,12 @@ def extreme_and_position_shape(x: Tensor, dim: int, keepdim: bool = False) -> tu
     return extreme_shape(x, dim, keepdim), _reduced(x, dim, keepdim, torch.int64)
 
 
+@shape_rule(aten.hash_tensor.default)
+def hash_shape(x: Tensor, dim: Dims = None, *, keepdim: bool = False, mode: int = 0) -> Tensor:
+    check_reducible("hash_tensor", x, dim)
+    return _reduced(x, dim, keepdim, torch.uint64)
+
+
 @shape_rule(aten.cumsum.default, aten.cumprod.default)
 def scan_shape(x: Tensor, dim: int, *, dtype: DType = None) -> Tensor:
     wrap_dim(dim, x.ndim)

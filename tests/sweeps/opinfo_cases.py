@@ -6,21 +6,22 @@ steps from the first to the last.
 """
 
 import itertools
+import operator
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal import common_methods_invocations as database
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 SAMPLES_PER_OP = 3
 MOST_TIED_DIMENSIONS = 4
 
 OPS = {
     op.full_name: op
-    for op in op_db
+    for op in database.op_db
     # A jiterator op claims the CPU, but runs on CUDA alone.
     if torch.float32 in op.supported_dtypes("cpu") and not op.name.startswith("jiterator")
 }
@@ -122,7 +123,9 @@ class _Call:
         remaining = iter(tensors)
         leaves = [next(remaining) if torch.is_tensor(leaf) else leaf for leaf in self.leaves]
         args, kwargs = pytree.tree_unflatten(leaves, self.spec)
-        return self.op(*args, **kwargs)
+        # The database seeds the generator around some ops, which is no part of what they do.
+        with mock.patch.object(database, "wrapper_set_seed", operator.call):
+            return self.op(*args, **kwargs)
 
     def text(self, describe):
         leaves = [describe(leaf) if torch.is_tensor(leaf) else leaf for leaf in self.leaves]
@@ -230,24 +233,12 @@ def _run(label, function, inputs):
     return run
 
 
-class _WatchesGenerator(TorchDispatchMode):
-    """Looks around each op, since the database restores the generator after a random sample."""
-
-    drew = False
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        before = torch.get_rng_state()
-        result = func(*args, **(kwargs or {}))
-        self.drew |= not torch.equal(before, torch.get_rng_state())
-        return result
-
-
 def _kind(name, call):
     if name in UNINITIALISED:
         return "uninitialised"
-    with _WatchesGenerator() as watcher:
-        _run("", call, call.tensors)
-    return "random" if watcher.drew else "deterministic"
+    before = torch.get_rng_state()
+    _run("", call, call.tensors)
+    return "deterministic" if torch.equal(before, torch.get_rng_state()) else "random"
 
 
 def _elements(call):
