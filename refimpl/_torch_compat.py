@@ -40,7 +40,6 @@ try:
         UnsupportedOperatorException,
     )
     from torch._subclasses.fake_tensor import log as fake_tensor_log
-    from torch.autograd.function import _SingleLevelFunction as SingleLevelFunction
     from torch.export.dynamic_shapes import _check_dynamic_shapes as check_dynamic_shapes
     from torch.export.dynamic_shapes import _combine_args as combine_args
     from torch.export.dynamic_shapes import _DerivedDim as DerivedDim
@@ -48,6 +47,7 @@ try:
     from torch.export.dynamic_shapes import _IntWrapper as IntWrapper
     from torch.export.dynamic_shapes import _tree_map_with_path as map_dynamic_shapes
     from torch.fx.experimental.symbolic_shapes import _constrain_range_for_size as constrain_size
+    from torch.masked import _ops as masked_ops
     from torch.utils import _pytree as pytree
     from torch.utils._python_dispatch import TorchDispatchMode
     from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
@@ -76,7 +76,6 @@ __all__ = [
     "IntWrapper",
     "OpOverload",
     "OpOverloadPacket",
-    "SingleLevelFunction",
     "TorchDispatchMode",
     "UnsupportedOperatorException",
     "ValueRanges",
@@ -91,6 +90,7 @@ __all__ = [
     "higher_order_utils",
     "int_oo",
     "map_dynamic_shapes",
+    "masked_ops",
     "ops_with_kernel",
     "pytree",
     "refs",

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from refimpl._torch_compat import DispatchKey, OpOverload, ops_with_kernel, upstream_decompositions
+from refimpl.decomps.grouped import transcribe_library_ops
 from refimpl.decomps.registry import TRANSCRIPTIONS, Rule, overloads_of
 
 aten = torch.ops.aten
@@ -68,6 +69,7 @@ def decomposition_table(keep: Iterable[object] = ()) -> dict[OpOverload, Rule]:
     if not isinstance(keep, list | tuple | set | frozenset | dict) and callable(keep):
         raise TypeError(f"keep takes a list of operators: write keep=[{keep}]")
     kept = frozenset(overload for op in keep for overload in overloads_of(op))
+    transcribe_library_ops()
     ops = (*_borrowed(), *_composites(), *TRANSCRIPTIONS)
     table = Table({op: Decomposition(op) for op in ops if op not in kept})
     table.kept = kept

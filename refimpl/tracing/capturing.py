@@ -17,6 +17,7 @@ from refimpl.decomps.registry import Rule
 from refimpl.errors import TraceError
 from refimpl.tracing import mutation, objects, program, scope
 from refimpl.tracing.aliases import Slot
+from refimpl.tracing.arguments import Arguments
 from refimpl.tracing.effects import Change, Snapshot
 from refimpl.tracing.fakes import SYMBOLIC
 from refimpl.tracing.inputs import Inputs
@@ -48,8 +49,12 @@ def capture(
     decompositions: Mapping[OpOverload, Rule] | None = None,
     grad: bool = True,
     shape_env: Sizes | None = None,
+    stores: bool = False,
 ) -> Capture:
-    """Traces `model`. With `grad=False` it runs under `no_grad`, and no `detach` is added."""
+    """Traces `model`. With `grad=False` it runs under `no_grad`, and no `detach` is added.
+
+    With `stores` it may change the objects that it is given: see `arguments.unflatten`.
+    """
     _check_arguments(model, args, kwargs, decompositions)
     table = decomposition_table() if decompositions is None else decompositions
     sizes = shape_env or Sizes()
@@ -57,12 +62,14 @@ def capture(
     with scope.alone():
         weights = Weights(model)
         try:
-            first, refusal = _capture(model, inputs(), Recorder(table, sizes, weights, grad))
+            first, refusal = _capture(
+                model, inputs(), Recorder(table, sizes, weights, grad), stores
+            )
             if refusal is not None:
                 # The model set a plain Python value. If that only finished setting it up, a second
                 # call sets nothing more and computes the same, and the value may stay.
                 recorder = Recorder(table, sizes.again(), Weights(model), grad)
-                second, changed_again = _capture(model, inputs(), recorder)
+                second, changed_again = _capture(model, inputs(), recorder, stores)
                 if changed_again or _code(first.program) != _code(second.program):
                     raise refusal
         except BaseException:
@@ -75,13 +82,17 @@ def capture(
     return first
 
 
-def _capture(model: Any, inputs: Inputs, recorder: Recorder) -> tuple[Capture, TraceError | None]:
+def _capture(
+    model: Any, inputs: Inputs, recorder: Recorder, stores: bool
+) -> tuple[Capture, TraceError | None]:
     """Also returns the error for a Python value that the model set, which is left in place."""
     recorder.outermost = sys._getframe()
     weights = recorder.weights
     inputs.add_to(recorder)
+    arguments = Arguments([leaf.example for leaf in inputs.leaves] if stores else [])
     with scope.recording(recorder):
-        leaves, spec = objects.flatten(_run(recorder, model, inputs), weights.snapshot.holds)
+        outputs = _run(recorder, model, inputs)
+        leaves, spec = objects.flatten(outputs, weights.snapshot.holds, arguments)
         changes = list(weights.snapshot.changes())
         updates = [change for change in changes if _replaces_buffer(change)]
         # Rebinding a buffer leaves its old tensor as it was, but the graph will write over it.
@@ -176,7 +187,8 @@ def _refusal(recorder: Recorder, change: Change) -> TraceError | None:
     )
     if tensors or any(isinstance(leaf, SYMBOLIC) for leaf in change.leaves()):
         raise refusal
-    return refusal
+    # A tally outside the model counts traces, as it would under `jax.jit`.
+    return None if change.outside else refusal
 
 
 def _replaces_buffer(change: Change) -> bool:

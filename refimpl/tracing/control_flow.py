@@ -3,10 +3,12 @@
 A body is plain Python that runs once. What it reaches through a closure becomes an extra operand.
 """
 
+from __future__ import annotations
+
 import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import sympy
 import torch
@@ -20,9 +22,10 @@ from refimpl._torch_compat import (
 )
 from refimpl.decomps.checks import check, known
 from refimpl.tracing.aliases import Slot
-from refimpl.tracing.graphs import Body, carries_gradient
-from refimpl.tracing.program import finish
-from refimpl.tracing.recorder import Recorder
+from refimpl.tracing.graphs import Body, carries_gradient, finish
+
+if TYPE_CHECKING:
+    from refimpl.tracing.recorder import Recorder
 
 higher_order = torch.ops.higher_order
 
@@ -33,6 +36,8 @@ def record(recorder: Recorder, op: HigherOrderOperator, args: Any, kwargs: Any) 
             f"the higher-order op {op.name()} can't be traced",
             "Use plain torch ops, or cond, while_loop, map, scan or associative_scan.",
         )
+    # A body that does write to an operand is refused where it does.
+    kwargs = {name: value for name, value in kwargs.items() if name != "mutated_arg_indices"}
     return HANDLERS[op.name()](recorder, *args, **kwargs)
 
 
@@ -139,6 +144,18 @@ def cond(recorder: Recorder, pred: Any, if_true: Any, if_false: Any, operands: A
     vals = [_either(recorder, *pair) for pair in zip(true.results, false.results, strict=True)]
     bodies, lifted = _install(true=true, false=false)
     return _results(recorder, higher_order.cond, (pred, *bodies, lifted), vals, true.spec)
+
+
+def switch(recorder: Recorder, index: Any, branches: Any, operands: Any) -> Any:
+    """A chain of `cond`s. torch has clamped the index already."""
+
+    def from_branch(number: int) -> Any:
+        if number == len(branches) - 1:
+            return branches[number](*operands)
+        this = partial(branches[number], *operands)
+        return cond(recorder, index == number, this, partial(from_branch, number + 1), ())
+
+    return from_branch(0)
 
 
 def _either(recorder: Recorder, a: Any, b: Any) -> Any:
@@ -266,6 +283,7 @@ HANDLERS: dict[str, Callable[..., Any]] = {
     "cond": cond,
     "map_impl": map_rows,
     "scan": scan,
+    "switch": switch,
     "while_loop": while_loop,
     "wrap_with_autocast": _with_autocast,
     "wrap_with_set_grad_enabled": _with_grad,

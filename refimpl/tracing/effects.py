@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import islice
 from types import CellType, CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
@@ -20,7 +21,10 @@ _DEPTH = 3
 
 @dataclass(frozen=True)
 class Change:
-    """`holder[key]` was rebound. `owner` is the module, if `key` is one of its attributes."""
+    """`holder[key]` was rebound. `owner` is the module, if `key` is one of its attributes.
+
+    `outside` means that the model reached `holder` through a closure or a global.
+    """
 
     name: str
     holder: Any
@@ -28,6 +32,7 @@ class Change:
     old: Any
     new: Any
     owner: nn.Module | None
+    outside: bool
 
     @property
     def is_recomputed_by_hook(self) -> bool:
@@ -56,6 +61,7 @@ class Change:
 class Snapshot:
     def __init__(self) -> None:
         self._watched: dict[int, tuple[str, Any, dict[Any, Any], nn.Module | None]] = {}
+        self._outside: set[int] = set()
 
     def watch(self, name: str, value: Any, depth: int = _DEPTH) -> None:
         """Remembers what a container, an object or a function's variables hold now."""
@@ -88,7 +94,7 @@ class Snapshot:
                 old, new = before.get(key, MISSING), after.get(key, MISSING)
                 if not _same(old, new):
                     label = f"{name}.{key}" if owner is not None else name or str(key)
-                    yield Change(label, holder, key, old, new, owner)
+                    yield Change(label, holder, key, old, new, owner, id(holder) in self._outside)
 
     def restore(self) -> None:
         for _, holder, before, _ in self._watched.values():
@@ -115,12 +121,14 @@ class Snapshot:
         code = function.__code__
         if is_library(code.co_filename):
             return
+        count = len(self._watched)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self.watch(name, cell, depth=2)
         if global_names(code, "STORE_GLOBAL"):
             self._remember("", function.__globals__)
         for name in global_names(code, "LOAD_GLOBAL"):
             self._remember(name, function.__globals__.get(name))
+        self._outside.update(islice(reversed(self._watched), len(self._watched) - count))
 
 
 @lru_cache(maxsize=1024)

@@ -13,6 +13,7 @@ from refimpl._torch_compat import HigherOrderOperator, OpOverload, OpOverloadPac
 from refimpl.decomps.registry import REPLACEMENTS
 from refimpl.tracing import control_flow, gradients, indexing, literals, mutation
 from refimpl.tracing.recorder import Recorder
+from refimpl.tracing.size_arguments import with_symbolic_sizes
 
 _LEAVE_THE_GRAPH = {
     Tensor.numpy: ".numpy()",
@@ -61,6 +62,8 @@ class Functions(TorchFunctionMode):
         name = getattr(func, "__name__", "_")
         unnamed = name.startswith("__") or isinstance(func, OpOverload | OpOverloadPacket)
         with recorder.calling("" if unnamed else name):
+            if not unnamed:
+                args, kwargs = with_symbolic_sizes(name, args, kwargs)
             handler = self._handlers.get(func) or REPLACEMENTS.get(func)
             if handler is not None and (result := handler(*args, **kwargs)) is not NotImplemented:
                 return result

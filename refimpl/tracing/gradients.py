@@ -1,5 +1,6 @@
 """Marks the places where eager's gradient isn't the derivative of the forward graph."""
 
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.utils.checkpoint import CheckpointFunction
 from torch.utils.hooks import RemovableHandle
 
 from refimpl._torch_compat import pytree
@@ -47,18 +49,31 @@ def marked(recorder: Recorder, outputs: Any, inputs: Any, name: str) -> Any:
         )
 
 
-def apply_function(recorder: Recorder, function: type, apply: Callable[..., Any], args: Any) -> Any:
-    """Runs a custom `autograd.Function`."""
-    if function is torch.utils.checkpoint.CheckpointFunction:
-        run, _, *inputs = args
-        return run(*inputs)
-    before = {id(x): recorder.aliases.node(x) for x in args if isinstance(x, Tensor)}
-    outputs = apply(*args)
-    results = marked(recorder, outputs, args, function.__name__)
-    for output, result in zip(*map(pytree.tree_leaves, (outputs, results)), strict=True):
-        if id(output) in before and before[id(output)] is not recorder.aliases.node(output):
-            mutation.store(recorder, output, result)
-    return results
+def marking_forward(recorder: Recorder, function: type, forward: Callable[..., Any]) -> Any:
+    """The `forward` of a custom `autograd.Function`, with its results marked."""
+
+    @functools.wraps(forward)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled():  # Called as a plain function, not by `apply`.
+            return forward(*args, **kwargs)
+        if function is CheckpointFunction:
+            _, block, _, *inputs = args
+            with torch.enable_grad():
+                return block(*inputs)
+        before = {id(x): recorder.aliases.node(x) for x in args if isinstance(x, Tensor)}
+        outputs = forward(*args, **kwargs)
+
+        def mark(output: Tensor) -> Tensor:
+            result = marked(recorder, output, (args, kwargs), function.__name__)
+            if id(output) in before and before[id(output)] is not recorder.aliases.node(output):
+                mutation.store(recorder, output, result)
+                return output
+            return result
+
+        with torch.enable_grad():
+            return pytree.tree_map_only(Tensor, mark, outputs)
+
+    return run
 
 
 def register_hook(recorder: Recorder, x: Tensor, hook: Callable[..., Any]) -> RemovableHandle:

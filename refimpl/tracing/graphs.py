@@ -14,7 +14,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings
 from torch.fx.node import map_aggregate, map_arg
 
-from refimpl._torch_compat import OpOverload, pytree, without_dispatch_modes
+from refimpl._torch_compat import HigherOrderOperator, OpOverload, pytree, without_dispatch_modes
 from refimpl.decomps.checks import known
 from refimpl.errors import TraceError
 from refimpl.tracing import scalars
@@ -287,6 +287,20 @@ class Graphs:
         if multiple != symbol:
             node = self._apply(operator.floordiv, node, int(multiple / symbol))
         return node
+
+
+def finish(graph: Graph) -> None:
+    """Drops the nodes that no result, size or check needs."""
+    for node in reversed(graph.nodes):
+        if node.op in ("call_function", "get_attr") and not node.users and not _matters(node):
+            graph.erase_node(node)
+
+
+def _matters(node: Node) -> bool:
+    checks = isinstance(node.target, OpOverload) and not node.target._schema.returns
+    return (
+        checks or isinstance(node.target, HigherOrderOperator) or "unbacked_bindings" in node.meta
+    )
 
 
 def carries_gradient(val: object) -> bool:

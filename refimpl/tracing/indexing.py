@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import SymInt, Tensor
 
-from refimpl._torch_compat import FakeTensor
 from refimpl.decomps.checks import assume, known
 from refimpl.tracing import literals
 from refimpl.tracing.fakes import is_symbolic
+from refimpl.tracing.size_arguments import is_integer_scalar
 
 aten = torch.ops.aten
 
@@ -48,8 +48,8 @@ def setitem(x: Tensor, key: Any, value: Any) -> Any:
 def _is_run_time_number(item: Any) -> bool:
     if isinstance(item, slice):
         return any(isinstance(end, SymInt | Tensor) for end in (item.start, item.stop, item.step))
-    if isinstance(item, FakeTensor):
-        return item.ndim == 0 and item.dtype in (torch.int32, torch.int64)
+    if isinstance(item, Tensor):
+        return is_integer_scalar(item)
     return isinstance(item, SymInt) or (isinstance(item, list) and is_symbolic(item))
 
 

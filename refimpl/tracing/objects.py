@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from refimpl._torch_compat import pytree
 from refimpl.errors import TraceError
+from refimpl.tracing.arguments import Arguments
 from refimpl.tracing.effects import holder_of
 from refimpl.tracing.fakes import SYMBOLIC
 from refimpl.tracing.inputs import CONSTANTS
@@ -63,7 +64,9 @@ pytree.register_pytree_node(
 )
 
 
-def flatten(outputs: Any, existed: Callable[[Any], bool]) -> tuple[list[Any], Any]:
+def flatten(
+    outputs: Any, existed: Callable[[Any], bool], arguments: Arguments
+) -> tuple[list[Any], Any]:
     """Tensors, numbers and a spec. An object that `existed` before the call comes back itself."""
 
     def wrap(leaf: Any, inside: tuple[int, ...] = ()) -> Any:
@@ -71,6 +74,8 @@ def flatten(outputs: Any, existed: Callable[[Any], bool]) -> tuple[list[Any], An
             return leaf
         if isinstance(leaf, torch.Size):
             return _Parts(list(leaf), torch.Size)
+        if place := arguments.place_of(leaf):
+            return _Parts([], place)
         if isinstance(leaf, _VALUES) or existed(leaf):
             return _Parts([], _Itself(leaf))
         if id(leaf) in inside or not _is_plain(leaf):
@@ -82,6 +87,9 @@ def flatten(outputs: Any, existed: Callable[[Any], bool]) -> tuple[list[Any], An
         values = pytree.tree_map(lambda x: wrap(x, (*inside, id(leaf))), [*vars(leaf).values()])
         return _Parts(values, _Instance(type(leaf), tuple(vars(leaf))))
 
+    if stored := arguments.take_back():
+        stores, values = stored
+        return pytree.tree_flatten(_Parts(pytree.tree_map(wrap, [outputs, *values]), stores))
     leaves, spec = pytree.tree_flatten(outputs)
     wrapped = [wrap(leaf) for leaf in leaves]
     if all(a is b for a, b in zip(leaves, wrapped, strict=True)):

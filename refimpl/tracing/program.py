@@ -18,10 +18,10 @@ from torch.export.graph_signature import (
     SymIntArgument,
     TensorArgument,
 )
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule, Node
 
-from refimpl._torch_compat import HigherOrderOperator, OpOverload
 from refimpl.errors import TraceError
+from refimpl.tracing.graphs import finish
 from refimpl.tracing.inputs import Input, Inputs
 from refimpl.tracing.recorder import Recorder
 from refimpl.tracing.state import State
@@ -35,20 +35,6 @@ _ARGUMENTS = {
 _KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
 Mutation = tuple[Node, Node]  # A placeholder and its new value.
-
-
-def finish(graph: Graph) -> None:
-    """Drops the nodes that no result, size or check needs."""
-    for node in reversed(graph.nodes):
-        if node.op in ("call_function", "get_attr") and not node.users and not _matters(node):
-            graph.erase_node(node)
-
-
-def _matters(node: Node) -> bool:
-    checks = isinstance(node.target, OpOverload) and not node.target._schema.returns
-    return (
-        checks or isinstance(node.target, HigherOrderOperator) or "unbacked_bindings" in node.meta
-    )
 
 
 def mutations(recorder: Recorder, inputs: Inputs) -> list[Mutation]:

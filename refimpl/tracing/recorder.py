@@ -17,6 +17,7 @@ from torch.fx.node import map_aggregate
 from refimpl._torch_compat import (
     DataDependentOutputException,
     DynamicOutputShapeException,
+    HigherOrderOperator,
     OpOverload,
     TorchDispatchMode,
     UnsupportedOperatorException,
@@ -28,7 +29,7 @@ from refimpl.decomps.checks import check
 from refimpl.decomps.registry import Rule
 from refimpl.decomps.table import Decomposition, is_composite, must_decompose
 from refimpl.errors import RefimplError, TraceError
-from refimpl.tracing import mutation
+from refimpl.tracing import control_flow, mutation
 from refimpl.tracing.aliases import Aliases, View
 from refimpl.tracing.fakes import Fakes, is_symbolic
 from refimpl.tracing.graphs import Graphs, broadcasts
@@ -66,6 +67,8 @@ _DEEPEST_DECOMPOSITION = 40
 
 
 class Recorder(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(
         self, table: Mapping[OpOverload, Rule], sizes: Sizes, weights: Weights, grad: bool
     ) -> None:
@@ -111,6 +114,10 @@ class Recorder(TorchDispatchMode):
         self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if isinstance(func, HigherOrderOperator):
+            # Called by a transcription. The function mode takes those that the model calls.
+            with self:
+                return control_flow.record(self, func, args, kwargs)
         if func in _QUESTIONS or func.namespace == "profiler":
             return func(*args, **kwargs)
         if self._source is not None:

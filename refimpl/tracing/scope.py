@@ -18,11 +18,11 @@ import torch
 from torch import SymBool, SymFloat, SymInt, nn
 
 from refimpl._torch_compat import (
-    SingleLevelFunction,
     associative_scans,
     below_autograd,
     fake_tensor_log,
     higher_order_utils,
+    masked_ops,
     refs,
 )
 from refimpl.decomps import broadcasting
@@ -123,6 +123,7 @@ def _replacements(recorder: Recorder) -> list[tuple[Any, str, Callable[..., Any]
         (refs, "_broadcast_shapes", _broadcast_shapes),
         (higher_order_utils, "_hop_compile_and_call", _call_directly),
         (associative_scans, "generic_associative_scan", control_flow.generic_associative_scan),
+        (masked_ops, "_input_mask", _input_mask),
         # Libraries skip their data-dependent shortcuts and checks when they see these.
         (torch.compiler, "is_compiling", lambda original: True),
         (torch.compiler, "is_exporting", lambda original: True),
@@ -139,6 +140,13 @@ def _broadcast_shapes(original: Any, *shapes: Any) -> Any:
         return original(*shapes)
     shape = broadcasting.broadcast_shapes(*(each for each in shapes if each is not None))
     return list(shape) if original.__name__.startswith("_") else shape
+
+
+def _input_mask(original: Any, x: Any, *args: Any, mask: Any = None, **kwargs: Any) -> Any:
+    """`torch.masked` compares the two shapes before it broadcasts, even if their ranks differ."""
+    if mask is not None and is_symbolic((x, mask)):
+        mask = mask.expand(x.shape)
+    return original(x, *args, mask=mask, **kwargs)
 
 
 def _call_directly(original: Any, function: Any, args: Any, kwargs: Any = None) -> Any:
@@ -175,16 +183,22 @@ def _through_tensor(original: Any, x: Any, *base: Any) -> Any:
 
 
 def _custom_functions(recorder: Recorder) -> Any:
-    """Hooks in below `Function.apply`, which models often bind to a name at import."""
-    thread = threading.get_ident()
+    """Wraps `forward` as `Function.apply` looks it up, since `apply` is often bound at import."""
+    thread, grad_enabled = threading.get_ident(), True
 
-    def apply(function: type, *args: Any, **kwargs: Any) -> Any:
-        original = functools.partial(super(SingleLevelFunction, function).apply, **kwargs)  # type: ignore[misc]
+    def look_up(function: type, name: str) -> Any:
+        nonlocal grad_enabled
+        found = type.__getattribute__(function, name)
         if threading.get_ident() != thread:
-            return original(*args)
-        return gradients.apply_function(recorder, function, original, args)
+            return found
+        # `apply` asks for this first, then turns gradients off for the forward.
+        if name == "_backward_cls":
+            grad_enabled = torch.is_grad_enabled()
+        if name == "forward" and grad_enabled and recorder.grad:
+            return gradients.marking_forward(recorder, function, found)
+        return found
 
-    return mock.patch.object(SingleLevelFunction, "apply", classmethod(apply))
+    return mock.patch.object(torch.autograd.function.FunctionMeta, "__getattribute__", look_up)
 
 
 @contextmanager

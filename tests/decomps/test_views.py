@@ -19,6 +19,8 @@ v[1:], v[:-1], v[2:5], v[-3:], v[::2], v[1:-1:3], v[5:2], v[:20], v[-20:-2]
 v[2], v[-3]
 v[v.shape[0] - 1], v[: v.shape[0] // 2], v[v.shape[0] - 3 :], v[..., None, v.shape[0] - 2, 1:]
 x[: keep.sum()], x[keep.sum() - 4 :], x[keep.sum() - 4 : 5 - keep.sum()], x[:, : keep.sum()]
+n = keep.sum(); torch.zeros(2, n, 4), x.new_ones((2, n)), v.view(1, n, 4), x[:1].expand(size=(n, 4))
+n = keep.sum(); F.pad(x, (1, n)), x.repeat(1, n), x.split([n, 8 - n]), x.clamp(max=n), x.roll(n, 0)
 x[[0, v.shape[0] - 1]], x[keep.sum() - 1, [0, 2]]
 v.narrow(0, 1, 2), v.narrow(0, -2, 1)
 x.narrow(0, keep.sum() - 3, 2)
@@ -31,6 +33,7 @@ torch.broadcast_tensors(v[:, None], v[None]), torch.broadcast_shapes(v.shape, (3
 torch.meshgrid(v[:, 0], x[0], indexing="ij"), torch.meshgrid(v[:, 0], x[0], indexing="xy")
 v - v[:1], v[-1:] * v, v[:1].expand_as(v), F.cosine_similarity(v, v[:1])
 v[:1] + x
+torch.masked.sum(v, 1, mask=x[0] > 0)
 v + x[keep.flip(0)], x[x > 0] * x[x > 0]
 torch.complex(v, v).conj() * 2, torch.complex(v, v).conj().imag
 n = v.shape[0]; max(n, 2), min([n, 3]), n / 2, n % 3 == 1, math.sqrt(n), math.ceil(n / 3)

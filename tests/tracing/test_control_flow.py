@@ -66,6 +66,11 @@ def associative_scan_of_matrices(x, keep):
     return associative_scan(combine, x.view(8, 2, 2), 0, combine_mode="generic")
 
 
+def switch_on_a_count(x, keep):
+    branches = [lambda x: x.sum(0), lambda x: x[keep].sum(0), lambda x: x[keep].amax(0)]
+    return higher_order_ops.switch(keep.sum(), branches, (x,))
+
+
 CASES = {
     cond_selects_inside: "cond",
     cond_on_a_size_with_two_shapes: "cond",
@@ -77,6 +82,8 @@ CASES = {
     associative_scan_pointwise: "associative_scan",
     associative_scan_of_matrices: "associative_scan",
 }
+if hasattr(higher_order_ops, "switch"):
+    CASES[switch_on_a_count] = "switch"
 INTERNAL = """
 BaseHOP InvokeQuant aoti_call_delegate auto_functionalized_v2 call_torchbind
 dynamo_bypassing_wrapper executorch_call_delegate flat_apply foreach_map _foreach_map
@@ -89,6 +96,7 @@ EXCLUDED = {
     "flex_attention": "its score function is compiled by Inductor, and has no ATen form",
     "flex_attention_backward": "a trace is forward only",
     "while_loop_stack_output": "only the backward of while_loop uses it",
+    "flex_gemm": "its epilogue is compiled by Inductor, and has no ATen form",
     "print": "a graph has no side effects",
     "wrap_with_autocast": "it is inlined: see test_adopting.py",
     "wrap_with_set_grad_enabled": "it is inlined: see test_adopting.py",

@@ -104,6 +104,16 @@ def test_a_gradient_written_in_python_is_refused_by_name(function, name):
         gradient(module, 5)
 
 
+def test_a_custom_function_under_no_grad_is_no_obstacle():
+    def function(x, keep):
+        with torch.no_grad():
+            scale = reverse(x[keep]).sum()
+        return x * scale
+
+    module = refimpl.trace(function, (rows(8, 4), first(3))).module()
+    assert_same(gradient(module, 5), gradient(function, 5))
+
+
 @pytest.mark.parametrize("table", [None, {}])
 def test_autocast_takes_effect_outside_and_inside(table):
     layer = nn.Linear(4, 4)

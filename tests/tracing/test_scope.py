@@ -20,7 +20,7 @@ from tests.tracing.checks import assert_same, first, program_of, rows
 
 
 def global_state():
-    holders = (builtins, math, nn.Module, torch.compiler, torch.autograd.Function.__base__)
+    holders = (builtins, math, nn.Module, torch.compiler, type(torch.autograd.Function))
     return (
         [{name: id(value) for name, value in vars(holder).items()} for holder in holders],
         (torch._check_with, torch.broadcast_shapes, torch._refs._broadcast_shapes),

@@ -137,6 +137,12 @@ def test_other_side_effects_are_refused_and_undone(step):
     assert (model.count, model.log, hasattr(model, "aux")) == (0, [], False)
 
 
+def test_a_tally_outside_the_model_counts_traces():
+    calls = []
+    refimpl.trace(Running(lambda self, x: calls.append(1) or x), (rows(8, 4),))
+    assert calls == [1]
+
+
 def test_a_hook_that_collects_tensors_is_refused_and_undone():
     model, seen = nn.Sequential(nn.ReLU()), []
     model[0].register_forward_hook(lambda module, inputs, output: seen.append(output))
