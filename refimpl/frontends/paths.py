@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from refimpl.errors import CheckError
@@ -10,9 +10,11 @@ from refimpl.frontends.executable import Failed
 from refimpl.frontends.lowered import logger
 from refimpl.frontends.variant import Variant
 from refimpl.tracing.paths.decisions import (
+    Answer,
     Answers,
     Lessons,
     Path,
+    Question,
     decision_checked_by,
 )
 from refimpl.tracing.paths.tree import too_many_paths
@@ -27,8 +29,25 @@ class Route:
     variant: Variant
     score: float = 0
 
-    def agrees_with(self, known: Answers) -> bool:
-        return all(known.get(q, answer) == answer for q, answer in self.path.answers.items())
+
+@dataclass
+class _Search:
+    """What the failed attempts of one call have shown."""
+
+    tried: list[Route] = field(default_factory=list)
+    known: dict[Question, Answer] = field(default_factory=dict)
+    doubtful: set[Question] = field(default_factory=set)
+
+    def note(self, route: Route, index: int, observed: int) -> Question:
+        self.tried.append(route)
+        *passed, wrong = route.path.decisions[: index + 1]
+        self.doubtful |= {d.question for d in passed if d.in_block and d.question not in self.known}
+        self.doubtful.discard(wrong.question)
+        self.known |= route.path.answers_up_to(index, observed)
+        return wrong.question
+
+    def allows(self, route: Route) -> bool:
+        return route not in self.tried and not route.path.is_ruled_out_by(self.known, self.doubtful)
 
 
 class Paths:
@@ -48,15 +67,18 @@ class Paths:
 
     def call(self, attempt: Callable[[Variant], Any], trace: Callable[[Answers], Route]) -> Any:
         """Each attempt settles at least one more decision, so few of the paths are ever tried."""
-        route, tried = self._likeliest, []
+        route, search = self._likeliest, None
         outputs = attempt(route.variant)
         while isinstance(outputs, Failed):
             index = decision_checked_by(outputs.node)
             if index is None:
                 raise outputs.exception()
-            tried.append(route)
-            known = route.path.answers_up_to(index, outputs.observed[0])
-            route = self._next(known, tried, trace)
+            search = search or _Search()
+            question = search.note(route, index, outputs.observed[0])
+            with self._lock:
+                allowed = filter(search.allows, self.routes)
+                best = max(allowed, key=lambda r: (r.path.raises is None, r.score), default=None)
+                route = best or self._new(search, question, trace)
             outputs = attempt(route.variant)
         if route.path.raises is not None:
             raise self._exception(route, trace)
@@ -64,22 +86,18 @@ class Paths:
             self._credit(route)
         return outputs
 
-    def _next(self, known: Answers, tried: list[Route], trace: Callable[[Answers], Route]) -> Route:
-        with self._lock:
-            fits = [each for each in self.routes if each not in tried and each.agrees_with(known)]
-            if fits:
-                return max(fits, key=lambda each: (each.path.raises is None, each.score))
-            route = trace(known)
-            if any(route.path.is_same_as(each.path) for each in tried):
-                raise CheckError(
-                    "this line takes no one side: its condition changes from one step of a `map` "
-                    "or loop op to the next, or with the rounding of a float\n"
-                    f"  {list(known)[-1].line}\nWrite it with torch.where or torch.cond."
-                )
-            self._add(route)
-            self._recompiled.append(f"another path is taken at {list(known)[-1].line}")
-            logger.info("compiling again: %s", self._recompiled[-1])
-            return route
+    def _new(self, search: _Search, question: Question, trace: Callable[[Answers], Route]) -> Route:
+        route = trace(search.known)
+        if any(route.path.answers == each.path.answers for each in search.tried):
+            raise CheckError(
+                "this line takes no one side: its condition changes from one step of a `map` "
+                "or loop op to the next, or with the rounding of a float\n"
+                f"  {question.line}\nWrite it with torch.where or torch.cond."
+            )
+        self._add(route)
+        self._recompiled.append(f"another path is taken at {question.line}")
+        logger.info("compiling again: %s", self._recompiled[-1])
+        return route
 
     def _add(self, route: Route) -> None:
         """Paths that raise have a quota of their own, so bad inputs never crowd good ones out."""

@@ -25,6 +25,6 @@ def trace_path(
         except Retrace:
             continue
         else:
-            decisions, merged = tuple(chooser.decisions), frozenset(chooser.blocks.merged)
-            traceback = chooser.raised.__traceback__ if chooser.raised else None
-            return Path(captured, decisions, chooser.raised, merged, chooser.quotes_data, traceback)
+            decisions, raised = tuple(chooser.decisions), chooser.raised
+            traceback = raised.__traceback__ if raised else None
+            return Path(captured, decisions, raised, chooser.quotes_data, traceback)

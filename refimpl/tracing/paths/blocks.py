@@ -6,6 +6,7 @@ tensors and rebound locals become results of the `cond`. Any other difference ca
 graph: the trace starts again, and the line is a branch between paths.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -61,7 +62,7 @@ class Blocks:
         self._recorder, self._lessons = recorder, lessons
         self._memory = Memory(recorder, self.refuse)
         self._open: list[_Open] = []
-        self.merged: set[Line] = set()
+        self._replaced: list[tuple[list[Any], list[Any], Line]] = []
         self.skipped: set[Line] = set()
         self.ran: set[Line] = set()
         self.abandoned = False
@@ -81,11 +82,14 @@ class Blocks:
             if node.users:
                 self.refuse(line, "a size that it makes is kept for later")
 
+    def may_merge(self, line: Line) -> bool:
+        graphs = self._recorder.graphs
+        has_room = graphs.body is graphs.root and len(self._open) < _DEEPEST
+        return has_room and line not in self._lessons.refused
+
     def can_merge(self, line: Line) -> bool:
-        graphs, lessons = self._recorder.graphs, self._lessons
-        cold = line in lessons.warming and line not in self.ran
-        room = graphs.body is graphs.root and len(self._open) < _DEEPEST
-        return room and not cold and line not in lessons.refused
+        """Whether the block that `line` is about to run can be merged."""
+        return self.may_merge(line) and (line in self.ran or line not in self._lessons.warming)
 
     def open(
         self, frame: FrameType, block: Block, condition: SymBool, step: int | None = None
@@ -118,6 +122,12 @@ class Blocks:
             each.heap.add_frame(frame)
 
     def stepped(self, frame: FrameType, event: str, value: Any) -> None:
+        while self._replaced:
+            entry = self._replaced.pop()
+            # The entry and the call hold the list. Nothing else may, as it has a stand-in now.
+            if sys.getrefcount(entry[0]) > 2:
+                entry[0][:] = entry[1]
+                self.refuse(entry[2], "it appends to a list that has another name")
         rebound: dict[str, Any] = {}
         while self._open and self._open[-1].frame is frame and not self.abandoned:
             top = self._open[-1]
@@ -157,7 +167,6 @@ class Blocks:
         sides = ([getattr(r, side) for r in results] for side in ("after", "before", "val"))
         for result, node in zip(results, top.cut.finish(*sides), strict=True):
             result.use(node)
-        self.merged.add(top.line)
         self._lessons.trusted.add(top.line)
         if top.line in self.skipped:
             self._retrace()
@@ -170,6 +179,7 @@ class Blocks:
             added = appended_to(changed, top.heap) if len(names) == 1 else None
             if added is None or top.block.join is None:
                 self.refuse(top.line, f"it changes a Python {type(changed).__name__}")
+            self._replaced.append((changed, added.earlier, top.line))
             yield from self._appended(top, names[0], added)
         for name, old in top.variables.items():
             new = variables.get(name, _UNBOUND)

@@ -1,5 +1,6 @@
 """The shape environment that takes a side wherever Python asks about a run-time value."""
 
+import logging
 import operator
 import struct
 import sys
@@ -56,7 +57,8 @@ class Chooser(Sizes):
         self.quotes_data = False
         self._forced, self._inputs = forced, inputs
         self._stand_ins = StandIns(self, symbolic)
-        self._visits: Counter[Line] = Counter()
+        self._guesses: Counter[Line] = Counter()
+        self._history = hash(symbolic)
         self._ranges_when_frozen: dict[sympy.Symbol, Any] = {}
 
     def again(self) -> "Chooser":
@@ -110,12 +112,12 @@ class Chooser(Sizes):
         return self._take(question, condition, side is None or bool(side), is_assumption=True)
 
     def goes_on(self, count: int | SymInt, step: int) -> bool:
-        if self._inputs is None and step > _LONGEST_GUESSED_LOOP and isinstance(count, SymInt):
-            if self._values_of(count.node.expr) is None:
-                raise TraceError(
-                    f"nothing bounds the length of a Python loop\n  {Line.of(users_frame())}\n"
-                    "Bound it with torch._check, or use refimpl.compile."
-                )
+        is_long = not self.has_inputs and step >= _LONGEST_GUESSED_LOOP
+        if is_long and isinstance(count, SymInt) and self._values_of(count.node.expr) is None:
+            raise TraceError(
+                f"nothing bounds the length of a Python loop\n  {Line.of(users_frame())}\n"
+                "Bound it with torch._check, or use refimpl.compile."
+            )
         return bool(count > step)
 
     def quoted(self, tensor: Tensor) -> Tensor | None:
@@ -126,6 +128,7 @@ class Chooser(Sizes):
     def enter(self, frame: FrameType, block: Block, condition: SymBool, step: int | None) -> None:
         """Traces on inside a block that runs if `condition` holds."""
         self._freeze()
+        self._history = hash((self._history, Line.of(frame)))
         self.blocks.open(frame, block, condition, step)
         self._watcher.follow(frame)
         self.require(self._as_fact(condition))
@@ -157,7 +160,8 @@ class Chooser(Sizes):
             return block.runs_when
         if side is None:
             # Alternating ends any loop, whichever side leaves it.
-            side = not block.runs_when if block else question.visit % 2 == 1
+            self._guesses[line] += 1
+            side = not block.runs_when if block else self._guesses[line] % 2 == 0
         if block is not None and side == block.runs_when:
             self.blocks.ran.add(line)
         elif can_merge:
@@ -173,9 +177,10 @@ class Chooser(Sizes):
             value = values[0] if values else int(max(lowest, 0))
         others = None if values is None else tuple(each for each in values if each != value)
         graphs = self.recorder.graphs
+        decision = Decision(question, value, others, self._is_in_block())
         # Sympy would turn `2 * u == 6` round, and the runtime reports the left side as it is.
         holds = graphs.add(operator.eq, (graphs.operand(number), value), {}, number == value)
-        self._record(Decision(question, value, others), holds, sympy.Eq(number.node.expr, value))
+        self._record(decision, holds, sympy.Eq(number.node.expr, value))
         return value
 
     def _float(self, node: Node) -> float:
@@ -208,7 +213,7 @@ class Chooser(Sizes):
             for symbol in condition.node.expr.free_symbols:
                 self.backed_var_to_val.pop(symbol, None)
         others = () if hinted and is_assumption else (not side,)
-        decision = Decision(question, side, others, is_assumption)
+        decision = Decision(question, side, others, self._is_in_block(), is_assumption)
         self._record(decision, self.recorder.graphs.operand(holds), self._as_fact(holds))
         return side
 
@@ -219,6 +224,12 @@ class Chooser(Sizes):
         check = self.recorder.graphs.add(aten._assert_scalar.default, (holds, message), {}, None)
         check.meta["custom"] = {"path": len(self.decisions)}
         self.decisions.append(decision)
+        # As text, since the hashes of -1 and -2 are equal.
+        self._history = hash((decision.question, str(decision.answer)))
+
+    def _is_in_block(self) -> bool:
+        graphs = self.recorder.graphs
+        return bool(self.blocks.conditions) or graphs.body is not graphs.root
 
     def _as_fact(self, holds: SymBool) -> sympy.Basic:
         """What the sizes can learn. `n != 0` says more as `n > 0`, which narrows a range."""
@@ -228,9 +239,7 @@ class Chooser(Sizes):
         return expr
 
     def _question(self, wants_value: bool) -> Question:
-        line = Line.of(users_frame())
-        self._visits[line] += 1
-        return Question(line, self._visits[line] - 1, wants_value)
+        return Question(Line.of(users_frame()), self._history, wants_value)
 
     def _answer(self, question: Question, value: SymBool | SymInt) -> Answer | None:
         if question in self._forced:
@@ -268,6 +277,7 @@ class Chooser(Sizes):
         meant = _is_raised_by_model(error) and not isinstance(error, TypeError)
         lacks_text = self.has_inputs and UNKNOWN_TEXT in str(error)
         if self._stand_ins.used and (not meant or lacks_text):
+            logging.getLogger("refimpl").info("tracing again with plain numbers, after %r", error)
             raise NeedsPlainValues from None
         if isinstance(error, RefimplError) or not self.decisions:
             raise error

@@ -1,6 +1,6 @@
 """A path is the answers that one trace gave to Python's questions about run-time values."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import TracebackType
@@ -15,10 +15,10 @@ Answer = bool | int
 
 
 class Question(NamedTuple):
-    """Names the same question in any two traces that have had the same answers up to it."""
+    """`history` is a hash of all that the trace chose before, so it names one node of a tree."""
 
     line: Line
-    visit: int
+    history: int
     wants_value: bool
 
 
@@ -27,11 +27,15 @@ Answers = Mapping[Question, Answer]
 
 @dataclass(frozen=True)
 class Decision:
-    """`others` are the answers that the sizes don't rule out, or None if they are too many."""
+    """`others` are the answers that the sizes don't rule out, or None if they are too many.
+
+    The check of a decision `in_block` also passes whenever that block is skipped.
+    """
 
     question: Question
     answer: Answer
     others: tuple[Answer, ...] | None
+    in_block: bool
     is_assumption: bool = False
 
 
@@ -45,7 +49,6 @@ class Path:
     capture: Capture
     decisions: tuple[Decision, ...]
     raises: Exception | None
-    merged: frozenset[Line]
     quotes_data: bool
     traceback: TracebackType | None
 
@@ -59,8 +62,8 @@ class Path:
         right = value if wrong.question.wants_value else not wrong.answer
         return {d.question: d.answer for d in self.decisions[:index]} | {wrong.question: right}
 
-    def is_same_as(self, other: "Path") -> bool:
-        return self.answers == other.answers and self.merged == other.merged
+    def is_ruled_out_by(self, known: Answers, doubtful: Container[Question]) -> bool:
+        return any(q not in doubtful and known.get(q, a) != a for q, a in self.answers.items())
 
 
 def decision_checked_by(node: Node) -> int | None:

@@ -30,6 +30,7 @@ class Snapshot:
         self._contents: dict[int, tuple[Any, Any, list[Any]]] = {}
         self._hidden: list[tuple[Any, Any]] = []
         self._names: list[tuple[Any, str, Any]] = []
+        self._settings = _settings()
         self._codes: set[CodeType] = set()
         self._modules: set[tuple[int, tuple[str, ...]]] = set()
 
@@ -55,7 +56,8 @@ class Snapshot:
                     pending += self._watch_names(vars(item), names)
             elif not issubclass(kind, type) or _is_users(sys.modules.get(item.__module__)):
                 contents = _contents(item)
-                spare = item.copy() if kind in (list, dict, set) else None
+                spare = item.copy() if kind in (dict, set) else None
+                spare = list.copy(item) if issubclass(kind, list) else spare
                 self._contents[id(item)] = item, spare, contents
                 pending += contents
                 if issubclass(kind, (*_BUFFERS, Iterator)):
@@ -69,10 +71,8 @@ class Snapshot:
             if len(now := _contents(item)) != len(before) or any(map(operator.is_not, now, before))
         ]
         changed += [item for item, state in self._hidden if _hidden_state(item) != state]
+        changed += [torch] * (_settings() != self._settings)
         return changed + [space for space, name, old in self._names if space.get(name) is not old]
-
-    def holders_of(self, item: Any) -> int:
-        return sum(held is item for _, _, contents in self._contents.values() for held in contents)
 
     def before(self, items: list[Any]) -> list[Any]:
         return self._contents[id(items)][1]
@@ -91,6 +91,10 @@ class Snapshot:
     def _watch_names(self, space: dict[str, Any], names: tuple[str, ...]) -> list[Any]:
         self._names += [(space, name, space.get(name)) for name in names]
         return [space.get(name) for name in names]
+
+
+def _settings() -> tuple[Any, ...]:
+    return torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.get_default_dtype()
 
 
 def _is_users(module: ModuleType | None) -> bool:

@@ -15,6 +15,11 @@ class _Maybe(NamedTuple):
     present: SymBool
     tensor: Tensor
 
+    @classmethod
+    def __torch_function__(cls, *args: Any) -> Any:
+        """Gets a list of these past torch's argument parser, to the mode that expects it."""
+        return NotImplemented
+
 
 class Appended(NamedTuple):
     earlier: list[Any]
@@ -94,8 +99,8 @@ for _name in (
 
 
 def appended_to(changed: Any, heap: Snapshot) -> Appended | None:
-    """What a block did to `changed`, if it only appended tensors to a list that nothing holds."""
-    if type(changed) not in (list, SomeOf) or heap.holders_of(changed):
+    """What a block did to `changed`, if it only appended tensors to a list."""
+    if type(changed) not in (list, SomeOf):
         return None
     before, now = heap.before(changed), list.copy(changed)
     added = now[len(before) :]

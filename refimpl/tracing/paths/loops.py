@@ -6,8 +6,8 @@ it can pick a module from a list, and no count or subset of hits makes a path.
 
 import itertools
 import operator
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,7 @@ from torch import SymBool, SymInt, Tensor
 from torch.fx import Node
 
 from refimpl.decomps.checks import known
-from refimpl.tracing.paths.bytecode import position_of
+from refimpl.tracing.paths.bytecode import Block, position_of
 from refimpl.tracing.paths.frames import Line, unwatched
 
 if TYPE_CHECKING:
@@ -42,6 +42,24 @@ class Steps:
     item: Callable[[int], Any]
 
 
+@dataclass(frozen=True)
+class Loop:
+    """Stands in for an iterable. Where its loop can't be blocks, it takes a path for each length."""
+
+    chooser: "Chooser"
+    frame: FrameType
+    steps: Callable[[], Steps]
+    plainly: Callable[[], Iterable[Any]]
+
+    def __iter__(self) -> Iterator[Any]:
+        listing, at = position_of(self.frame)
+        block = listing.block_of_for(at) if listing.name(at) == "GET_ITER" else None
+        with unwatched():
+            if block is None or not self.chooser.blocks.may_merge(Line.of(self.frame)):
+                return iter(self.plainly())
+            return _unrolled(self.chooser, self.frame, block, self.steps())
+
+
 def counting(count: SymInt, item: Callable[[int], Any]) -> Steps:
     return Steps(count, lambda step: count > step, item)
 
@@ -57,6 +75,11 @@ def rows_of(chooser: "Chooser", x: Tensor) -> Steps:
         lambda step: present(step).item(),  # type: ignore[arg-type, return-value]
         lambda step: torch.full(x.shape[1:], step, **options),
     )
+
+
+def numbers_of(chooser: "Chooser", x: Tensor) -> Steps:
+    rows = rows_of(chooser, x)
+    return replace(rows, item=lambda step: rows.item(step).item())
 
 
 def _maker(node: Node, x: Tensor) -> Node | None:
@@ -95,22 +118,19 @@ def _candidates(chooser: "Chooser", maker: Node) -> tuple[Any, Callable[[int], T
     return count, lambda step: (source == step).any()
 
 
-def unrolled(chooser: "Chooser", frame: FrameType, steps: Steps) -> Iterator[Any]:
+def _unrolled(chooser: "Chooser", frame: FrameType, block: Block, steps: Steps) -> Iterator[Any]:
     """The items, each in a block of its own where the loop in `frame` allows that."""
-    blocks, lessons = chooser.blocks, chooser.lessons
+    blocks, lessons, line = chooser.blocks, chooser.lessons, Line.of(frame)
     is_short = known(steps.count <= _MOST_STEPS_IN_ONE_PATH)
     for step in itertools.count():
         with unwatched():
-            listing, at = position_of(frame)
-            line, block = Line.of(frame), listing.block_of_for(at)
-            merges = block is not None and blocks.can_merge(line)
-            merges &= step < lessons.ends.get(line, step + 1)
+            merges = blocks.can_merge(line) and step < lessons.ends.get(line, step + 1)
             # A long loop may end at each power of two, which bounds both paths and wasted steps.
             may_end = not merges or (not is_short and step >= 8 and step.bit_count() == 1)
             if known(steps.count <= step) or (may_end and not chooser.goes_on(steps.count, step)):
                 return
             taken = steps.taken(step)
-            if not known(taken) and merges and block is not None:
+            if not known(taken) and merges:
                 chooser.enter(frame, block, taken, step)  # type: ignore[arg-type]
             elif taken:
                 blocks.ran.add(line)

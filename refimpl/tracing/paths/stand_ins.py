@@ -14,8 +14,9 @@ import torch
 from torch import SymBool, SymFloat, SymInt, Tensor
 from torch.overrides import TorchFunctionMode
 
-from refimpl._torch_compat import HigherOrderOperator
+from refimpl._torch_compat import FakeTensor, HigherOrderOperator
 from refimpl.decomps.checks import check
+from refimpl.decomps.recurrent import sequences_in
 from refimpl.tracing.paths import loops
 from refimpl.tracing.paths.bytecode import position_of
 from refimpl.tracing.paths.frames import is_users, unwatched, users_frame
@@ -53,6 +54,8 @@ class StandIns(TorchFunctionMode):
             for name in _MATH:
                 stack.enter_context(swapped(math, name, partial(_on_tensor, name)))
             stack.enter_context(swapped(SymFloat, "__bool__", lambda _, x: bool(x != 0)))
+            stack.enter_context(swapped(SymFloat, "__ne__", _differs))
+            stack.enter_context(swapped(FakeTensor, "tolist", self._tolist))
             for kind in (SymInt, SymFloat, SymBool):
                 for name in ("__format__", "__str__", "__repr__", "__hash__"):
                     stack.enter_context(mock.patch.object(kind, name, self._method(kind, name)))
@@ -69,11 +72,16 @@ class StandIns(TorchFunctionMode):
                 return self._text(users_frame(), args[0].item(), "__format__", args[1])
             if func in (Tensor.__format__, Tensor.__repr__) and (text := self._quote(args[0])):
                 return text
-            if func in (Tensor.unbind, Tensor.tolist) and (rows := self._rows(func, args[0])):
+            if func is Tensor.unbind and (rows := self._unbind(args[0])):
                 return rows
-            if args and type(args[0]) is SomeOf and func in (torch.cat, torch.stack):
-                if kwargs.keys() <= {"dim"}:
-                    return args[0].joined(func, *args[1:], **kwargs)
+            if func is Tensor.__getitem__ and type(args[1]) is int and args[1] == 0:
+                # The recurrent layers read their batch size from a packed sequence in this way.
+                count = sequences_in(args[0])
+                if count is not None:
+                    return torch.full((), count)
+            joins = func in (torch.cat, torch.stack) and kwargs.keys() <= {"dim"}
+            if joins and type(args[0]) is SomeOf:
+                return args[0].joined(func, *args[1:], **kwargs)
             for argument in (*args, *kwargs.values()):
                 if type(argument) is SomeOf:
                     argument.settled()
@@ -86,33 +94,32 @@ class StandIns(TorchFunctionMode):
         with ThreadPoolExecutor(1) as thread_without_modes:
             return thread_without_modes.submit(repr, values).result()
 
-    def _rows(self, func: Any, x: Tensor) -> Any:
-        """The rows of `x`, if their number isn't known and they go straight to a `for` loop."""
-        if x.ndim == 0 or isinstance(x.shape[0], int) or x.shape[0].node.hint is not None:
-            return None
+    def _unbind(self, x: Tensor) -> loops.Loop | None:
+        """The rows of `x`, if the model is iterating over it and their number isn't known."""
         frame, caller = users_frame(), sys._getframe(2)
-        listing, at = position_of(frame)
-        if func is Tensor.unbind:
-            direct = caller.f_code is Tensor.__iter__.__code__ and caller.f_back is frame
-            direct &= listing.name(at) == "GET_ITER" and listing.block_of_for(at) is not None
-        else:
-            direct = caller is frame and x.ndim == 1 and listing.only_iterates_result(at)
-        if not direct:
+        iterates = caller.f_code is Tensor.__iter__.__code__ and caller.f_back is frame
+        if not (iterates and _is_unknown(x.shape[0])):
             return None
-        # Eager reads the values now, or takes views of the memory as it is now.
-        steps = loops.rows_of(self._chooser, x if func is Tensor.unbind else x.clone())
-        return _Loop(self._chooser, frame, steps, as_numbers=func is Tensor.tolist)
+        return loops.Loop(self._chooser, frame, partial(loops.rows_of, self._chooser, x), x.unbind)
+
+    def _tolist(self, original: Callable[[Tensor], Any], x: Tensor) -> Any:
+        frame = users_frame()
+        listing, at = position_of(frame)
+        is_direct = frame is sys._getframe(2) and listing.only_iterates_result(at)
+        if not (is_direct and x.ndim == 1 and _is_unknown(x.shape[0])):
+            return original(x)
+        x = x.clone()  # A list doesn't follow later writes to the tensor.
+        steps = partial(loops.numbers_of, self._chooser, x)
+        return loops.Loop(self._chooser, frame, steps, partial(original, x))
 
     def _range(self, *args: Any) -> Any:
         frame = sys._getframe(1)
         if len(args) == 1 and isinstance(args[0], SymInt | Tensor):
             listing, at = position_of(frame)
-            count = args[0]
-            if isinstance(count, Tensor) and not count.is_floating_point():
-                count = count.item()
-            is_unknown = isinstance(count, SymInt) and count.node.hint is None
-            if is_unknown and listing.only_iterates_result(at):
-                return _Loop(self._chooser, frame, loops.counting(count, int), as_numbers=False)
+            count = args[0].item() if isinstance(args[0], Tensor) else args[0]
+            if _is_unknown(count) and listing.only_iterates_result(at):
+                steps = partial(loops.counting, count, int)
+                return loops.Loop(self._chooser, frame, steps, partial(range, count))
         return range(*args)
 
     def _len(self, x: Any, /) -> Any:
@@ -166,15 +173,8 @@ class StandIns(TorchFunctionMode):
         return getattr(number, method)(*args)
 
 
-class _Loop:
-    def __init__(
-        self, chooser: "Chooser", frame: FrameType, steps: loops.Steps, as_numbers: bool
-    ) -> None:
-        self._unroll = partial(loops.unrolled, chooser, frame, steps)
-        self._as_numbers = as_numbers
-
-    def __iter__(self) -> Iterator[Any]:
-        return map(Tensor.item, self._unroll()) if self._as_numbers else self._unroll()
+def _is_unknown(size: Any) -> bool:
+    return isinstance(size, SymInt) and size.node.hint is None
 
 
 def _truth(x: Tensor) -> Any:
@@ -204,6 +204,11 @@ def _type(*args: Any, **kwargs: Any) -> type:
 def _sum(items: Any, /, *args: Any, **kwargs: Any) -> Any:
     is_some = type(items) is SomeOf and not args and not kwargs
     return items.total() if is_some else sum(items, *args, **kwargs)
+
+
+def _differs(original: Callable[..., Any], x: SymFloat, other: Any) -> Any:
+    """`x != x` tests for NaN, which sympy doesn't have."""
+    return math.isnan(x) if x is other else original(x, other)
 
 
 def _on_tensor(name: str, original: Callable[..., Any], x: Any, *args: Any) -> Any:

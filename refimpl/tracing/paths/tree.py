@@ -80,14 +80,12 @@ def _explore(
 
 def too_many_paths(paths: Iterable[Answers], limit: int, lessons: Lessons) -> TraceError:
     """Blames the line at which the tree of decisions forks most often."""
-    answers_after: dict[tuple[int, Question], set[Answer]] = {}
+    given: dict[Question, set[Answer]] = {}
     for path in paths:
-        prefix = 0
         for question, answer in path.items():
-            answers_after.setdefault((prefix, question), set()).add(answer)
-            prefix = hash((prefix, question, answer))
+            given.setdefault(question, set()).add(answer)
     forks: Counter[Line] = Counter()
-    for (_, question), answers in answers_after.items():
+    for question, answers in given.items():
         forks[question.line] += len(answers) - 1
     ((line, _),) = forks.most_common(1)
     reason = lessons.refused.get(line)
