@@ -71,7 +71,8 @@ def decomposition_table(keep: Iterable[object] = ()) -> dict[OpOverload, Rule]:
     kept = frozenset(overload for op in keep for overload in overloads_of(op))
     transcribe_library_ops()
     ops = (*_borrowed(), *_composites(), *TRANSCRIPTIONS)
-    table = Table({op: Decomposition(op) for op in ops if op not in kept})
+    forward = (op for op in ops if op.namespace != "aten" or "backward" not in op.name())
+    table = Table({op: Decomposition(op) for op in forward if op not in kept})
     table.kept = kept
     return table
 

@@ -32,6 +32,7 @@ from refimpl.errors import RefimplError, TraceError
 from refimpl.tracing import control_flow, mutation
 from refimpl.tracing.aliases import Aliases, View
 from refimpl.tracing.fakes import Fakes, is_symbolic
+from refimpl.tracing.functional import by_name
 from refimpl.tracing.graphs import Graphs, broadcasts
 from refimpl.tracing.origin import Origin, origin_in, running_source
 from refimpl.tracing.sizes import Sizes
@@ -80,6 +81,7 @@ class Recorder(TorchDispatchMode):
         self.aliases = Aliases(self.graphs, lambda tensor: weights.lift(tensor, self.graphs))
         self.outermost: FrameType | None = None
         self.called = ""
+        self.reseeded = False
         self._source: dict[str, Any] | None = None
         self._depth = 0
 
@@ -196,11 +198,8 @@ class Recorder(TorchDispatchMode):
         return self.aliases.tensor(nodes) if isinstance(val, Tensor) else val
 
     def _emit(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        if kwargs.get("generator") is not None:
-            raise self.refusal(
-                f"{self.origin().place} uses its own torch.Generator, which a graph can't hold",
-                "Leave the generator out, or draw the numbers outside and pass them in.",
-            )
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            self._check_random(by_name(op, args, kwargs))
         if broadcasts(op) and is_symbolic(args):
             shapes = [x.shape for x in args if isinstance(x, Tensor)]
             shapes = [args[1]] if op is aten.expand.default else shapes
@@ -213,6 +212,19 @@ class Recorder(TorchDispatchMode):
         detach = self.grad and not torch.is_grad_enabled()
         result = self.values(self.graphs.call(op, args, kwargs, detach=detach))
         return tuple(result) if len(op._schema.returns) > 1 else result
+
+    def _check_random(self, arguments: dict[str, Any]) -> None:
+        if arguments.get("generator") is not None:
+            raise self.refusal(
+                f"{self.origin().place} uses its own torch.Generator, which a graph can't hold",
+                "Leave the generator out, or draw the numbers outside and pass them in.",
+            )
+        attends_without_dropout = "query" in arguments and not arguments.get("dropout_p")
+        if self.reseeded and not attends_without_dropout:
+            raise self.refusal(
+                "the model seeds torch's generator, and a graph can't repeat that on each call",
+                "Call torch.manual_seed outside the model.",
+            )
 
     def _are_constant(self, op: OpOverload, args: Any, kwargs: Any) -> bool:
         leaves = pytree.tree_leaves((args, kwargs))

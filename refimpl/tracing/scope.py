@@ -107,11 +107,9 @@ def _replacements(recorder: Recorder) -> list[tuple[Any, str, Callable[..., Any]
             condition = recorder.sizes.expect(condition.node.expr, message or str)
         original(error, condition, message)
 
-    def manual_seed(original: Any, seed: int) -> None:
-        raise recorder.refusal(
-            "the model seeds torch's generator, and a graph can't repeat that on each call",
-            "Call torch.manual_seed outside the model.",
-        )
+    def manual_seed(original: Any, seed: int) -> torch.Generator:
+        recorder.reseeded = True
+        return torch.default_generator
 
     return [
         (torch, "manual_seed", manual_seed),
