@@ -48,6 +48,9 @@ class Call(Protocol):
     def result(self, index: int) -> Layout:
         """The layout of one of several results."""
 
+    def storage(self) -> tuple[list[Extent], Extent]:
+        """The first operand's strides and storage offset in eager's memory."""
+
     def capacity(self, size: Extent, at_most: int | None) -> int:
         """Room for a size that this op makes: `at_most`, or the user's bound with a check."""
 

@@ -31,5 +31,5 @@ def view_as_real(call: Call, x: Padded) -> jax.Array:
 
 @lowers(aten.view_as_complex.default, padding="carried")
 def view_as_complex(call: Call, x: Padded) -> jax.Array:
-    pairs = resized(x.data, (*x.shape[:-1], 2))
+    pairs = resized(x.data, (*x.shape[:-1], 2)).astype(jnp.finfo(call.dtype).dtype)
     return lax.complex(pairs[..., 0], pairs[..., 1])

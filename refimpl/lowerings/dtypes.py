@@ -16,10 +16,10 @@ _SCALAR_DTYPES = (torch.bool, torch.int64, torch.float32, torch.complex64)
 
 
 def exact_dtype(dtype: torch.dtype) -> jnp.dtype:
-    try:
-        return jnp.dtype(str(dtype).removeprefix("torch."))
-    except TypeError:
-        raise UnsupportedError(f"JAX has no {dtype}: convert the tensor to another dtype") from None
+    found = getattr(jnp, str(dtype).removeprefix("torch."), None)
+    if found is None:
+        raise UnsupportedError(f"JAX has no {dtype}: convert the tensor to another dtype")
+    return jnp.dtype(found)
 
 
 def jax_dtype(dtype: torch.dtype) -> jnp.dtype:
@@ -69,7 +69,7 @@ def cast(value: Any, dtype: jnp.dtype) -> jax.Array:
 
 
 def promoted(operands: Iterable[Any]) -> jnp.dtype:
-    """`torch.result_type`: a 0-d tensor, and then a scalar, counts only if it is of a higher kind."""
+    """`torch.result_type`: a 0-d tensor, then a scalar, counts only if it is of a higher kind."""
     tensors = [x for x in operands if isinstance(x, Padded)]
     scalars = [x for x in operands if x is not None and not isinstance(x, Padded)]
     tiers = (

@@ -205,7 +205,8 @@ def power(call: Call, base: Any, exponent: Any) -> jax.Array:
             return lax.integer_pow(base, int(exponent))
     exponent = elements(exponent, call.dtype)
     if is_inexact(base.dtype) or base.dtype == bool:
-        return jnp.power(base, exponent)
+        # JAX's slope at 0 ** 0 is NaN, and PyTorch's is 0.
+        return jnp.power(jnp.where((base == 0) & (exponent == 0), True, base), exponent)
     # Of the integers, only 1 and -1 have a negative power that doesn't truncate to 0.
     whole = _integer_power(base, jnp.abs(exponent))
     return jnp.where((exponent < 0) & (jnp.abs(base) != 1), 0, whole)

@@ -96,7 +96,7 @@ _extreme(aten.argmin.default, aten.min.dim, jnp.argmin, "highest")
 
 
 def live_mean(x: Padded, dims: tuple[int, ...], count: Any = None) -> jax.Array:
-    """The sum of the live elements over `dims`, kept, divided by `count` or by how many they are."""
+    """The sum of the live elements over `dims`, kept, divided by `count` or by their number."""
     total = filled(x, 0, dims).data.sum(dims, keepdims=True)
     return total / cast(live_count(x, dims) if count is None else count, total.dtype)
 
@@ -191,8 +191,10 @@ def softmax(call: Call, x: Padded, dim: int, half_to_float: bool = False) -> jax
 def safe_softmax(call: Call, x: Padded, dim: int, dtype: Any = None) -> jax.Array:
     """Attention's softmax: a row that is masked throughout gives zeros, not NaN."""
     data, dims = widened(x, call.dtype).data, reduced_dims(x, dim)
-    masked = lax.stop_gradient(data).max(dims, keepdims=True, initial=-jnp.inf) == -jnp.inf
-    return jnp.where(masked, 0, jax.nn.softmax(jnp.where(masked, 0, data), dims))
+    peak = lax.stop_gradient(data).max(dims, keepdims=True, initial=jnp.finfo(data.dtype).min)
+    weights = jnp.exp(data - peak)
+    total = weights.sum(dims, keepdims=True)
+    return weights / jnp.where(total == 0, 1, total)
 
 
 @lowers(aten._log_softmax.default, padding="lowest")

@@ -68,7 +68,7 @@ def masked_scatter(call: Call, x: Padded, mask: Padded, source: Padded) -> jax.A
 
 
 def broadcast_together(operands: list[Padded]) -> list[Padded]:
-    """For ops whose result doesn't have the operands' common shape, so that tracing can't tell it."""
+    """For ops whose result lacks the operands' common shape, so that tracing can't tell it."""
     shape: list[int] = []
     sizes: list[Extent] = []
     for dim in range(-max(x.ndim for x in operands), 0):

@@ -29,6 +29,8 @@ from refimpl.padded import Extent, Padded, is_static, padded_dims, positions, re
 aten = torch.ops.aten
 Results = tuple[jax.Array, ...]
 
+_MOST_HALVINGS = 64
+
 
 def _live_columns(a: jax.Array, live: jax.Array) -> jax.Array:
     return jnp.where(live[..., None, :], a[..., : live.shape[-1]], 0)
@@ -172,6 +174,24 @@ def eig(call: Call, x: Padded) -> Results:
 
 @lowers(aten.linalg_matrix_exp.default, padding="zero")
 def matrix_exp(call: Call, x: Padded) -> jax.Array:
+    """A Taylor series of the halved matrix, squared back. JAX's `expm` halves too few times."""
     a = squared_up(x).data.astype(computation_dtype(x.dtype))
-    with jax.default_matmul_precision("highest"):
-        return jax.scipy.linalg.expm(a, max_squarings=64) if a.size else a
+    norm = jnp.abs(lax.stop_gradient(a)).sum(-1, keepdims=True).max(-2, keepdims=True, initial=0)
+    halvings = jnp.maximum(jnp.frexp(norm)[1] - 1, 0)
+    a = jnp.where(
+        halvings <= _MOST_HALVINGS, a * jnp.ldexp(jnp.ones_like(norm), -halvings), jnp.nan
+    )
+    identity = jnp.eye(a.shape[-1], dtype=a.dtype)
+
+    def add_term(total: jax.Array, k: jax.Array) -> tuple[jax.Array, None]:
+        return identity + times(a, total) / k, None
+
+    def square(power: jax.Array, k: jax.Array) -> tuple[jax.Array, None]:
+        def squared() -> jax.Array:
+            return jnp.where(k < halvings, times(power, power), power)
+
+        return lax.cond((k < halvings).any(), squared, lambda: power), None
+
+    orders = jnp.arange(16 if norm.dtype.itemsize == 4 else 25, 0, -1, dtype=norm.dtype)
+    series, _ = lax.scan(add_term, jnp.broadcast_to(identity, a.shape), orders)
+    return lax.scan(square, series, jnp.arange(_MOST_HALVINGS))[0]

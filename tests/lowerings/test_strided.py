@@ -1,0 +1,30 @@
+import pytest
+import torch
+
+import refimpl
+from tests import harness
+from tests.lowerings.selections import assert_selection_trains, randn
+
+
+def test_windows_over_a_selection_follow_eagers_memory():
+    def windows(v):
+        overlapping = (v.shape[0] * 3 - 1, 2), (1, 1)
+        return (
+            v.as_strided(*overlapping),
+            v.T.as_strided(*overlapping),
+            v.detach().as_strided_scatter(v[:, 0] * 2, (v.shape[0],), (3,), 1),
+        )
+
+    assert_selection_trains(windows, randn(4, 3), (4, 2, 1))
+
+
+def test_a_view_is_read_through_its_own_strides_and_offset():
+    def windows(x):
+        return [view.as_strided((2, 2), (1, 2), 7) for view in (x, x.T, x[1:], x[:3])]
+
+    harness.assert_matches_eager(windows, (randn(4, 4),))
+
+
+def test_reaching_past_a_view_into_its_base_fails():
+    with pytest.raises(refimpl.CheckError, match="outside its operand"):
+        harness.assert_matches_eager(lambda x: x[:2].as_strided((4,), (1,)), (randn(4),))

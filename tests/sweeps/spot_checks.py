@@ -1,0 +1,122 @@
+"""Checks other dtypes, and gradients, on a seeded sample of OpInfo ops. Fails on any difference."""
+
+import functools
+import random
+import sys
+
+import torch
+from torch.utils import _pytree as pytree
+
+import refimpl
+from tests import harness
+from tests.lowerings.poison import poisoned_padding
+from tests.sweeps import lowering, runner
+from tests.sweeps.invariants import comparable
+from tests.sweeps.opinfo_cases import OPS, mismatch, resized_cases, static_cases
+
+# Half-precision results may differ by a few roundings, as a decomposed op rounds at other places.
+TOLERANCES = {
+    torch.bool: 1e-4,
+    torch.uint8: 1e-4,
+    torch.int32: 1e-4,
+    torch.int64: 1e-4,
+    torch.float16: 1e-2,
+    torch.bfloat16: 5e-2,
+    torch.float64: 1e-6,
+    torch.complex64: 1e-4,
+}
+
+
+def _as_function(op, sample):
+    leaves, spec = pytree.tree_flatten(((sample.input, *sample.args), sample.kwargs))
+
+    def of_tensors(*tensors):
+        given = iter(tensors)
+        filled = [next(given) if torch.is_tensor(leaf) else leaf for leaf in leaves]
+        args, kwargs = pytree.tree_unflatten(filled, spec)
+        return op(*args, **kwargs)
+
+    return of_tensors, [leaf.detach() for leaf in leaves if torch.is_tensor(leaf)]
+
+
+def check_dtypes(seed, name):
+    """One sample in each of two dtypes, through `compile`."""
+    op, choice = OPS[name], random.Random(f"{seed} {name}")
+    if not any(case.kind == "deterministic" for case in static_cases(name, 1)):
+        return {"status": "skipped"}
+    dtypes = [dtype for dtype in TOLERANCES if dtype in op.supported_dtypes("cpu")]
+    for dtype in choice.sample(dtypes, min(2, len(dtypes))):
+        sample = choice.choice(list(op.sample_inputs("cpu", dtype, set_seed=True)))
+        of_tensors, tensors = _as_function(op, sample)
+        try:
+            expected = of_tensors(*map(torch.clone, tensors))
+        except (RuntimeError, TypeError):
+            continue
+        try:
+            actual = refimpl.compile(of_tensors)(*map(torch.clone, tensors))
+            tolerance = TOLERANCES[dtype]
+            status, detail = lowering.compare(
+                name, actual, expected, rtol=tolerance, atol=tolerance
+            )
+        except Exception as error:
+            status, detail = lowering.failure(error)
+        if status != "pass":
+            return {"status": status, "detail": f"{dtype}: {detail} {sample.summary()}"}
+    return {"status": "pass"}
+
+
+def _gradients(name, function, run, tracked=None):
+    """The gradients of the results that eager tracks, and which those are."""
+    args = [x.requires_grad_(x.is_floating_point()) for x in run.args()]
+    results = pytree.tree_leaves(comparable(name, function(*(x.clone() for x in args))))
+    tracked = tracked or [torch.is_tensor(x) and x.requires_grad for x in results]
+    loss = harness.weighted_sum([x for x, wanted in zip(results, tracked, strict=True) if wanted])
+    sources = [x for x in args if x.requires_grad]
+    return torch.autograd.grad(loss, sources, materialize_grads=True), tracked
+
+
+def _gradient_outcomes(name, case):
+    fast = refimpl.compile(case.function)
+    for run in case.runs:
+        try:
+            expected, tracked = _gradients(name, case.function, run)
+        except (RuntimeError, TypeError, ValueError, IndexError, AssertionError):
+            continue
+        try:
+            with poisoned_padding():
+                difference = mismatch(_gradients(name, fast, run, tracked)[0], expected)
+        except Exception as error:
+            yield lowering.failure(error)
+        else:
+            yield ("wrong", f"{run.label}: {difference}") if difference else ("pass", "")
+
+
+def check_gradients(seed, name):
+    """One sample, with a selected dimension if it can have one, wherever eager has a gradient."""
+    cases = (resized_cases(name) or static_cases(name)) if OPS[name].supports_autograd else []
+    chosen = random.Random(f"{seed} {name}").sample(cases, min(1, len(cases)))
+    return lowering.worst(name, chosen, _gradient_outcomes)
+
+
+CHECKS = {"dtypes": check_dtypes, "gradients": check_gradients}
+
+
+def main(arguments=None):
+    parser = runner.argument_parser(__doc__)
+    parser.add_argument("--check", choices=CHECKS, required=True)
+    parser.add_argument(
+        "--count", type=int, default=100, help="how many ops, unless some are named"
+    )
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args(arguments)
+    lowering.compile_quickly()
+    names = random.Random(options.seed).sample(sorted(OPS), len(OPS))
+    check = functools.partial(CHECKS[options.check], options.seed)
+    names = names if options.ops else names[: options.count]
+    results = runner.sweep(check, names, options, f"build/sweeps/{options.check}.jsonl")
+    passed, total, _ = lowering.report(options.check, results)
+    return 0 if passed == total else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
