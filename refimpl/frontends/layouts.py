@@ -66,7 +66,7 @@ def has_images_on_cpu(module: GraphModule) -> bool:
 
 
 def with_lazy_transposes(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For `jit` with a static first argument. Custom derivatives are lost, so differentiate first."""
+    """For `jit` with a static first argument. Differentiate first: custom derivatives are lost."""
 
     def replayed(static: Any, *args: Any) -> Any:
         program, shapes = jax.make_jaxpr(partial(function, static), return_shape=True)(*args)

@@ -1,5 +1,7 @@
 """Convolution. Zeros in a buffer's padding are just what the convolution's own padding holds."""
 
+import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,6 +11,7 @@ import torch
 from jax import lax
 
 from refimpl.decomps.operands import per_dimension
+from refimpl.kernels._matmul.reference import PRECISIONS
 from refimpl.lowerings._groups import join_groups, split_groups
 from refimpl.lowerings.call import Call
 from refimpl.lowerings.dtypes import computation_dtype
@@ -17,11 +20,8 @@ from refimpl.padded import Extent, Padded, is_static, resized, window
 
 aten = torch.ops.aten
 
-_PRECISIONS = {
-    "highest": lax.Precision.HIGHEST,
-    "high": lax.Precision.HIGH,
-    "medium": lax.Precision.DEFAULT,
-}
+# Each place in the kernel costs `_patches` a slice.
+_MOST_TAPS = 27
 
 
 class _Axis(NamedTuple):
@@ -68,7 +68,7 @@ def convolution(
             axes,
             transposed,
             room,
-            _PRECISIONS[precision],
+            PRECISIONS[precision],
         )
         y = y.reshape(y.shape[0], room, filters.shape[1], *y.shape[2:])
         grouped = Padded(y, (y.shape[0], *filters.sizes[:2], *y.shape[3:]))
@@ -121,19 +121,11 @@ def _convolve(
                 images, size = _delayed(images, dim, axis.padding, read), read
             edges.append((known, max(read - size - known, 0)))
 
-    strides = [axis.stride for axis in axes]
-    images = jnp.moveaxis(images, 1, -1)
-    filters = (jnp.flip(filters, spatial) if transposed else filters).transpose(*spatial, 1, 0)
-    if groups == 1 and not transposed and set(filters.shape[:-2]) == {1}:
-        images = jnp.pad(images, [(0, 0), *edges, (0, 0)])
-        pixels = lax.slice(images, [0] * images.ndim, images.shape, [1, *strides, 1])
-        matrix = filters.reshape(filters.shape[-2:])
-        y = jnp.matmul(pixels, matrix, precision=precision)
-    else:
-        letters = "DHW"[-len(axes) :]
-        y = lax.conv_general_dilated(
+    def directly(images: jax.Array, filters: jax.Array) -> jax.Array:
+        letters, strides = "DHW"[-len(axes) :], [axis.stride for axis in axes]
+        return lax.conv_general_dilated(
             images,
-            filters,
+            (jnp.flip(filters, spatial) if transposed else filters).transpose(*spatial, 1, 0),
             window_strides=[1] * len(axes) if transposed else strides,
             padding=edges,
             lhs_dilation=strides if transposed else None,
@@ -142,11 +134,40 @@ def _convolve(
             feature_group_count=groups,
             precision=precision,
         )
+
+    def by_patches(images: jax.Array, filters: jax.Array) -> jax.Array:
+        patches = _patches(jnp.pad(images, [(0, 0), *edges, (0, 0)]), filters.shape[2:], axes)
+        matrix = filters.reshape(len(filters), -1)
+        return jnp.einsum("...k,nk->...n", patches, matrix, precision=precision)
+
+    images = jnp.moveaxis(images, 1, -1)
+    taps = math.prod(filters.shape[2:])
+    pixels = len(images) * math.prod(axis.outputs for axis in axes)
+    # XLA's CPU convolution rearranges the filters on each call. A matmul reads them where they are
+    # but rearranges the patches, which is less to move when there are fewer pixels than filters.
+    if transposed or groups > 1 or taps > _MOST_TAPS or (taps > 1 and pixels > len(filters)):
+        y = directly(images, filters)
+    elif taps == 1:
+        y = by_patches(images, filters)
+    else:
+        y = lax.platform_dependent(images, filters, cpu=by_patches, default=directly)
     y = jnp.moveaxis(y, -1, 1)
     for dim, axis in zip(spatial, axes, strict=True):
         if transposed and not is_static(axis.padding):
             y = window(y, dim, axis.padding, axis.outputs)
     return y
+
+
+def _patches(images: jax.Array, kernel: Sequence[int], axes: Sequence[_Axis]) -> jax.Array:
+    """For each output pixel, a last dimension of what it reads, in the order of a filter."""
+    taps = []
+    for place in itertools.product(*map(range, kernel)):
+        tap = images
+        for dim, (offset, axis) in enumerate(zip(place, axes, strict=True), 1):
+            start, reach = offset * axis.dilation, (axis.outputs - 1) * axis.stride + 1
+            tap = lax.slice_in_dim(tap, start, start + reach, axis.stride, dim)
+        taps.append(tap)
+    return jnp.stack(taps, -1).reshape(*taps[0].shape[:-1], -1)
 
 
 def _delayed(data: jax.Array, dim: int, zeros: Extent, length: int) -> jax.Array:

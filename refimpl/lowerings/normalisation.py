@@ -130,3 +130,11 @@ def batch_norm(
         for new, old in zip((mean, variance * count / (count - 1)), running, strict=True)
     )
     return y, mean, _inverse_std(variance, eps), *updated
+
+
+@lowers(aten._native_batch_norm_legit.no_stats, padding="carried")
+def batch_norm_without_statistics(
+    call: Call, x: Padded, weight: Parameter, bias: Parameter, *settings: Any
+) -> Arrays:
+    unused = Padded(jnp.zeros(x.shape[1]))
+    return batch_norm(call, x, weight, bias, unused, unused, *settings)[:3]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,26 +18,23 @@ from refimpl.lowerings.registry import lowers
 from refimpl.padded import Extent, Padded, is_static, positions, replaced, resized, taken
 
 aten = torch.ops.aten
-Extents = Sequence[Extent]
+Ints = Sequence[int]
 
 # Up to this width, a slice for each place in the window is cheaper than a gather.
 _MOST_SLICES = 8
 
 
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class _Grid:
+class _Grid(NamedTuple):
     """Evenly spaced windows of one width, which XLA has an op for."""
 
     stride: int
     padding: int
-    dilation: int
 
 
 @partial(
     jax.tree_util.register_dataclass,
-    data_fields=["start", "stop", "dilation", "grid"],
-    meta_fields=["dim", "width"],
+    data_fields=["start", "stop"],
+    meta_fields=["dim", "width", "dilation", "grid"],
 )
 @dataclass(frozen=True)
 class _Windows:
@@ -50,11 +47,11 @@ class _Windows:
     width: int
     start: jax.Array
     stop: jax.Array
-    dilation: Extent
+    dilation: int
     grid: _Grid | None
 
     def edges(self, grid: _Grid, room: int) -> tuple[int, int]:
-        read = (len(self.start) - 1) * grid.stride + (self.width - 1) * grid.dilation + 1
+        read = (len(self.start) - 1) * grid.stride + (self.width - 1) * self.dilation + 1
         return grid.padding, max(read - room - grid.padding, 0)
 
     def along(self, table: jax.Array, ndim: int) -> jax.Array:
@@ -70,7 +67,7 @@ class _Windows:
         edges = self.edges(self.grid, data.shape[self.dim])
         data = jnp.pad(data, replaced([(0, 0)] * data.ndim, self.dim, edges))
         reach = (len(self.start) - 1) * self.grid.stride + 1
-        places = range(0, self.width * self.grid.dilation, self.grid.dilation)
+        places = range(0, self.width * self.dilation, self.dilation)
         slices = [lax.slice_in_dim(data, i, i + reach, self.grid.stride, self.dim) for i in places]
         return jnp.stack(slices, self.dim + 1), counts
 
@@ -90,21 +87,17 @@ class _Windows:
             replaced(ones, self.dim, self.width),
             replaced(ones, self.dim, self.grid.stride),
             replaced([(0, 0)] * data.ndim, self.dim, edges),
-            window_dilation=replaced(ones, self.dim, self.grid.dilation),
+            window_dilation=replaced(ones, self.dim, self.dilation),
         )
         return lax.slice_in_dim(pooled, 0, len(self.start), axis=self.dim)
 
 
 def _sliding(
-    call: Call, x: Padded, dim: int, width: Extent, stride: Extent, padding: Extent, gap: Extent
+    call: Call, x: Padded, dim: int, width: int, stride: int, padding: int, gap: int
 ) -> _Windows:
     start = jnp.arange(call.shape[dim]) * stride - padding
     stop = jnp.minimum(start + (width - 1) * gap + 1, x.sizes[dim])
-    if all(map(is_static, (width, stride, padding, gap))):
-        return _Windows(dim, width, start, stop, gap, _Grid(stride, padding, gap))
-    # Starting at the first element inside, no window needs to be wider than the buffer.
-    inside = jnp.where(start < 0, start % jnp.maximum(gap, 1), start)
-    return _Windows(dim, width if is_static(width) else x.shape[dim], inside, stop, gap, None)
+    return _Windows(dim, width, start, stop, gap, _Grid(stride, padding))
 
 
 def _adaptive(call: Call, x: Padded, dim: int) -> _Windows:
@@ -117,7 +110,7 @@ def _adaptive(call: Call, x: Padded, dim: int) -> _Windows:
     return _Windows(dim, width, start, stop, 1, None)
 
 
-def _each_dimension(rank: int, x: Padded, *settings: Extents) -> list[tuple[Any, ...]]:
+def _each_dimension(rank: int, x: Padded, *settings: Ints) -> list[tuple[Any, ...]]:
     dims = range(x.ndim - rank, x.ndim)
     return list(zip(dims, *(per_dimension(each, rank) for each in settings), strict=True))
 
@@ -166,10 +159,10 @@ def _register(rank: int, max_op: Any, average_op: Any, adaptive_op: Any) -> None
     def max_pool(
         call: Call,
         x: Padded,
-        kernel_size: Extents,
-        stride: Extents = (),
-        padding: Extents = (0,),
-        dilation: Extents = (1,),
+        kernel_size: Ints,
+        stride: Ints = (),
+        padding: Ints = (0,),
+        dilation: Ints = (1,),
         ceil_mode: bool = False,
     ) -> tuple[jax.Array, jax.Array]:
         if 0 in (*x.shape, *call.shape):
@@ -185,12 +178,12 @@ def _register(rank: int, max_op: Any, average_op: Any, adaptive_op: Any) -> None
     def avg_pool(
         call: Call,
         x: Padded,
-        kernel_size: Extents,
-        stride: Extents = (),
-        padding: Extents = (0,),
+        kernel_size: Ints,
+        stride: Ints = (),
+        padding: Ints = (0,),
         ceil_mode: bool = False,
         count_include_pad: bool = True,
-        divisor_override: Extent | None = None,
+        divisor_override: int | None = None,
     ) -> jax.Array:
         if 0 in (*x.shape, *call.shape):
             return resized(x.data, call.shape)
@@ -205,7 +198,7 @@ def _register(rank: int, max_op: Any, average_op: Any, adaptive_op: Any) -> None
         return _mean(call, x, windows, divisor if divisor_override is None else divisor_override)
 
     @lowers(adaptive_op, padding="zero")
-    def adaptive_avg_pool(call: Call, x: Padded, output_size: Extents) -> jax.Array:
+    def adaptive_avg_pool(call: Call, x: Padded, output_size: Sequence[Extent]) -> jax.Array:
         if 0 in (*x.shape, *call.shape):
             return resized(x.data, call.shape)
         windows = [_adaptive(call, x, dim) for dim in range(x.ndim - rank, x.ndim)]

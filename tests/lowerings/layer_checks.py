@@ -66,9 +66,12 @@ def assert_layer_matches(layer, operands, dims, lives, tolerance=1e-4, **options
     compared = 0
     for live in lives:
         args = [*operands, *map(first, live if isinstance(live, tuple) else [live], rooms)]
+        before = copy.deepcopy(eager.state_dict())
         try:
             expected = torch_gradients(eager, args, eager.parameters())
         except (RuntimeError, ValueError):
+            # Eager counts a batch that it goes on to reject, where a failed check changes nothing.
+            eager.load_state_dict(before)
             with pytest.raises(refimpl.CheckError):
                 torch_gradients(fast, args, twin.parameters())
             continue

@@ -38,16 +38,17 @@ def test_group_norm_with_run_time_batch_and_length():
     assert_layer_matches(trained(nn.GroupNorm(2, 6)), [randn(3, 6, 5)], [[0, 2]], lives)
 
 
+@pytest.mark.sweep
 def test_group_norm_with_run_time_channels():
     assert_layer_matches(partial(F.group_norm, num_groups=2), [randn(2, 7, 3)], [[1]], [2, 3, 4, 6])
 
 
-@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("training", [True, sweep(False)])
 @pytest.mark.parametrize(
     ("make", "shape", "dims", "lives"),
     [
         (nn.BatchNorm1d, (6, 3), [0], [0, 1, 3, 6]),
-        (nn.BatchNorm1d, (1, 3, 6), [2], [0, 1, 3, 6]),
+        sweep(nn.BatchNorm1d, (1, 3, 6), [2], [0, 1, 3, 6]),
         (nn.BatchNorm2d, (3, 3, 2, 4), [0, 3], [(0, 2), (1, 1), (2, 3), (3, 4)]),
         sweep(nn.BatchNorm3d, (3, 3, 2, 2, 2), [0], [0, 1, 3]),
     ],
@@ -57,6 +58,7 @@ def test_batch_norm_and_its_running_statistics(make, shape, dims, lives, trainin
     assert_layer_matches(layer, [randn(*shape)], [dims], lives)
 
 
+@pytest.mark.sweep
 def test_batch_norm_with_run_time_channels():
     def batch_norm(x, weight):
         return F.batch_norm(x, None, None, weight, training=True)
@@ -64,10 +66,19 @@ def test_batch_norm_with_run_time_channels():
     assert_layer_matches(batch_norm, [randn(5, 4), randn(4)], [[1], [0]], [(1, 1), (3, 3), (4, 4)])
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, sweep(torch.float16)])
+@pytest.mark.sweep
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_batch_with_float32_parameters(dtype):
     layer, x = trained(nn.BatchNorm1d(3)), randn(6, 3, dtype=dtype)
     assert_layer_matches(layer, [x], [[0]], [0, 4, 6], tolerance=5e-2, kernels="pallas")
+
+
+@pytest.mark.sweep
+def test_batch_norm_op_without_running_statistics():
+    def batch_norm(x, weight):
+        return torch.ops.aten._native_batch_norm_legit(x, weight, None, True, 0.1, 1e-5)
+
+    assert_layer_matches(batch_norm, [randn(5, 4), randn(4)], [[0], []], [0, 3, 5])
 
 
 @pytest.mark.parametrize("training", [True, False])

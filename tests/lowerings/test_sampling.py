@@ -24,15 +24,15 @@ def distance(a, b):
 @pytest.mark.parametrize(
     "draw",
     [
-        lambda x: (torch.rand_like(x), torch.randn_like(x), torch.randint(-3, len(x), x.shape)),
-        lambda x: (x.bernoulli(), x.clone().bernoulli_(0.2), x.clone().exponential_(2)),
+        lambda x: (torch.rand_like(x), torch.randn_like(x), torch.randint(-3, x.numel(), x.shape)),
+        sweep(lambda x: (x.bernoulli(), x.clone().bernoulli_(0.2), x.clone().exponential_(2))),
         sweep(
             lambda x: (x.clone().uniform_(2, 5), torch.normal(x, 2), torch.normal(1, 3, x.shape))
         ),
         sweep(lambda x: (x.clone().random_(7), x.to(torch.int8).random_(), x.long().random_())),
         sweep(lambda x: (torch.rand_like(x.bfloat16()), torch.randn_like(x.half()))),
         sweep(lambda x: (torch.poisson(x * 9), torch.binomial(torch.full_like(x, 9), x))),
-        sweep(lambda x: (torch._standard_gamma(x), torch._sample_dirichlet(x + 0.5) * len(x))),
+        sweep(lambda x: (torch._standard_gamma(x), torch._sample_dirichlet(x + 0.5) * x.numel())),
         sweep(lambda x: (torch.multinomial(x, COUNT, True), torch.multinomial(x, COUNT - 1000))),
     ],
 )
@@ -52,7 +52,7 @@ def test_randperm_permutes_the_live_indices():
     assert len({tuple(shuffle(first(3, of=8)).tolist()) for _ in range(60)}) == 6
 
 
-@pytest.mark.parametrize("p", [0.25, 1.0])
+@pytest.mark.parametrize("p", [0.25, sweep(1.0)])
 def test_dropout_scales_what_it_keeps_forward_and_backward(p):
     torch.manual_seed(0)
     x = torch.ones(COUNT, requires_grad=True)
@@ -75,7 +75,7 @@ def test_the_key_decides_the_draws_and_each_op_has_its_own():
     ("draw", "message"),
     [
         (torch.bernoulli, "probability"),
-        (lambda x: torch.randint(len(x[x > 9]), (2,)), "no integer"),
+        (lambda x: torch.randint(x[x > 9].numel(), (2,)), "no integer"),
     ],
 )
 def test_parameters_that_eager_rejects(draw, message):
