@@ -1,5 +1,6 @@
 """Keeps a model's tensors on JAX's device, and notices when they change."""
 
+import math
 from dataclasses import dataclass
 
 import jax
@@ -8,8 +9,9 @@ import torch
 
 from refimpl.frontends.tensors import to_numpy
 
-# A copy's fingerprint reads this many elements, evenly spread: all of a small tensor.
-_SAMPLES = 4096
+# A copy's fingerprint holds all of a tensor of up to this many elements.
+_WHOLE = 2**16
+_FEWEST_SAMPLES = 1024
 
 
 @dataclass
@@ -17,27 +19,32 @@ class _Entry:
     tensor: torch.Tensor
     place: tuple[object, ...]
     array: jax.Array
-    sample: torch.Tensor | None
-    fingerprint: object
+    # Where `array` is a copy: a view of some of the tensor's elements, and what they were.
+    sample: np.ndarray | torch.Tensor | None = None
+    fingerprint: object = None
 
 
 def _place(tensor: torch.Tensor) -> tuple[object, ...]:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
-def _fingerprint(tensor: torch.Tensor, sample: torch.Tensor) -> object:
+def _fingerprint(tensor: torch.Tensor, sample: np.ndarray | torch.Tensor) -> object:
     """Many writes leave `_version` alone: those through `.data`, and fused optimisers'."""
-    return None if tensor.is_inference() else tensor._version, to_numpy(sample).tobytes()
+    values = sample if isinstance(sample, np.ndarray) else to_numpy(sample)
+    return None if tensor.is_inference() else tensor._version, values.tobytes()
 
 
 def _sample(tensor: torch.Tensor) -> torch.Tensor:
-    """A view of about `_SAMPLES` elements."""
+    """A view that has an element at each index of each dimension, so it sees any row change."""
     tensor = tensor.detach()
-    if tensor.is_contiguous():
-        # An odd step visits every column of a matrix whose width is a power of two.
-        return tensor.view(-1)[:: tensor.numel() // _SAMPLES | 1]
-    step = int((tensor.numel() / _SAMPLES) ** (1 / tensor.ndim)) | 1
-    return tensor[(slice(None, None, step),) * tensor.ndim]
+    dense = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).squeeze()
+    if tensor.numel() <= _WHOLE or not dense.is_contiguous():
+        return tensor
+    rows, columns = len(dense), dense[0].numel()
+    # No longer than a row, the step skips none. Coprime to a row's length, it meets every column.
+    longest = min(rows, columns, tensor.numel() // _FEWEST_SAMPLES)
+    step = next(step for step in range(longest, 0, -1) if math.gcd(step, columns) == 1)
+    return dense.view(-1)[::step]
 
 
 class DeviceWeights:
@@ -63,12 +70,11 @@ class DeviceWeights:
         self._entries = {key: entry for key, entry in self._entries.copy().items() if key in wanted}
 
     def _transfer(self, tensor: torch.Tensor) -> _Entry:
-        host = to_numpy(tensor)
         # JAX may copy in the background, and the next write to the tensor mustn't race with that.
-        array = jax.device_put(host, may_alias=True).block_until_ready()
-        shared = array.unsafe_buffer_pointer() == tensor.data_ptr() and np.may_share_memory(
-            host, array
-        )
-        sample = None if shared else _sample(tensor)
-        fingerprint = None if sample is None else _fingerprint(tensor, sample)
-        return _Entry(tensor, _place(tensor), array, sample, fingerprint)
+        array = jax.device_put(to_numpy(tensor), may_alias=True).block_until_ready()
+        if array.unsafe_buffer_pointer() == tensor.data_ptr():
+            return _Entry(tensor, _place(tensor), array)
+        view = _sample(tensor)
+        is_live_in_numpy = view.is_cpu and not (view.is_conj() or view.is_neg())
+        sample = to_numpy(view) if is_live_in_numpy else view
+        return _Entry(tensor, _place(tensor), array, sample, _fingerprint(tensor, sample))
