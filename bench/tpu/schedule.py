@@ -57,8 +57,6 @@ _PURE: dict[str, Callable[..., int]] = {
     "ssub": operator.sub,
     "smul": operator.mul,
     "smulhi": lambda x, y: x * y // _WORD,
-    "sdivrem": operator.floordiv,
-    "srem": operator.mod,
     "sand": operator.and_,
     "sor": operator.or_,
     "sxor": operator.xor,
@@ -73,6 +71,7 @@ _PURE: dict[str, Callable[..., int]] = {
     "pneg": operator.not_,
     "pnand": lambda p, q: not (p and q),
 }
+_EFFECTS = ("sst", "sdivrem", "srem", "dma")
 _OPERAND = re.compile(r"!?%[sp]\d+_[sp]\d+|#allocation\w+|\$0x[0-9a-f]+|(?<![\w$:%])-?\d+\b(?!\.)")
 
 
@@ -80,6 +79,7 @@ def _parse(text: str) -> tuple[list[_Bundle], dict[str, int]]:
     """The bundles, and the bundle at which each region starts."""
     bundles: list[_Bundle] = []
     regions: dict[str, int] = {}
+    spaces = dict(re.findall(r"(%\w+) = int_to_ptr\.(\w+)", text))
     for line in re.split(r"^ *(?:0|0x[0-9a-f]+) +(?:[A-Z]{2})?:", text, flags=re.MULTILINE)[1:]:
         for region in re.findall(r"Start(?:/End empty)? region (\d+)", line):
             regions[region] = len(bundles)
@@ -91,9 +91,14 @@ def _parse(text: str) -> tuple[list[_Bundle], dict[str, int]]:
         for target, op, rest in re.findall(r"(%\w+) = ([\w.]+)([^;\n]*)", line):
             if op.startswith(("sphi", "int_to_ptr")):  # They only rename a register.
                 continue
-            if target[1] in "sp" or op.startswith(("sst", "sbr", "sdiv", "srem", "dma")):
+            if target[1] in "sp" or op.startswith(("sbr", *_EFFECTS)):
                 guard = re.match(r" *(?:\[[^]]*\] *)?\((!?%p\w+)\)", rest)
                 operands = _OPERAND.findall(rest[guard.end() if guard else 0 :])
+                if op == "dma.general":  # A strided DMA, whose direction only its pointers tell.
+                    source, destination = spaces.get(operands[0]), spaces.get(operands[2])
+                    source = source or ("vmem" if destination == "hbm" else "hbm")
+                    destination = destination or ("vmem" if source == "hbm" else "hbm")
+                    op = f"dma.{source}_to_{destination}"
                 bundle.scalar.append(_Instruction(target, op, guard and guard[1], operands, rest))
         bundles.append(bundle)
     return bundles, regions
@@ -106,6 +111,7 @@ class _ScalarUnit:
         self.operands = operands
         self.registers: dict[str, int | None] = {}
         self.smem: dict[int, int | None] = {}
+        self.divisions: dict[str, list[int]] = {}  # Results that wait to be popped.
         self.addresses: dict[str | int, int] = {}
 
     def address(self, name: str | int) -> int:
@@ -135,7 +141,8 @@ class _ScalarUnit:
             self.smem.update(enumerate(self.operands.get(index, ()), self.address(index)))
             return self.address(index)
         if name == "spop" and modifiers == ["drf"]:
-            return self.registers.get(re.findall(r"%\d+", instruction.text)[-1])
+            waiting = self.divisions.get(re.findall(r"%\d+", instruction.text)[-1])
+            return waiting.pop(0) if waiting else None
         if name == "smov" and len(instruction.operands) == 3:
             predicate, otherwise, chosen = map(self.value, instruction.operands)
             return None if predicate is None else chosen if predicate else otherwise
@@ -155,6 +162,10 @@ class _ScalarUnit:
         if op == "sst":
             *address, stored = operands
             self.smem[sum(self.known(part, instruction) for part in address)] = self.value(stored)
+        elif op.startswith(("sdivrem", "srem")):
+            dividend, divisor = map(self.value, operands)
+            results = list(divmod(dividend, divisor)) if dividend is not None and divisor else []
+            self.divisions[instruction.target] = results[op.startswith("srem") :]
         elif op.endswith("_to_smem"):
             source, target = (
                 self.known(operands[0], instruction),
@@ -191,7 +202,7 @@ def replay(text: str, operands: Mapping[int, Sequence[int]]) -> list[Iteration]:
                     unit.known(instruction.guard, instruction)
                 region = re.findall(r"\$region(\d+)", instruction.text)[0]
                 jump = (position + BRANCH_DELAY, regions[region])
-            elif instruction.op.startswith(("sst", "dma")):
+            elif instruction.op.startswith(_EFFECTS):
                 unit.effect(instruction, iteration)
             else:
                 results[instruction.target.rpartition("_")[2]] = unit.result(instruction)

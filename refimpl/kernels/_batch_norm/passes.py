@@ -24,24 +24,30 @@ Arrays = Sequence[jax.Array]
 
 @dataclass(frozen=True)
 class Tile:
-    """One block of each input, in float32."""
+    """One block of each input."""
 
-    values: Arrays
+    refs: Sequence[Any]
     is_first: jax.Array
     # For each summed axis, how much of the block is live; None if all of it always is.
     extents: dict[int, Extent]
 
+    def load(self) -> Arrays:
+        return [ref[...].astype(jnp.float32) for ref in self.refs]
+
     def sum(self, x: jax.Array) -> jax.Array:
         """Over each channel's live elements."""
-        x = keep_live(x, self.extents)
-        for axis in sorted(self.extents):  # Major axes first: those are plain vector adds.
-            x = x.sum(axis, keepdims=True)
+        # Major axes go first, being plain vector adds. Masking late leaves less to mask.
+        major = [axis for axis in self.extents if axis < x.ndim - 2]
+        for axis in sorted(
+            self.extents, key=lambda a: (a not in major, self.extents[a] is not None)
+        ):
+            x = keep_live(x, {axis: self.extents[axis]}).sum(axis, keepdims=True)
         return x
 
     def count(self) -> jax.Array:
         count = jnp.float32(1)
         for axis, extent in self.extents.items():
-            size = self.values[0].shape[axis]
+            size = self.refs[0].shape[axis]
             count *= size if extent is None else jnp.minimum(extent, size).astype(jnp.float32)
         return count
 
@@ -99,13 +105,13 @@ def two_passes(
             elif axis in extents and t.shape[axis] % t.block[axis]:
                 extents[axis] = t.shape[axis] - index * t.block[axis]
 
-        def arguments(blocks: Arrays) -> tuple[Tile, Arrays, Arrays]:
-            tile = Tile([block.astype(jnp.float32) for block in blocks], number == 0, extents)
+        def arguments(refs: Sequence[Any]) -> tuple[Tile, Arrays, Arrays]:
+            tile = Tile(refs, number == 0, extents)
             vectors = [channels_ref[i] for i in range(len(channels))]
             return tile, vectors, [sums_ref[i] for i in range(sums)]
 
-        def write(blocks: Arrays) -> None:
-            result = keep_live(apply(*arguments(blocks)), {t.row_axis: extents[t.row_axis]})
+        def write(refs: Sequence[Any]) -> None:
+            result = keep_live(apply(*arguments(refs)), {t.row_axis: extents[t.row_axis]})
             out_ref[...] = result.astype(out_ref.dtype)
 
         @pl.when(step == 0)
@@ -116,7 +122,7 @@ def two_passes(
 
             @pl.when((step < first_pass) & is_live)
             def add() -> None:
-                for i, total in enumerate(accumulate(*arguments([ref[...] for ref in in_refs]))):
+                for i, total in enumerate(accumulate(*arguments(in_refs))):
                     sums_ref[i] = total
 
             @pl.when((step < kept) & is_live)
@@ -126,13 +132,13 @@ def two_passes(
 
             @pl.when((step >= first_pass) & is_live & (number < kept))
             def map_kept() -> None:
-                write([ref[number] for ref in keep_refs])
+                write([ref.at[number] for ref in keep_refs])
 
         if kept < t.tiles:
 
             @pl.when((step >= first_pass) & is_live & (number >= kept))
             def map_fetched() -> None:
-                write([ref[...] for ref in in_refs])
+                write(in_refs)
 
         if rows is not None:
 

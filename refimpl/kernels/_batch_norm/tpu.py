@@ -24,15 +24,12 @@ def forward(
 ) -> tuple[jax.Array, Statistics]:
     def normalise(tile: Tile, channels: Arrays, sums: Arrays) -> jax.Array:
         scale, bias, *statistics = channels
-        if statistics:
-            centred, variance = tile.values[0] - statistics[0], statistics[1]
-        else:
-            pivot, offset, squares, count = sums
-            centred, variance = tile.values[0] - pivot - offset, squares / count
-        return centred * (scale * lax.rsqrt(variance + eps)) + bias
+        pivot, offset, variance = (statistics[0], 0, statistics[1]) if given else _moments(sums)
+        gain = scale * lax.rsqrt(variance + eps)
+        return (tile.load()[0] - pivot) * gain + (bias - offset * gain)
 
     y, sums = two_passes(
-        None if given else _merge_moments,
+        None if given else _add_deviations,
         normalise,
         [x],
         [scale, bias, *(given or ())],
@@ -44,25 +41,29 @@ def forward(
     )
     if given:
         return y, given
-    pivot, offset, squares, count = sums
-    return y, Statistics(pivot + offset, squares / jnp.maximum(count, 1))
+    pivot, offset, variance = _moments(list(sums))
+    return y, Statistics(pivot + offset, variance)
 
 
-def _merge_moments(tile: Tile, _: Arrays, sums: Arrays) -> Arrays:
-    """Merges the tile's own mean and squared deviations in; E[x^2] - E[x]^2 would cancel.
+def _add_deviations(tile: Tile, _: Arrays, sums: Arrays) -> Arrays:
+    """Sums deviations from a pivot, and their squares: about zero, E[x^2] - E[x]^2 would cancel.
 
-    The mean is `pivot + offset`, where the pivot is the channel's first element. Sums about the
-    pivot stay small, so data far from zero loses no digits.
+    The pivot is the first tile's mean. Its squared distance from the true mean is at most the
+    variance times the number of tiles, so what cancels is bounded whatever the data's offset.
     """
-    (x,), (pivot, offset, squares, count) = tile.values, sums
-    first = x[tuple(slice(1) if axis in tile.extents else slice(None) for axis in range(x.ndim))]
-    pivot = jnp.where(tile.is_first, first, pivot)
-    shifted, added = x - pivot, tile.count()
-    tile_offset = tile.sum(shifted) / added
-    tile_squares = tile.sum(jnp.square(shifted - tile_offset))
-    gap, share = tile_offset - offset, added / (count + added)
-    squares += tile_squares + gap * gap * count * share
-    return pivot, offset + gap * share, squares, count + added
+    pivot, total, squares, count = sums
+    pivot = lax.cond(tile.is_first, lambda: tile.sum(tile.load()[0]) / tile.count(), lambda: pivot)
+    deviation = tile.load()[0] - pivot
+    total, squares = total + tile.sum(deviation), squares + tile.sum(deviation * deviation)
+    return pivot, total, squares, count + tile.count()
+
+
+def _moments(sums: Arrays) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The mean, as a pivot and an offset whose sum would round, and the variance."""
+    pivot, total, squares, count = sums
+    share = 1 / jnp.maximum(count, 1)
+    offset = total * share
+    return pivot, offset, jnp.maximum(squares * share - offset * offset, 0)
 
 
 def backward(
@@ -77,11 +78,11 @@ def backward(
     interpret: Any,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     def accumulate(tile: Tile, channels: Arrays, sums: Arrays) -> Arrays:
-        (x, dy), mean = tile.values, channels[1]
+        (x, dy), mean = tile.load(), channels[1]
         return sums[0] + tile.sum(dy), sums[1] + tile.sum(dy * (x - mean)), sums[2] + tile.count()
 
     def input_gradient(tile: Tile, channels: Arrays, sums: Arrays) -> jax.Array:
-        (x, dy), (scale, mean, variance, *rest) = tile.values, channels
+        (x, dy), (scale, mean, variance, *rest) = tile.load(), channels
         sum_dy, sum_dy_centred, count = sums
         cotangents = Statistics(*rest) if rest else None
         gain, slope, shift = dx_terms(
