@@ -63,7 +63,7 @@ def test_paths_may_differ_in_sizes_constants_and_writes_and_may_raise():
         assert effects.buffers["positives"] == positives
         np.testing.assert_array_equal(effects.inputs["x"], x.abs())
     assert np.isnan(y.data[0])
-    with pytest.raises(refimpl.CheckError, match="raises OverflowError: .* is too large"):
+    with pytest.raises(refimpl.CheckError, match=r"raises OverflowError: .* is too large"):
         effects.check()
 
 

@@ -10,8 +10,10 @@ from torch.fx import Graph, GraphModule, Node
 
 from refimpl._torch_compat import ValueRanges, without_dispatch_modes
 from refimpl.tracing.fakes import SYMBOLIC
-from refimpl.tracing.program import finish
+from refimpl.tracing.graphs import finish
 from refimpl.tracing.recorder import Recorder
+
+SKIPPED = "skipped"
 
 _MEMOS = ("nonzero_memo", "item_memo", "unique_memo", "unique_consecutive_memo")
 
@@ -61,7 +63,7 @@ class Cut:
         if not vals and len(bodies[0].graph.nodes) == len(bodies[1].graph.nodes):
             return []
         names = []
-        for side, body in zip(("ran", "skipped"), bodies, strict=True):
+        for side, body in zip(("ran", SKIPPED), bodies, strict=True):
             name = f"{side}_graph_{len(graphs.body.children)}"
             graphs.body.children[name] = body
             names.append(graphs.body.graph.get_attr(name))

@@ -44,7 +44,7 @@ class Steps:
 
 @dataclass(frozen=True)
 class Loop:
-    """Stands in for an iterable. Where its loop can't be blocks, it takes a path for each length."""
+    """Stands in for an iterable. If its loop can't be blocks, each length is a path."""
 
     chooser: "Chooser"
     frame: FrameType
