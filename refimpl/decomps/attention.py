@@ -23,13 +23,6 @@ def softmax_shape(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     return x.new_empty(x.shape, dtype=torch.float32 if half_to_float else x.dtype)
 
 
-@transcribes(aten._softmax_backward_data)
-def softmax_gradient(gradient: Tensor, output: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    check_same_shape(gradient.shape, output.shape, "softmax: the gradient has the wrong shape")
-    weighted = widen(gradient) * output
-    return (weighted - output * weighted.sum(dim, keepdim=True)).to(dtype)
-
-
 @transcribes(aten._safe_softmax)
 def safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     """Zeros for a row that is masked throughout. Its scores are replaced, or gradients are NaN."""

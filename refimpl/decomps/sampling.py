@@ -153,8 +153,3 @@ def _register_dropout(op: Any, whole_channels: bool, keeps_moments: bool) -> Non
 _register_dropout(aten.feature_dropout, whole_channels=True, keeps_moments=False)
 _register_dropout(aten.alpha_dropout, whole_channels=False, keeps_moments=True)
 _register_dropout(aten.feature_alpha_dropout, whole_channels=True, keeps_moments=True)
-
-
-@transcribes(aten.native_dropout_backward)
-def dropout_gradient(gradient: Tensor, mask: Tensor, scale: float) -> Tensor:
-    return gradient * mask * scale
