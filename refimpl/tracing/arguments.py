@@ -1,7 +1,8 @@
-"""Repeats on each call what the model stores in an object that it is given, such as a cache.
+"""Repeats on each call what the model stores in an argument, such as a cache, or on a module.
 
 A later call brings other objects of the same make, so each is known by the way to it from the
-arguments. What the model stored leaves the graph as further results.
+roots: the leaves of the arguments, and then the modules. What the model stored leaves the graph as
+further results.
 """
 
 from collections.abc import Sequence
@@ -9,24 +10,31 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from refimpl._torch_compat import pytree
-from refimpl.tracing.effects import MISSING, Snapshot, contents, holder_of
+from torch import nn
+
+from refimpl._torch_compat import FakeTensor, pytree
+from refimpl.tracing.effects import MISSING, Change, Snapshot, contents, holder_of
+from refimpl.tracing.fakes import is_symbolic
 
 _DEEPEST = 4
-_ARGUMENTS: ContextVar[Sequence[Any]] = ContextVar("arguments")
+_ROOTS: ContextVar[Sequence[Any]] = ContextVar("roots")
 
 
 @dataclass(frozen=True)
 class Place:
-    """A leaf of the arguments, and then attributes, keys and indices."""
+    """A root, and then attributes, keys and indices."""
 
     steps: tuple[Any, ...]
 
     def __call__(self, values: Any = ()) -> Any:
-        value: Any = list(_ARGUMENTS.get())
+        value: Any = list(_ROOTS.get())
         for step in self.steps:
             value = holder_of(value)[step]
         return value
+
+    def holder(self) -> Any:
+        value = self()
+        return vars(value) if isinstance(value, nn.Module) else holder_of(value)
 
 
 @dataclass(frozen=True)
@@ -39,8 +47,8 @@ class Stores:
     def __call__(self, values: Any) -> Any:
         outputs, *stored = values
         # Found first, since one store may move the object that the next is meant for.
-        targets = [(holder_of(place()), key) for place, key in self.keys]
-        for holder, key in [(holder_of(place()), key) for place, key in reversed(self.removed)]:
+        targets = [(place.holder(), key) for place, key in self.keys]
+        for holder, key in [(place.holder(), key) for place, key in reversed(self.removed)]:
             del holder[key]
         for (holder, key), value in zip(targets, stored, strict=True):
             if isinstance(holder, list) and key == len(holder):
@@ -53,23 +61,38 @@ class Stores:
 class Arguments:
     """The objects inside `leaves`, as they are before the model runs."""
 
-    def __init__(self, leaves: Sequence[Any]) -> None:
+    def __init__(self, leaves: Sequence[Any], modules: Sequence[nn.Module] = ()) -> None:
         self._places: dict[int, Place] = {}
         self._snapshot = Snapshot()
+        self._modules = {id(vars(x)): Place((i,)) for i, x in enumerate(modules, len(leaves))}
+        self._claimed: list[Change] = []
         for index, leaf in enumerate(leaves):
             self._visit(leaf, (index,))
 
     def place_of(self, value: Any) -> Place | None:
         return self._places.get(id(holder_of(value)))
 
+    def claim(self, model: Snapshot) -> None:
+        """Takes on the tensors that the model has set as attributes, as in `self.loss = ...`.
+
+        One of a run-time size, or a counter set beside them, would call for a trace on every call.
+        """
+        changes = [c for c in model.changes() if id(c.holder) in self._modules]
+        changes = [change for change in changes if not change.is_recomputed_by_hook]
+        if all(isinstance(c.new, FakeTensor) and not is_symbolic(c.new.shape) for c in changes):
+            self._claimed = changes
+            for change in changes:
+                change.undo()
+
     def take_back(self) -> tuple[Stores, list[Any]] | None:
         """Undoes what the model has stored, and returns it."""
-        changes = [(self._places[id(c.holder)], c.key, c.new) for c in self._snapshot.changes()]
+        places = self._places | self._modules
+        changes = [*self._snapshot.changes(), *self._claimed]
         self._snapshot.restore()
-        keys = tuple((place, key) for place, key, new in changes if new is not MISSING)
-        removed = tuple((place, key) for place, key, new in changes if new is MISSING)
-        values = [new for *_, new in changes if new is not MISSING]
-        return (Stores(keys, removed), values) if changes else None
+        kept = [change for change in changes if change.new is not MISSING]
+        keys = tuple((places[id(c.holder)], c.key) for c in kept)
+        removed = tuple((places[id(c.holder)], c.key) for c in changes if c.new is MISSING)
+        return (Stores(keys, removed), [change.new for change in kept]) if changes else None
 
     def _visit(self, value: Any, steps: tuple[Any, ...]) -> None:
         holder = holder_of(value)
@@ -84,10 +107,10 @@ class Arguments:
             self._visit(item, (*steps, key))
 
 
-def unflatten(results: Sequence[Any], spec: Any, leaves: Sequence[Any]) -> Any:
-    """The outputs of a call on the arguments `leaves`, whose objects this brings up to date."""
-    token = _ARGUMENTS.set(leaves)
+def unflatten(results: Sequence[Any], spec: Any, roots: Sequence[Any]) -> Any:
+    """The outputs of a call, whose `roots` this brings up to date."""
+    token = _ROOTS.set(roots)
     try:
         return pytree.tree_unflatten(results, spec)
     finally:
-        _ARGUMENTS.reset(token)
+        _ROOTS.reset(token)

@@ -1,0 +1,36 @@
+"""Greedy text from distilgpt2, with a compiled forward: `python examples/generate.py`.
+
+A static cache keeps its shape, so one program reads the prompt and another writes every token.
+"""
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import refimpl
+
+NAME = "distilbert/distilgpt2"
+PROMPTS = ["The best way to learn a language is", "On the first day of spring, the"]
+
+
+def main():
+    tokenizer = AutoTokenizer.from_pretrained(NAME)
+    model = AutoModelForCausalLM.from_pretrained(NAME)
+    prompts = [tokenizer(prompt, return_tensors="pt") for prompt in PROMPTS]
+    options = {
+        "do_sample": False,
+        "max_new_tokens": 12,
+        "cache_implementation": "static",
+        "pad_token_id": tokenizer.eos_token_id,
+    }
+    expected = [model.generate(**prompt, **options) for prompt in prompts]
+
+    model.forward = refimpl.compile(model.forward)
+    for prompt, eager_tokens in zip(prompts, expected, strict=True):
+        tokens = model.generate(**prompt, **options)
+        torch.testing.assert_close(tokens, eager_tokens)
+        print(repr(tokenizer.decode(tokens[0])))
+    print(f"eager's tokens, with {model.forward.compilations} compilations")
+
+
+if __name__ == "__main__":
+    main()

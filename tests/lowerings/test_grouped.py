@@ -1,0 +1,61 @@
+import pytest
+import torch
+from torch.nn.functional import grouped_mm
+
+import refimpl
+from tests.harness import assert_trains_like_eager, scattered
+
+SHAPES = {
+    "rows": [(20, 4), (3, 4, 8)],
+    "columns": [(3, 8, 4), (4, 20)],
+    "inner": [(4, 20), (20, 8)],
+}
+
+
+def calls(form):
+    """Even groups, an empty one in each place, and one that takes all."""
+    ends = [[8, 12, 20], [0, 4, 20], [12, 12, 20], [20, 20, 20]]
+    return [(*map(torch.randn, SHAPES[form]), torch.tensor(each).int()) for each in ends]
+
+
+def product(a, b, offs):
+    return grouped_mm(a, b, offs=offs)
+
+
+@pytest.mark.parametrize("form", SHAPES)
+def test_values_and_gradients_match_eager(form):
+    assert_trains_like_eager(product, *calls(form))
+
+
+@pytest.mark.parametrize("form", SHAPES)
+def test_the_core_graph_matches_eager(form):
+    graph = refimpl.trace(product, calls(form)[0]).module()
+    assert "aten._grouped_mm" not in graph.code
+    for args in calls(form):
+        torch.testing.assert_close(graph(*args), product(*args))
+
+
+def test_without_offsets_it_is_a_batched_product():
+    assert_trains_like_eager(grouped_mm, (torch.randn(3, 8, 4), torch.randn(3, 4, 8)))
+
+
+def test_selected_rows_reach_their_experts():
+    def route(rows, weights, expert, keep):
+        expert, order = expert[keep].sort(stable=True)
+        ends = (expert <= torch.arange(len(weights))[:, None]).sum(1, dtype=torch.int32)
+        return grouped_mm(rows[keep][order], weights, offs=ends)
+
+    operands = torch.randn(70, 4), torch.randn(5, 4, 8), torch.randint(5, (70,))
+    assert_trains_like_eager(route, *((*operands, scattered(n, of=70)) for n in (33, 1, 70)))
+
+
+def test_a_nan_stays_in_its_group():
+    rows, weights, ends = calls("rows")[0]
+    rows[9], weights[2, 0, 0] = torch.nan, torch.inf
+    assert_trains_like_eager(product, (rows, weights, ends))
+
+
+def test_offsets_that_decrease_fail_a_check():
+    rows, weights, _ = calls("rows")[0]
+    with pytest.raises(refimpl.CheckError, match="must not decrease"):
+        refimpl.compile(product)(rows, weights, torch.tensor([12, 8, 20]).int())
