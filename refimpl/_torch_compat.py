@@ -24,6 +24,7 @@ try:
     from torch._C import DisableTorchFunction, DispatchKey
     from torch._C import _AutoDispatchBelowADInplaceOrView as below_autograd
     from torch._C import _dispatch_get_registrations_for_dispatch_key as ops_with_kernel
+    from torch._C import _is_alias_of as is_alias_of  # type: ignore[attr-defined]
     from torch._decomp import decomposition_table as upstream_decompositions
     from torch._dispatch.python import enable_python_dispatcher
     from torch._dynamo.source import ConstantSource
@@ -89,6 +90,7 @@ __all__ = [
     "fake_tensor_log",
     "higher_order_utils",
     "int_oo",
+    "is_alias_of",
     "map_dynamic_shapes",
     "masked_ops",
     "ops_with_kernel",

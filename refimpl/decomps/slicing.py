@@ -52,6 +52,7 @@ def _slice_shape(
     start = 0 if start is None else start
     end = size if end is None or known(end >= _TO_THE_END) else end
     unsigned = [each for each in (start, end) if not (known(each >= 0) or known(each < 0))]
+    first: Size
     if unsigned:
         # The closed form is too tangled to reason about, so the length gets its own symbol.
         sizes = unsigned[0].node.shape_env  # type: ignore[union-attr]
@@ -198,7 +199,7 @@ def unbind(x: Tensor, dim: int = 0) -> list[Tensor]:
     return [x.select(dim, index) for index in range(x.shape[wrap_dim(dim, x.ndim)])]
 
 
-def _window_count(x: Tensor, dim: int, size: int, step: int) -> Size:
+def _window_count(x: Tensor, dim: int, size: int, step: int) -> Any:
     length = x.shape[dim] if x.ndim else 1
     check(step > 0, f"unfold: step is {step} but must be > 0")
     check(size <= length, f"unfold: a window of {size} doesn't fit a dimension of size {length}")

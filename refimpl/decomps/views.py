@@ -32,7 +32,7 @@ def resolved(shape: Sequence[Size], count: Size) -> list[Size]:
     check(len(open_dims) <= 1, "only one dimension can be inferred")
     for size in given:
         check(size >= 0, message)
-    product = math.prod(given)
+    product: Any = math.prod(given)
     if not open_dims:
         check(product == count, message)
         return given

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from refimpl._torch_compat import FakeTensor, OpOverload
+from refimpl._torch_compat import FakeTensor, OpOverload, is_alias_of
 from refimpl.decomps.checks import known
 from refimpl.decomps.strides import is_dense
 from refimpl.errors import TraceError
+from refimpl.tracing.fakes import is_symbolic
 from refimpl.tracing.graphs import Body, Graphs
 
 aten = torch.ops.aten
@@ -78,6 +79,17 @@ class Slot:
     @property
     def root(self) -> "Slot":
         return self.base.root if self.base else self
+
+    @property
+    def is_plain_view(self) -> bool:
+        """Whether it is a view whose fake has eager's offset into its root, and its gradient."""
+        if self.base is None or self.view is None or self.view.detaches:
+            return False
+        val, base = self.node.meta["val"], self.base.node.meta["val"]
+        exact = (
+            is_alias_of(val, base) and not is_symbolic(self.view.args) and val.dtype == base.dtype
+        )
+        return exact and (self.base.base is None or self.base.is_plain_view)
 
 
 @dataclass(eq=False)

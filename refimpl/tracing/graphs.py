@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -138,7 +138,9 @@ class Graphs:
     def introduce(self, node: Node) -> dict[sympy.Symbol, tuple[Node, int | None]]:
         """Notes the symbols that `node` is the first to show, and returns them."""
         val = node.meta["val"]
-        shown = enumerate(val.shape) if isinstance(val, Tensor) else [(None, val)]
+        shown: Iterable[tuple[int | None, Any]] = (
+            enumerate(val.shape) if isinstance(val, Tensor) else [(None, val)]
+        )
         new: dict[sympy.Symbol, tuple[Node, int | None]] = {}
         for dim, size in shown:
             symbols = size.node._expr.free_symbols if isinstance(size, SYMBOLIC) else set()

@@ -83,14 +83,15 @@ def _basic(x: Tensor, items: tuple[Any, ...]) -> tuple[Tensor, tuple[Any, ...]]:
     unused = x.ndim - sum(map(_width, items))
     if unused < 0:
         raise IndexError(f"too many indices for tensor of dimension {x.ndim}")
-    dim, rest = 0, []
+    dim = 0
+    rest: list[Any] = []
     for item in items:
         if isinstance(item, Tensor) and item.ndim == 0 and not _is_mask(item):
             item = item.item()
         if item is Ellipsis:
             rest += [slice(None)] * unused
             dim += unused
-        elif isinstance(item, bool | Tensor) or getattr(item, "ndim", 0):
+        elif isinstance(item, bool | Tensor) or getattr(item, "ndim", 0) > 0:
             rest.append(item if isinstance(item, bool) else torch.as_tensor(item))
             dim += _width(rest[-1])
         elif item is None or isinstance(item, slice):

@@ -70,6 +70,8 @@ class Inputs:
             if isinstance(val, Tensor):
                 leaf.first = leaf.node
                 recorder.aliases.assign(val, Slot(leaf.node, recorder.graphs.root))
+                if leaf.example.storage_offset() or not leaf.example.is_contiguous():
+                    recorder.oddly_laid_out.add(recorder.aliases.slot(val))
                 if carries_gradient(val):
                     recorder.graphs.differentiable.add(leaf.node)
                 if leaf.example.requires_grad:
@@ -94,7 +96,7 @@ class Inputs:
         # Distinct objects, since one example may stand for two arguments.
         stand_ins = [_stand_in(leaf.example) for leaf in self.leaves]
         by_id = {id(each): leaf for each, leaf in zip(stand_ins, self.leaves, strict=True)}
-        combined = combine_args(model, *pytree.tree_unflatten(stand_ins, self.spec))
+        combined: Any = combine_args(model, *pytree.tree_unflatten(stand_ins, self.spec))
         try:
             check_dynamic_shapes(combined, dynamic_shapes)
         except RuntimeError as error:
@@ -149,7 +151,7 @@ class Inputs:
         return symbol
 
 
-def _new_symbol(recorder: Recorder, name: str, size: int, least: Any, most: Any) -> SymInt:
+def _new_symbol(recorder: Recorder, name: str, size: int, least: Any, most: Any) -> Any:
     """Unlike export's, it may be 0 or 1, whatever the example is."""
     if not least <= size <= most:
         raise TraceError(f"{name} is {size}, outside the range {least} to {most} of its Dim")

@@ -21,6 +21,7 @@ from refimpl._torch_compat import (
     OpOverload,
     TorchDispatchMode,
     UnsupportedOperatorException,
+    is_alias_of,
     pytree,
     without_dispatch_modes,
 )
@@ -30,7 +31,7 @@ from refimpl.decomps.registry import Rule
 from refimpl.decomps.table import Decomposition, is_composite, must_decompose
 from refimpl.errors import RefimplError, TraceError
 from refimpl.tracing import control_flow, mutation
-from refimpl.tracing.aliases import Aliases, View
+from refimpl.tracing.aliases import Aliases, Slot, View
 from refimpl.tracing.fakes import Fakes, is_symbolic
 from refimpl.tracing.functional import by_name
 from refimpl.tracing.graphs import Graphs, broadcasts
@@ -82,6 +83,7 @@ class Recorder(TorchDispatchMode):
         self.outermost: FrameType | None = None
         self.called = ""
         self.reseeded = False
+        self.oddly_laid_out: set[Slot] = set()
         self._source: dict[str, Any] | None = None
         self._depth = 0
 
@@ -145,6 +147,8 @@ class Recorder(TorchDispatchMode):
             return check(args[0] if isinstance(args[0], torch.SymBool) else bool(args[0]), args[1])
         if op in _DETACHES and self._is_incidental_detach(args[0]):
             return args[0]
+        if self.called.startswith("as_strided") and op.name().startswith("aten::as_strided"):
+            args, kwargs = self._addressing_memory(op, args, kwargs)
         if op._schema.is_mutable:
             with self:
                 return mutation.record(self, op, args, kwargs)
@@ -213,6 +217,25 @@ class Recorder(TorchDispatchMode):
         result = self.values(self.graphs.call(op, args, kwargs, detach=detach))
         return tuple(result) if len(op._schema.returns) > 1 else result
 
+    def _addressing_memory(self, op: OpOverload, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """`as_strided` may read outside a view, so it is given the whole tensor behind it."""
+        x, slot = args[0], self.aliases.slot(args[0])
+        if slot.root in self.oddly_laid_out or not (
+            self.fakes.is_our_fake(x) or x.storage_offset() == 0
+        ):
+            raise self.refusal(
+                "as_strided addresses the memory of an input that is itself a view",
+                "Pass a clone, or use unfold, diagonal or slicing instead.",
+            )
+        if op is not aten.as_strided.default or not slot.is_plain_view:
+            return args, kwargs
+        whole = self.aliases.assign(
+            self.fakes.like(self.aliases.read(slot.root).meta["val"]), slot.root
+        )
+        given = by_name(op, args, kwargs)
+        offset = given.get("storage_offset")
+        return (whole, *args[1:3], x.storage_offset() if offset is None else offset), {}
+
     def _check_random(self, arguments: dict[str, Any]) -> None:
         if arguments.get("generator") is not None:
             raise self.refusal(
@@ -269,7 +292,7 @@ class Recorder(TorchDispatchMode):
 
     def _shares_memory(self, result: Any, base: Tensor) -> bool:
         val = self.graphs.local(self.aliases.node(base)).meta["val"]
-        return all(torch._C._is_alias_of(x, val) for x in pytree.tree_leaves(result))
+        return all(is_alias_of(x, val) for x in pytree.tree_leaves(result))
 
     def _unaliased(self, result: Any, args: Any) -> Any:
         """The op makes new tensors, so its decomposition may not hand back one of its inputs."""

@@ -172,7 +172,7 @@ def _pow(original: Any, x: Any, y: Any) -> Any:
 
 def _through_tensor(original: Any, x: Any, *base: Any) -> Any:
     """A graph has no operator for these on numbers, but it has on tensors."""
-    if not isinstance(x, _SYMBOLIC_NUMBERS):
+    if type(x) not in _SYMBOLIC_NUMBERS:
         return original(x, *base)
     if original.__name__.startswith("log"):
         check(x > 0, "math domain error")

@@ -54,10 +54,11 @@ class Sizes(ShapeEnv):
     def decide(self, sym_node: SymNode) -> bool | int | float:
         """Answers Python's question about a run-time value, and requires that answer."""
         expr = sym_node.expr
-        if sym_node.hint is not None:
-            holds = _equals(expr, sym_node.hint)
+        hint: Any = sym_node.hint
+        if hint is not None:
+            holds = _equals(expr, hint)
             self.require(holds, f"the trace assumed {self.describe(holds)}", assumption=True)
-            return sym_node.hint
+            return hint
         if sym_node.pytype is bool and is_asserted():
             self.require(expr)
             return True

@@ -112,9 +112,13 @@ def test_an_empty_table_gives_the_functional_pre_dispatch_graph():
     ops = set(ops_of(program))
     assert {aten.linear.default, aten.matmul.default, aten.view.default} <= ops
     assert aten._native_batch_norm_legit_functional.default in ops
-    gone = {aten.dropout, aten.batch_norm, aten.reshape, aten.contiguous, aten.clone}
+    gone = {aten.dropout, aten.batch_norm, aten.reshape, aten.contiguous}
     assert not gone & {getattr(op, "overloadpacket", None) for op in ops}
     assert len(program.graph_signature.buffers_to_mutate) == 3
+
+
+def test_contiguous_of_a_contiguous_tensor_is_nothing():
+    assert not ops_of(refimpl.trace(torch.Tensor.contiguous, (rows(8, 4),), decompositions={}))
 
 
 def test_a_table_gives_what_it_says():

@@ -25,6 +25,7 @@ v.view(-1, 2, 2).permute(2, 0, 1)[1].neg_(); v
 w = v.detach(); w += 1; v.data.mul_(2); v, w
 w = x[0].expand(v.shape[0], 4); x[0] += 1; w
 v.clone().bernoulli_().shape, v.bernoulli_(1.0)
+y = x.clone(); y[2:, 1].as_strided((2, 2), (1, 3)).zero_(); y, y[5].as_strided((3,), (2,), 1)
 v.view(torch.int32).zero_(); v
 torch.view_as_complex(v.view(-1, 2, 2)).mul_(1j); v
 z = torch.complex(v, v); z.imag.add_(1); z.conj().add_(2j); z

@@ -71,6 +71,12 @@ def test_an_odd_example_gives_a_graph_for_plain_inputs_too(example):
         assert_same(module(x), function(x))
 
 
+@pytest.mark.parametrize("example", [rows(4, 8).T, rows(9, 4)[1:]])
+def test_as_strided_of_an_input_that_is_a_view_is_refused(example):
+    with pytest.raises(refimpl.TraceError, match="as_strided"):
+        refimpl.trace(lambda x: x[1:].as_strided((2, 2), (1, 2), 7), (example,))
+
+
 def selected_product(x, keep):
     return (x[keep] @ x.T).softmax(-1).reshape(-1), x.T.reshape(-1) * x.shape[0]
 
