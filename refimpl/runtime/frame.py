@@ -78,7 +78,7 @@ class Frame:
         """Runs the body of a branch or a loop, and returns its results and its status."""
         made = {symbol for node in module.graph.nodes for symbol in new_symbols(node)}
         passed = {s for node in module.graph.find_nodes(op="placeholder") for s in symbols_of(node)}
-        inner = Frame(self.walk, key, self.sizes.fork(forgetting=frozenset(made - passed)))
+        inner = type(self)(self.walk, key, self.sizes.fork(forgetting=frozenset(made - passed)))
         return inner.run(module, operands), inner.ledger.status()
 
     def draw_key(self) -> jax.Array | None:
@@ -91,9 +91,13 @@ class Frame:
             for dim, size in enumerate(traced.shape)
         ]
         shape, sizes = tuple(room for room, _ in dims), tuple(size for _, size in dims)
-        if not all(map(is_static, sizes)):
+        if not all(map(is_static, sizes)) and self._is_stored(node):
             self.capacities.reject_if_too_large(node, traced, shape)
         return Layout(jax_dtype(traced.dtype), shape, sizes)
+
+    def _is_stored(self, node: Node) -> bool:
+        """Whether a node's results ever exist at full capacity."""
+        return True
 
     def _step(self, node: Node) -> Any:
         target, traced = node.target, node.meta.get("val")

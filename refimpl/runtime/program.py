@@ -20,6 +20,8 @@ from refimpl.runtime.bounds import Bounds
 from refimpl.runtime.checks import Check
 from refimpl.runtime.expressions import Interval
 from refimpl.runtime.frame import GRAPH_OPS, Frame, Walk
+from refimpl.runtime.regions import LiveFrame
+from refimpl.runtime.regions.rows import is_random
 from refimpl.runtime.symbols import expr_of
 from refimpl.tracing.origin import origin_of
 
@@ -55,10 +57,10 @@ class Program:
             for expr, limits in exported.range_constraints.items()
             if limits.is_int
         }
-        self.is_random = any(map(_is_random, all_nodes(module)))
+        self.is_random = any(map(is_random, all_nodes(module)))
 
     def __call__(self, operands: Sequence[Any], key: jax.Array | None, bounds: Bounds) -> Outcome:
-        frame = Frame(Walk(self.options, bounds), key)
+        frame = LiveFrame(Walk(self.options, bounds), key)
         self._check_inputs(frame, operands)
         results = frame.run(self.module, operands)
         return Outcome(results, frame.ledger.status(), frame.walk)
@@ -95,16 +97,6 @@ class Program:
                         require(
                             actual == expected, "its size is {0}, and must be {1}", actual, expected
                         )
-
-
-def _is_random(node: Node) -> bool:
-    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
-        return False
-    parameters = node.target._schema.arguments  # type: ignore[union-attr]
-    given = {each.name: each.default_value for each in parameters} | dict(node.kwargs)
-    given |= dict(zip(given, node.args, strict=False))
-    # Attention and recurrent layers carry the tag even when they drop nothing out.
-    return all(given.get(name) != 0 for name in ("dropout_p", "dropout", "train", "training"))
 
 
 def _reject_missing_ops(module: GraphModule) -> None:

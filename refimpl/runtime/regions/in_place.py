@@ -1,0 +1,85 @@
+"""Adds a jaxpr's results to running totals, touching only the elements that aren't zero.
+
+A tile's share of an output, and of a gathered tensor's gradient, is a few rows scattered into a
+buffer of zeros. Adding all that buffer would make every tile cost as much as the capacity.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
+
+_PASSED_THROUGH = ("broadcast_in_dim", "convert_element_type", "pvary")
+_SPARSE = ("scatter-add", "dynamic_update_slice", "pad", "jit")
+
+
+def producers(jaxpr: Jaxpr) -> dict[Any, JaxprEqn]:
+    return {variable: equation for equation in jaxpr.eqns for variable in equation.outvars}
+
+
+def add_results(jaxpr: Jaxpr, operands: Sequence[Any], totals: Sequence[Any]) -> list[jax.Array]:
+    evaluation = _Evaluation(jaxpr, operands)
+    return list(map(evaluation.added, totals, jaxpr.outvars))
+
+
+class _Evaluation:
+    """Holds every variable's value. XLA drops the large ones, as nothing reads them."""
+
+    def __init__(self, jaxpr: Jaxpr, operands: Sequence[Any]) -> None:
+        self._producers = producers(jaxpr)
+        used = [x for equation in jaxpr.eqns for x in equation.invars] + list(jaxpr.outvars)
+        variables = list(dict.fromkeys(x for x in used if not isinstance(x, Literal)))
+        values = jax.core.eval_jaxpr(jaxpr.replace(outvars=variables), [], *operands)
+        self._values = dict(zip(variables, values, strict=True))
+
+    def added(self, total: jax.Array, atom: Any) -> jax.Array:
+        if self._is_zero(atom):
+            return total
+        equation = None if isinstance(atom, Literal) else self._producers.get(atom)
+        if equation is None or total.dtype != atom.aval.dtype:
+            return total + self._value(atom)
+        sources, params = equation.invars, equation.params
+        values = list(map(self._value, sources))
+        match equation.primitive.name:
+            case "add_any":
+                return self.added(self.added(total, sources[0]), sources[1])
+            case "scatter-add":
+                total = self.added(total, sources[0])
+                numbers = params["dimension_numbers"]
+                return lax.scatter_add(total, values[1], values[2], numbers, mode=params["mode"])
+            case "dynamic_update_slice" if self._is_zero(sources[0]):
+                return _added_at(total, values[1], values[2:])
+            case "pad" if self._is_zero(sources[1]) and _only_extends(params["padding_config"]):
+                return _added_at(total, values[0], [0] * total.ndim)
+            case "jit" if not params["jaxpr"].consts and _is_sparse(params["jaxpr"].jaxpr):
+                inner = params["jaxpr"].jaxpr
+                result = inner.outvars[equation.outvars.index(atom)]
+                return _Evaluation(inner, values).added(total, result)
+        return total + self._value(atom)
+
+    def _value(self, atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else self._values[atom]
+
+    def _is_zero(self, atom: Any) -> bool:
+        if isinstance(atom, Literal):
+            return not np.any(atom.val)
+        equation = self._producers.get(atom)
+        if equation is None or equation.primitive.name not in _PASSED_THROUGH:
+            return False
+        return self._is_zero(equation.invars[0])
+
+
+def _is_sparse(jaxpr: Jaxpr) -> bool:
+    return any(equation.primitive.name in _SPARSE for equation in jaxpr.eqns)
+
+
+def _only_extends(edges: Sequence[tuple[int, int, int]]) -> bool:
+    return all(before == between == 0 and after >= 0 for before, after, between in edges)
+
+
+def _added_at(total: jax.Array, part: jax.Array, starts: Sequence[Any]) -> jax.Array:
+    before = lax.dynamic_slice(total, starts, part.shape, allow_negative_indices=False)
+    return lax.dynamic_update_slice(total, before + part, starts, allow_negative_indices=False)

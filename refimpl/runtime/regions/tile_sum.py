@@ -1,0 +1,224 @@
+"""A JAX primitive for `initial + step(0) + ... + step(count - 1)`, with a run-time count.
+
+JAX can't reverse a loop whose length is a run-time value. But the derivative of a sum of steps is
+the sum of their derivatives, so this primitive's tangent and transpose are the primitive again.
+They recompute each step, and so save nothing for the backward pass but the operands.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Jaxpr, Literal, Primitive
+from jax.interpreters import ad, batching, mlir
+
+from refimpl.kernels._dispatch import vary_together
+from refimpl.lowerings.dtypes import computation_dtype, is_complex, is_inexact
+from refimpl.runtime.regions.in_place import add_results, producers
+
+Step = Callable[[jax.Array], Sequence[jax.Array]]
+# A step's jaxpr takes what it captured and then its number. Beside it: where those operands are.
+Body = tuple[Jaxpr, tuple[int, ...]]
+
+_tile_sum_p = Primitive("refimpl_tile_sum")
+_tile_sum_p.multiple_results = True
+
+
+def tile_sum(
+    steps: Sequence[Step],
+    counts: jax.Array,
+    initial: Sequence[jax.Array],
+    relayed: Sequence[jax.Array] = (),
+) -> list[jax.Array]:
+    """Runs each step its count of times. Gives the totals, and then `relayed`, unchanged.
+
+    If later code reads a relayed array and not the original, their gradients share one buffer.
+    """
+    counts, initial = vary_together((counts, list(initial)))
+    captured = list(relayed)
+    places = {id(array): place for place, array in enumerate(captured)}
+    bodies = []
+    for step in steps:
+        traced = jax.make_jaxpr(step)(counts[0])
+        for array in traced.consts:
+            if places.setdefault(id(array), len(captured)) == len(captured):
+                captured.append(array)
+        jaxpr = traced.jaxpr
+        jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
+        bodies.append((jaxpr, tuple(places[id(array)] for array in traced.consts)))
+    captured = [x if isinstance(x, jax.Array) else jnp.asarray(x) for x in captured]
+    return _tile_sum_p.bind(
+        counts,
+        *initial,
+        *captured,
+        jaxprs=tuple(jaxpr for jaxpr, _ in bodies),
+        reads=tuple(reads for _, reads in bodies),
+        relays=len(relayed),
+    )
+
+
+def _parts(
+    operands: Sequence[Any], jaxprs: Sequence[Jaxpr], reads: Sequence[tuple[int, ...]]
+) -> tuple[Any, list[Any], list[Any], list[Body]]:
+    """The counts, the initial totals, the captured arrays and the bodies."""
+    counts, *rest = operands
+    totals = len(jaxprs[0].outvars)
+    return counts, rest[:totals], rest[totals:], list(zip(jaxprs, reads, strict=True))
+
+
+def _results(body: Body, captured: Sequence[Any], changed: dict[int, Any], number: Any) -> Any:
+    jaxpr, reads = body
+    return jax.core.eval_jaxpr(jaxpr, [], *(changed.get(i, captured[i]) for i in reads), number)
+
+
+def _run(*operands: Any, relays: int, **params: Any) -> list[jax.Array]:
+    counts, initial, captured, bodies = _parts(operands, **params)
+    first, _ = bodies[0]
+    made_by = producers(first)
+
+    def widened(total: jax.Array, result: Any) -> jax.Array:
+        """A weight's gradient would lose a half-precision rounding's worth with every tile."""
+        dense = isinstance(result, Literal) or result not in made_by
+        dense = dense or made_by[result].primitive.name in _DENSE
+        return total.astype(computation_dtype(total.dtype)) if dense else total
+
+    totals = list(map(widened, initial, first.outvars))
+    for count, (jaxpr, reads) in zip(counts, bodies, strict=True):
+
+        def step(state: Any, jaxpr: Jaxpr = jaxpr, reads: Sequence[int] = reads) -> Any:
+            number, totals = state
+            return number + 1, add_results(jaxpr, [*(captured[i] for i in reads), number], totals)
+
+        def goes_on(state: Any, count: jax.Array = count) -> jax.Array:
+            return state[0] < count
+
+        _, totals = lax.while_loop(goes_on, step, (count * 0, totals))
+    narrowed = [total.astype(old.dtype) for total, old in zip(totals, initial, strict=True)]
+    return [*narrowed, *captured[:relays]]
+
+
+_DENSE = ("cond", "convert_element_type", "dot_general", "reduce_sum", "reshape", "transpose")
+
+
+def _shapes(*operands: Any, relays: int, **params: Any) -> list[Any]:
+    _, initial, captured, _ = _parts(operands, **params)
+    return [*initial, *captured[:relays]]
+
+
+def _moving_results(body: Body, moving: Sequence[int]) -> set[int]:
+    """Which results may change smoothly with the captured arrays at the places `moving`."""
+    jaxpr, reads = body
+    reached = {x for x, place in zip(jaxpr.invars, reads, strict=False) if place in moving}
+
+    def is_reached(atom: Any) -> bool:
+        return not isinstance(atom, Literal) and atom in reached
+
+    for equation in jaxpr.eqns:
+        if equation.primitive.name != "stop_gradient" and any(map(is_reached, equation.invars)):
+            reached.update(x for x in equation.outvars if is_inexact(x.aval.dtype))
+    return {place for place, result in enumerate(jaxpr.outvars) if is_reached(result)}
+
+
+def _zeros(like: Any) -> jax.Array:
+    return ad.zeros_like_aval(like.aval if ad.is_undefined_primal(like) else jax.typeof(like))
+
+
+def _jvp(primals: Any, tangents: Any, relays: int, **params: Any) -> tuple[Any, Any]:
+    counts, initial, captured, bodies = _parts(primals, **params)
+    _, changes, of_captured, _ = _parts(tangents, **params)
+    given = {i: x for i, x in enumerate(of_captured) if not isinstance(x, ad.Zero)}
+    moved = sorted(set().union(*(_moving_results(body, list(given)) for body in bodies)))
+    at = {i: captured[i] for i in given}
+    relayed = of_captured[:relays]
+
+    def value_and_gradient(body: Body, number: jax.Array) -> list[jax.Array]:
+        def loss(varied: dict[int, Any]) -> Any:
+            results = _results(body, captured, varied, number)
+            return results[moved[0]].reshape(()), results
+
+        gradients, results = jax.grad(loss, has_aux=True)(at)
+        return [*results, *(gradients[i] for i in given)]
+
+    def tangent(body: Body, number: jax.Array) -> list[jax.Array]:
+        def results(varied: dict[int, Any]) -> list[jax.Array]:
+            every = _results(body, captured, varied, number)
+            return [every[i] for i in moved]
+
+        return jax.jvp(results, (at,), (given,))[1]
+
+    involved = [*(initial[i] for i in moved), *at.values()]
+    if len(moved) == 1 and involved[0].size == 1 and not any(is_complex(x.dtype) for x in involved):
+        # The backward pass can only scale a loss's gradient, so one pass finds value and gradient.
+        steps = [partial(value_and_gradient, body) for body in bodies]
+        found = tile_sum(steps, counts, [*initial, *map(_zeros, at.values())])
+        totals, gradients, loss = found[: len(initial)], found[len(initial) :], involved[0]
+        change = sum(
+            # A mean over no rows has an infinite cotangent, which must not reach the padding.
+            (gradient * jnp.where(gradient == 0, 0, direction)).sum().astype(loss.dtype)
+            for gradient, direction in zip(gradients, given.values(), strict=True)
+        )
+        changes[moved[0]] = ad.add_tangents(changes[moved[0]], jnp.reshape(change, loss.shape))
+        return [*totals, *captured[:relays]], [*changes, *relayed]
+
+    totals = _tile_sum_p.bind(*primals, relays=relays, **params)[: len(initial)]
+    if moved:
+        passed = [i for i in range(relays) if i in given]
+        before = [ad.instantiate_zeros(changes[i]) for i in moved]
+        steps = [partial(tangent, body) for body in bodies]
+        after = iter(tile_sum(steps, counts, before, [given[i] for i in passed]))
+        for results, places in ((changes, moved), (relayed, passed)):
+            for place in places:
+                results[place] = next(after)
+    return [*totals, *captured[:relays]], [*changes, *relayed]
+
+
+def _transpose(cotangents: Any, *operands: Any, relays: int, **params: Any) -> list[Any]:
+    counts, initial, captured, bodies = _parts(operands, **params)
+    of_totals, of_relayed = cotangents[: len(initial)], cotangents[len(initial) :]
+    # An unused result is left out: zero times its infinite slope would be NaN.
+    used = {i: x for i, x in enumerate(of_totals) if not isinstance(x, ad.Zero)}
+    linear = {i: _zeros(x) for i, x in enumerate(captured) if ad.is_undefined_primal(x)}
+
+    def transposed(body: Body, number: jax.Array) -> list[jax.Array]:
+        def results(varied: dict[int, Any]) -> dict[int, jax.Array]:
+            every = _results(body, captured, varied, number)
+            return {i: every[i] for i in used}
+
+        (gradients,) = jax.linear_transpose(results, linear)(used)
+        return [gradients[i] for i in linear]
+
+    gradients = [ad.instantiate_zeros(of_relayed[i]) if i < relays else linear[i] for i in linear]
+    if used and linear:
+        gradients = tile_sum([partial(transposed, body) for body in bodies], counts, gradients)
+    of_captured = dict(zip(linear, gradients, strict=True))
+    of_initial = [
+        cotangent if ad.is_undefined_primal(x) else None
+        for x, cotangent in zip(initial, of_totals, strict=True)
+    ]
+    return [None, *of_initial, *map(of_captured.get, range(len(captured)))]
+
+
+def _batch(operands: Any, axes: Any, relays: int, **params: Any) -> tuple[Any, Any]:
+    """One example after another, so that each pays for its own live tiles alone."""
+    totals = len(params["jaxprs"][0].outvars)
+    batched = {
+        i: jnp.moveaxis(operands[i], axis, 0) for i, axis in enumerate(axes) if axis is not None
+    }
+
+    def one(example: dict[int, jax.Array]) -> list[jax.Array]:
+        chosen = (example.get(i, shared) for i, shared in enumerate(operands))
+        return _tile_sum_p.bind(*chosen, relays=0, **params)
+
+    relayed = slice(1 + totals, 1 + totals + relays)
+    return [*lax.map(one, batched), *operands[relayed]], [*[0] * totals, *axes[relayed]]
+
+
+_tile_sum_p.def_impl(_run)
+_tile_sum_p.def_abstract_eval(_shapes)
+ad.primitive_jvps[_tile_sum_p] = _jvp
+ad.primitive_transposes[_tile_sum_p] = _transpose
+batching.primitive_batchers[_tile_sum_p] = _batch
+mlir.register_lowering(_tile_sum_p, mlir.lower_fun(_run))

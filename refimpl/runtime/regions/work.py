@@ -1,0 +1,137 @@
+"""Estimates work, and from it chooses the sizes of tiles and buckets."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from torch.fx import Node
+
+from refimpl.runtime.regions.rows import is_random, op_name, tensors_of
+from refimpl.runtime.sizes import SizeTable
+from refimpl.runtime.symbols import expr_of
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Work is counted in multiply-adds."""
+
+    enabled: bool = True
+    # A region with less work at full capacity would only be slowed by a loop.
+    least_work: int = 2**25
+    # A tile with less work costs little more than the loop's own step.
+    least_tile_work: int = 2**20
+    # In rows of a matrix product. The smallest fills a TPU's matrix unit.
+    tiles: tuple[int, ...] = (1024, 512, 256, 128)
+    # Reading its weights costs each tile as much as this many rows do, on a CPU and on a TPU.
+    overhead: int = 96
+    # Buckets are multiples of this many rows.
+    bucket_step: int = 64
+    # Each bucket is compiled, so this limits a region's nodes times its buckets.
+    bucket_budget: int = 256
+
+
+TUNING = Tuning()
+
+_WORK_OF_AN_ELEMENT = 16
+_OCTAVES_OF_BUCKETS = 5
+_PRODUCTS = {"matmul": 0, "mm": 0, "bmm": 0, "mv": 0, "linear": 0, "addmm": 1}
+
+
+@contextmanager
+def tuned(**changes: Any) -> Iterator[None]:
+    """For tests, which make tiny programs loop, and benchmarks, which switch the passes off."""
+    global TUNING
+    before, TUNING = TUNING, replace(TUNING, **changes)
+    try:
+        yield
+    finally:
+        TUNING = before
+
+
+def is_heavy(node: Node) -> bool:
+    """Whether an op does many operations for each element that it writes."""
+    return op_name(node) in (*_PRODUCTS, "convolution")
+
+
+def is_costly(node: Node) -> bool:
+    """Whether an op must run once only: it is heavy, or a second run would give other numbers."""
+    return is_heavy(node) or is_random(node)
+
+
+def _rooms(x: torch.Tensor, sizes: SizeTable) -> list[float]:
+    found = (
+        size if isinstance(size, int) else sizes.interval(expr_of(size)).high for size in x.shape
+    )
+    return [1 if math.isinf(room) else room for room in found]
+
+
+def work_of(nodes: Sequence[Node], sizes: SizeTable) -> float:
+    """The work of running `nodes` at full capacity."""
+    total = 0.0
+    for node in nodes:
+        elements = sum(math.prod(_rooms(x, sizes)) for x in tensors_of(node))
+        total += elements * (_WORK_OF_AN_ELEMENT + _depth(node, sizes))
+    return total
+
+
+def _depth(node: Node, sizes: SizeTable) -> float:
+    if not is_heavy(node):
+        return 0
+    operand: Node = node.args[_PRODUCTS.get(op_name(node), 1)]  # type: ignore[assignment]
+    rooms = _rooms(tensors_of(operand)[0], sizes)
+    return math.prod(rooms[1:]) if op_name(node) == "convolution" else rooms[-1]
+
+
+def rows_within_a_row(nodes: Sequence[Node], sizes: SizeTable, capacity: int) -> int:
+    """How many rows of a matrix product one row makes: an image, say, makes one for each pixel."""
+    found = []
+    for node in filter(is_heavy, nodes):
+        rooms = _rooms(tensors_of(node)[0], sizes) or [1]
+        features = rooms[1 if op_name(node) == "convolution" else -1]
+        found.append(math.prod(rooms) / max(features, 1) / capacity)
+    return 2 ** round(math.log2(max(min(found, default=1), 1)))
+
+
+def tile_sizes(work: float, capacity: int, within: int) -> list[int]:
+    """Powers of two, largest first, or none if a loop wouldn't pay."""
+    least = 2 ** math.ceil(math.log2(max(TUNING.least_tile_work * capacity / max(work, 1), 1)))
+    tiles = {max(tile // within, least) for tile in TUNING.tiles}
+    tiles = {tile for tile in tiles if tile <= capacity}
+    return sorted(tiles, reverse=True) if tiles and 2 * min(tiles) <= capacity else []
+
+
+def tile_counts(tiles: Sequence[int], within: int, live: jax.Array) -> jax.Array:
+    """How many tiles of each size cover `live` rows at the least cost."""
+    largest, smallest = tiles[0], tiles[-1]
+    best = np.zeros((largest // smallest + 1, len(tiles)), np.int32)
+    costs = np.array(tiles) + TUNING.overhead / within
+    for steps in range(1, len(best)):
+        options = [
+            best[max(steps - tile // smallest, 0)] + (np.array(tiles) == tile) for tile in tiles
+        ]
+        best[steps] = min(options, key=costs.dot)
+    whole, rest = jnp.divmod(live, largest)
+    counts = jnp.asarray(best)[(rest + smallest - 1) // smallest]
+    return counts + whole * (np.arange(len(tiles)) == 0)
+
+
+def bucket_sizes(nodes: int, capacity: int, within: int) -> list[int]:
+    """A geometric series up to the capacity, as fine as the budget allows, or none."""
+    per_octave = min(TUNING.bucket_budget // (nodes * _OCTAVES_OF_BUCKETS), 4) or 0.5
+    step = max(TUNING.bucket_step // within, 1)
+    below = range(math.ceil(per_octave * _OCTAVES_OF_BUCKETS) + 1)
+    shares = (2 ** (-each / per_octave) for each in below)
+    buckets = {min(math.ceil(capacity * share / step) * step, capacity) for share in shares}
+    return sorted(buckets) if 2 * min(buckets) <= capacity else []
+
+
+def bucket_counts(buckets: Sequence[int], live: jax.Array) -> jax.Array:
+    """1 for the smallest bucket that holds `live` rows, and 0 for the others."""
+    edges = np.array([-1, *buckets], np.int32)
+    return ((edges[:-1] < live) & (live <= edges[1:])).astype(jnp.int32)
