@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from jax import lax
 from refimpl.lowerings.call import Call
 from refimpl.lowerings.dtypes import cast, computation_dtype, is_complex, is_inexact, promoted
 from refimpl.lowerings.registry import lowers
+from refimpl.lowerings.rounding import logarithm, quotient
 from refimpl.padded import Padded, live_mask
 
 aten = torch.ops.aten
@@ -95,8 +97,8 @@ pointwise(
         aten.sub: _subtract,
         aten.rsub: lambda a, b, alpha=1: _subtract(b, a, alpha),
         aten.mul: jnp.multiply,
-        aten.div.Tensor: jnp.true_divide,
-        aten.div.Scalar: jnp.true_divide,
+        aten.div.Tensor: quotient,
+        aten.div.Scalar: quotient,
         aten.neg: jnp.negative,
         aten.reciprocal: jnp.reciprocal,
         aten.sign: _sign,
@@ -112,11 +114,11 @@ pointwise(
         aten.sqrt: jnp.sqrt,
         aten.rsqrt: lax.rsqrt,
         aten.exp: jnp.exp,
-        aten.exp2: jnp.exp2,
+        aten.exp2: lambda x: 2**x,
         aten.expm1: jnp.expm1,
         aten.log: jnp.log,
-        aten.log2: jnp.log2,
-        aten.log10: jnp.log10,
+        aten.log2: partial(logarithm, 2),
+        aten.log10: partial(logarithm, 10),
         aten.log1p: jnp.log1p,
         aten.sin: jnp.sin,
         aten.cos: jnp.cos,
@@ -238,9 +240,9 @@ def _divide(a: jax.Array, b: jax.Array, rounding_mode: str | None = "floor") -> 
     if not is_inexact(a.dtype):
         return a // b if rounding_mode == "floor" else lax.div(a, b)
     if rounding_mode is None or is_complex(a.dtype):
-        return a / b
+        return quotient(a, b)
     if rounding_mode == "trunc":
-        return jnp.trunc(a / b)
+        return jnp.trunc(quotient(a, b))
     return lax.stop_gradient(jnp.where(b == 0, a / b, a // b))
 
 

@@ -12,6 +12,7 @@ from jax import lax
 from refimpl.lowerings.call import Call
 from refimpl.lowerings.dtypes import cast, computation_dtype, is_complex
 from refimpl.lowerings.registry import Padding, lowers
+from refimpl.lowerings.rounding import quotient
 from refimpl.padded import Padded, broadcast, filled, live_count, resized
 
 aten = torch.ops.aten
@@ -98,7 +99,7 @@ _extreme(aten.argmin.default, aten.min.dim, jnp.argmin, "highest")
 def live_mean(x: Padded, dims: tuple[int, ...], count: Any = None) -> jax.Array:
     """The sum of the live elements over `dims`, kept, divided by `count` or by their number."""
     total = filled(x, 0, dims).data.sum(dims, keepdims=True)
-    return total / cast(live_count(x, dims) if count is None else count, total.dtype)
+    return quotient(total, cast(live_count(x, dims) if count is None else count, total.dtype))
 
 
 def spread(statistic: jax.Array, x: Padded, dims: tuple[int, ...]) -> jax.Array:

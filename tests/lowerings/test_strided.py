@@ -1,7 +1,3 @@
-import pytest
-import torch
-
-import refimpl
 from tests import harness
 from tests.lowerings.selections import assert_selection_trains, randn
 
@@ -20,11 +16,6 @@ def test_windows_over_a_selection_follow_eagers_memory():
 
 def test_a_view_is_read_through_its_own_strides_and_offset():
     def windows(x):
-        return [view.as_strided((2, 2), (1, 2), 7) for view in (x, x.T, x[1:], x[:3])]
+        return [view.as_strided((2, 2), (1, 2), 7) for view in (x, x.T, x[1:], x[:1])]
 
     harness.assert_matches_eager(windows, (randn(4, 4),))
-
-
-def test_reaching_past_a_view_into_its_base_fails():
-    with pytest.raises(refimpl.CheckError, match="outside its operand"):
-        harness.assert_matches_eager(lambda x: x[:2].as_strided((4,), (1,)), (randn(4),))

@@ -49,6 +49,20 @@ def compare(name, actual, expected, **tolerances):
     return ("wrong", difference) if difference else ("pass", "")
 
 
+def judge(name, actual, case, run):
+    """Where float32 rounding spoils eager's own result, its result in float64 may stand in."""
+    status, detail = compare(name, actual, run.expected)
+    if status == "pass":
+        return status, detail
+    try:
+        precise = case.function(*(x.double() if x.is_floating_point() else x for x in run.args()))
+    except RuntimeError:
+        return status, detail
+    pairs = zip(pytree.tree_leaves(precise), pytree.tree_leaves(run.expected), strict=True)
+    rounded = [x.to(like.dtype) if torch.is_tensor(x) else x for x, like in pairs]
+    return ("pass", "") if compare(name, actual, rounded)[0] == "pass" else (status, detail)
+
+
 def static_outcomes(name, case):
     (run,) = case.runs
     try:
@@ -56,7 +70,7 @@ def static_outcomes(name, case):
     except Exception as error:
         yield failure(error)
     else:
-        yield compare(name, actual, run.expected)
+        yield judge(name, actual, case, run)
 
 
 def unbacked_outcomes(name, case):
@@ -78,7 +92,7 @@ def unbacked_outcomes(name, case):
             if run.raises:
                 status, detail = "wrong", f"gave a result, where eager has {summary(run.expected)}"
             else:
-                status, detail = compare(name, _tensors(outputs, run.expected), run.expected)
+                status, detail = judge(name, _tensors(outputs, run.expected), case, run)
         yield status, f"{run.label}: {detail}"
 
 
