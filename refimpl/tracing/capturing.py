@@ -1,7 +1,7 @@
 """Runs a model under the recorder, from its arguments to its program."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -50,10 +50,12 @@ def capture(
     grad: bool = True,
     shape_env: Sizes | None = None,
     stores: bool = False,
+    owners: Sequence[nn.Module] = (),
 ) -> Capture:
     """Traces `model`. With `grad=False` it runs under `no_grad`, and no `detach` is added.
 
-    With `stores` it may change the objects that it is given: see `arguments.unflatten`.
+    With `stores` it may change the objects that it is given, and set tensors as attributes of
+    `owners`: see `arguments.unflatten`.
     """
     _check_arguments(model, args, kwargs, decompositions)
     table = decomposition_table() if decompositions is None else decompositions
@@ -63,13 +65,13 @@ def capture(
         weights = Weights(model)
         try:
             first, refusal = _capture(
-                model, inputs(), Recorder(table, sizes, weights, grad), stores
+                model, inputs(), Recorder(table, sizes, weights, grad), stores, owners
             )
             if refusal is not None:
                 # The model set a plain Python value. If that only finished setting it up, a second
                 # call sets nothing more and computes the same, and the value may stay.
                 recorder = Recorder(table, sizes.again(), Weights(model), grad)
-                second, changed_again = _capture(model, inputs(), recorder, stores)
+                second, changed_again = _capture(model, inputs(), recorder, stores, owners)
                 if changed_again or _code(first.program) != _code(second.program):
                     raise refusal
         except BaseException:
@@ -83,15 +85,16 @@ def capture(
 
 
 def _capture(
-    model: Any, inputs: Inputs, recorder: Recorder, stores: bool
+    model: Any, inputs: Inputs, recorder: Recorder, stores: bool, owners: Sequence[nn.Module]
 ) -> tuple[Capture, TraceError | None]:
     """Also returns the error for a Python value that the model set, which is left in place."""
     recorder.outermost = sys._getframe()
     weights = recorder.weights
     inputs.add_to(recorder)
-    arguments = Arguments([leaf.example for leaf in inputs.leaves] if stores else [])
+    arguments = Arguments([leaf.example for leaf in inputs.leaves] if stores else [], owners)
     with scope.recording(recorder):
         outputs = _run(recorder, model, inputs)
+        arguments.claim(weights.snapshot)
         leaves, spec = objects.flatten(outputs, weights.snapshot.holds, arguments)
         changes = list(weights.snapshot.changes())
         updates = [change for change in changes if _replaces_buffer(change)]
