@@ -1,6 +1,6 @@
 """Joins a compiled call's results to PyTorch's autograd."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,19 +18,19 @@ _NO_GRADIENT |= {aten.rand_like.default, aten.randn_like.default}
 Backward = Callable[[Sequence[torch.Tensor | None]], Sequence[torch.Tensor | None]]
 
 
-def gradient_sources(module: GraphModule) -> list[frozenset[int]]:
+def gradient_sources(module: GraphModule, read: Mapping[Node, list[Node]]) -> list[frozenset[int]]:
     """For each result, the positions of the placeholders that its gradient can reach.
 
-    Eager leaves `.grad` as None for the others, and an optimiser treats that unlike zeros.
+    Eager leaves `.grad` as None for the others, and an optimiser treats that unlike zeros. `read`
+    overrides the operands of some nodes.
     """
-    placeholders = module.graph.find_nodes(op="placeholder")
+    bits = {node: 1 << i for i, node in enumerate(module.graph.find_nodes(op="placeholder"))}
     reached: dict[Node, int] = {}
     for node in module.graph.nodes:
         reached[node] = 0
         if any(map(_is_differentiable, traced_values(node))) and node.target not in _NO_GRADIENT:
-            if node.op == "placeholder":
-                reached[node] = 1 << placeholders.index(node)
-            for operand in node.all_input_nodes:
+            reached[node] = bits.get(node, 0)
+            for operand in read.get(node, node.all_input_nodes):
                 reached[node] |= reached[operand]
     results: Any = module.graph.output_node().args[0]
     masks = [reached[result] if isinstance(result, Node) else 0 for result in results]

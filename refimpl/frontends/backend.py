@@ -17,8 +17,10 @@ def backend(
     traced = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
     dynamic = tuple(map(_dynamic_dims, traced))
     settings = {"dynamic_shapes": dynamic if any(dynamic) else None, **(options or {})}
+    # Dynamo's own module writes its code on its first call, which would count as a side effect.
+    compiled = compile(GraphModule(module, module.graph), **settings)
     # Dynamo would otherwise go on to capture refimpl's own Python.
-    return torch.compiler.disable(compile(module, **settings).forward)
+    return torch.compiler.disable(compiled.forward)
 
 
 def _dynamic_dims(traced: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -80,9 +81,19 @@ class CompiledFunction(Unwatched):
         return len(self._recompiled) + bool(self._by_call)
 
     def explain(self) -> str:
-        """The sizes, kernels and memory of each compiled program, and why there is more than one."""
-        routes = [r for group in self._by_ranks.values() for paths in group for r in paths.routes]
+        """The sizes, kernels and memory of each compiled program, and why each was needed."""
+        every = dict.fromkeys(paths for group in self._by_ranks.values() for paths in group)
+        routes = [route for paths in every for route in paths.routes]
         return explain_compiled([route.variant.executable for route in routes], self._recompiled)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        """As the decorator of a method, it binds `self` as a function would."""
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy follows a copy of the model, and compiles afresh."""
+        options = self._bounds, self._dynamic_shapes, self._kernels, self._max_paths
+        return CompiledFunction, (self._model, *options)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_exporting():
@@ -99,7 +110,7 @@ class CompiledFunction(Unwatched):
             paths = self._by_call.get(key) or self._find(key, watch, args, kwargs, leaves)
             seed = Seed()
             return paths.call(
-                lambda variant: variant.attempt(leaves, watch.tensors, self._weights, seed),
+                lambda variant: variant.attempt(leaves, watch, self._weights, seed),
                 lambda known: self._trace(watch, args, kwargs, leaves, known),
             )
 
@@ -116,10 +127,9 @@ class CompiledFunction(Unwatched):
 
     def _find(self, key: Any, watch: Watch, args: Any, kwargs: Any, leaves: Any) -> Paths:
         described, *rest = key
-        ranks = tuple(len(x[1]) if x[0] is torch.Tensor else x for x in described)
-        dtypes = tuple(x[2:] for x in described)
+        kinds = tuple(map(_without_sizes, described))
         with self._lock:
-            group = self._by_ranks.setdefault((ranks, dtypes, *rest), [])
+            group = self._by_ranks.setdefault((kinds, *rest), [])
             paths = next((each for each in group if each.accepts(leaves)), None)
             if paths is None:
                 first = self._trace(watch, args, kwargs, leaves, {})
@@ -129,6 +139,10 @@ class CompiledFunction(Unwatched):
                     logger.info("compiling again: %s", self._recompiled[-1])
                 self._last_traced = key, watch
                 group.append(paths)
+                # Tracing may have finished setting the model up, and the trace holds for that too.
+                settled = *rest[:-1], self._watch(watch.roots)[1]
+                if settled[-1] != rest[-1] and watch.same_tensors(self._watch(watch.roots)[0]):
+                    self._by_ranks.setdefault((kinds, *settled), []).append(paths)
             self._by_call[key] = paths
             return paths
 
@@ -141,11 +155,29 @@ class CompiledFunction(Unwatched):
             dynamic_shapes=self._dynamic_shapes,
             decompositions=lowering_table(),
             grad=torch.is_grad_enabled(),
+            stores=True,
+            owners=watch.modules,
         )
         with stage("tracing"):
             path = trace_path(trace, known, leaves, self._lessons)
+        if not watch.holds(watch.roots):
+            self._ignore_tallies(watch)
         options = self._kernels, self._bounds, self._recompiled
         return Route(path, Variant(path.capture, watch.tensors, *options))
+
+    def _ignore_tallies(self, before: Watch) -> None:
+        """A log or a counter that the model's own run adds to would call for a trace every time."""
+        if tallies := before.tallies(Watch(before.roots, self._ignored)):
+            with self._lock:
+                self._ignored |= tallies
+                self._watched = None
+
+
+def _without_sizes(described: tuple[Any, ...]) -> tuple[Any, ...]:
+    """`Variant.accepts` compares what this leaves out, since `dynamic_shapes` may free it."""
+    if described[0] is torch.Tensor:
+        return len(described[1]), *described[2:]
+    return (int,) if described[0] is int else described
 
 
 def _described(leaf: Any, roots: list[Any]) -> tuple[Any, ...]:

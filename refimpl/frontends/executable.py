@@ -1,6 +1,6 @@
 """One traced path of a compiled model, run on torch tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,7 +14,9 @@ from torch.fx import Node
 from refimpl.frontends.autograd import CompiledCall, gradient_sources
 from refimpl.frontends.explain import explain_program
 from refimpl.frontends.growth import Growth
+from refimpl.frontends.layouts import has_images_on_cpu, with_lazy_transposes
 from refimpl.frontends.lowered import Lowered, logger
+from refimpl.frontends.paths_skipped import SkippedBlocks
 from refimpl.frontends.tensors import extended, to_numpy, to_torch
 from refimpl.padded import Padded, padded_dims
 from refimpl.runtime.bounds import Bounds, bounds_key
@@ -54,7 +56,12 @@ class Executable:
         checks = map(decision_checked_by, all_nodes(lowered.program.module))
         self._is_only_path = all(index is None for index in checks)
         self._latest: tuple[Any, ...] | None = None
-        self._sources = gradient_sources(lowered.exported.graph_module)
+        self._skipped = SkippedBlocks(lowered.exported.graph_module)
+        self._sources = gradient_sources(lowered.exported.graph_module, {})
+        self._kinds = [
+            (x.dtype, None if x.device.type == "cpu" else x.device) if torch.is_tensor(x) else None
+            for x in lowered.traced_results
+        ]
         self._reachable = sorted(frozenset().union(*self._sources))
         self._growth = Growth(lowered.exported.graph_module, {})
         self._bounds = replace(bounds, grow=self._growth.capacity)
@@ -66,7 +73,7 @@ class Executable:
     def attempt(
         self, operands: Sequence[Any], arrays: Sequence[Any], seed: np.ndarray | None
     ) -> list[Any] | Failed:
-        """Runs on `arrays`, which hold `operands`. Writes the new state, and returns the outputs."""
+        """Runs on `arrays`, which hold `operands`. Writes the new state and returns the outputs."""
         wanted: tuple[int, ...] = ()
         if torch.is_grad_enabled():
             wanted = tuple([i for i in self._reachable if operands[i].requires_grad])
@@ -84,7 +91,7 @@ class Executable:
             self._outgrown = f"{bounds_key(check.node)} needs {observed[0]}, and had {observed[1]}"
             self._jit()
 
-        values = list(map(_from_jax, results, self.lowered.traced_results))
+        values = list(map(_from_jax, results, self._kinds))
         if wanted:
             self._record_gradients(values, results, operands, arrays, wanted, linear)
         for position, value in zip(self.lowered.mutated, values, strict=False):
@@ -101,7 +108,10 @@ class Executable:
 
     def _jit(self) -> None:
         # A new partial each time, as JAX keys its cache on the function.
-        self._forward = jax.jit(partial(self._run), static_argnums=0)
+        run: Callable[..., Any] = partial(self._run)
+        if has_images_on_cpu(self.lowered.program.module):
+            run = with_lazy_transposes(run)
+        self._forward = jax.jit(run, static_argnums=0)
 
     def _differentiable(self, wanted: tuple[int, ...]) -> list[int]:
         return [i for i, sources in enumerate(self._sources) if not sources.isdisjoint(wanted)]
@@ -162,6 +172,10 @@ class Executable:
         linear: Any,
     ) -> None:
         outputs = self._differentiable(wanted)
+        read = self._skipped.operands_read(results)
+        sources = (
+            gradient_sources(self.lowered.exported.graph_module, read) if read else self._sources
+        )
         rooms = [_buffer(results[i]).shape for i in outputs]
         layouts = tuple((_buffer(arrays[i]).shape, _buffer(arrays[i]).dtype) for i in wanted)
         originals = [(operands[i].shape, operands[i].dtype, operands[i].device) for i in wanted]
@@ -172,7 +186,7 @@ class Executable:
                 for slot, cotangent in enumerate(cotangents)
                 if cotangent is not None
             }
-            reached = frozenset().union(*(self._sources[outputs[slot]] for slot in given))
+            reached = frozenset().union(*(sources[outputs[slot]] for slot in given))
             with jax.enable_x64(True):
                 gradients = _pull_back(layouts, linear, given)
             return [
@@ -211,6 +225,9 @@ class _Constant:
 
     value: Any
 
+    def __bool__(self) -> bool:
+        return bool(self.value)
+
     @staticmethod
     def wrap(result: Any) -> Any:
         return result if isinstance(result, jax.Array | Padded) else _Constant(result)
@@ -224,17 +241,17 @@ def _with_buffer(x: Any, data: jax.Array) -> Any:
     return Padded(data, x.sizes) if isinstance(x, Padded) else data
 
 
-def _from_jax(result: Any, traced: Any) -> Any:
+def _from_jax(result: Any, kind: tuple[torch.dtype, torch.device | None] | None) -> Any:
     if isinstance(result, _Constant):
         return result.value
     if isinstance(result, Padded):
         array = np.asarray(result.data)[tuple(slice(int(size)) for size in result.sizes)]
     else:
         array = np.asarray(result)
-    if not isinstance(traced, torch.Tensor):
+    if kind is None:
         return array.item()
-    tensor = to_torch(array, traced.dtype)
-    return tensor if traced.device.type == "cpu" else tensor.to(traced.device)
+    dtype, device = kind
+    return to_torch(array, dtype) if device is None else to_torch(array, dtype).to(device)
 
 
 def _write_back(target: torch.Tensor, value: torch.Tensor, is_input: bool) -> None:

@@ -1,4 +1,4 @@
-"""`refimpl.to_jax`: a model as a pure JAX function, which one compilation serves for every input."""
+"""`refimpl.to_jax`: a model as a pure JAX function, with one compilation for every input."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -14,7 +14,8 @@ from refimpl.frontends.arguments import Arguments, checked_names, checked_tensor
 from refimpl.frontends.explain import explain_program
 from refimpl.frontends.lowered import Lowered, check_kernels, stage
 from refimpl.frontends.paths_joined import JoinedPaths, SameStructure
-from refimpl.frontends.results import agreed, kept_or_updated, to_jax_tree, to_output
+from refimpl.frontends.results import kept_or_updated, to_jax_tree, to_output
+from refimpl.frontends.sharding import agreed, partitioned_by_xla
 from refimpl.runtime.bounds import DEFAULT_MEMORY_LIMIT, Bounds
 from refimpl.runtime.frame import Walk
 from refimpl.runtime.program import lowering_table
@@ -86,11 +87,11 @@ class Net:
         prng_key: jax.Array | None = None,
         **kwargs: Any,
     ) -> tuple[Any, Effects]:
-        """Runs the model. An output of run-time size is a `Padded`. Call `effects.check()` after."""
+        """Runs the model. An output of run-time size is a `Padded`. Then check the effects."""
         checked_names("params", params, self._names[0])
         checked_names("buffers", buffers, self._names[1])
         inputs = self._arguments.flattened(args, kwargs)
-        return self._run(dict(params), dict(buffers), inputs, prng_key)
+        return partitioned_by_xla(self._run, dict(params), dict(buffers), inputs, prng_key)
 
     def explain(self) -> str:
         """The run-time sizes with their capacities and keys, how the ops run, and the memory."""

@@ -1,4 +1,4 @@
-"""Turns a walk's results into what `net.apply` returns, so that a failure can't pass for a result."""
+"""Turns a walk's results into what `net.apply` returns, where a failure can't pass for a result."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -6,24 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from refimpl._torch_compat import pytree
 from refimpl.effects import NamedOutputs
 from refimpl.lowerings.dtypes import is_complex, is_inexact
 from refimpl.padded import Padded, filled, is_static, padded_dims, resized
-from refimpl.runtime.checks import first_failure
-
-
-def agreed(status: jax.Array) -> jax.Array:
-    """Under `shard_map`, the first failure of any shard, so that none goes on alone."""
-    axes = jax.sharding.get_abstract_mesh().manual_axes
-    if not axes:
-        return status
-    rows = jnp.zeros((lax.axis_size(axes), *status.shape), status.dtype)
-    # A sum, unlike a gather, is known to JAX to be the same on every shard.
-    mine = jnp.arange(len(rows))[:, None] == lax.axis_index(axes)
-    return first_failure(lax.psum(jnp.where(mine, status, rows), axes))
 
 
 def _public(x: Padded) -> jax.Array | Padded:

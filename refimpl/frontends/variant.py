@@ -6,21 +6,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from refimpl._torch_compat import pytree
 from refimpl.errors import UnsupportedError
 from refimpl.frontends.executable import Executable, Failed
 from refimpl.frontends.growth import room_for
 from refimpl.frontends.lowered import Lowered
 from refimpl.frontends.tensors import extended, to_numpy
+from refimpl.frontends.watch import Watch
 from refimpl.frontends.weights import DeviceWeights
 from refimpl.padded import Padded, is_static
 from refimpl.runtime.bounds import Bounds
 from refimpl.runtime.symbols import expr_of
 from refimpl.tracing import Capture
+from refimpl.tracing.arguments import unflatten
 
 
 class Variant:
-    """`watched` are the tensors that the model could reach. A later call gives its own, in order."""
+    """`watched` are the tensors that the model could reach. Each call gives its own, in order."""
 
     def __init__(
         self,
@@ -38,25 +39,20 @@ class Variant:
         self._dynamic = [
             leaf
             for leaf, traced in enumerate(self._traced_inputs)
-            if isinstance(traced, torch.Tensor) and not all(map(is_static, traced.shape))
+            if isinstance(traced, torch.Tensor | torch.SymInt)
+            and not all(map(is_static, _sizes(traced)))
         ]
         places = {id(tensor): place for place, tensor in enumerate(watched)}
-        stored = {**exported.state_dict, **exported.constants}
-        self._state: list[Any] = []
-        for node, spec in zip(
-            lowered.placeholders[: -len(lowered.user_inputs) or None], lowered.specs, strict=False
-        ):
-            state = capture.state.get(node.name)
-            tensor = stored[spec.target] if state is None else state.tensor
-            self._state.append(places.get(id(tensor), tensor))
+        state = [lowered.stored[spec.target] for spec in lowered.specs if spec.target is not None]
+        self._state: list[Any] = [places.get(id(tensor), tensor) for tensor in state]
 
     def accepts(self, leaves: Sequence[Any]) -> bool:
         """Whether inputs of the traced ranks fit the static sizes and the declared dynamic ones."""
         values: dict[Any, Any] = {}
         ranges = self.lowered.exported.range_constraints
         for leaf, traced in zip(leaves, self._traced_inputs, strict=True):
-            if isinstance(traced, torch.Tensor):
-                for expr, size in zip(map(expr_of, traced.shape), leaf.shape, strict=True):
+            if isinstance(leaf, torch.Tensor) or type(leaf) is int:
+                for expr, size in zip(map(expr_of, _sizes(traced)), _sizes(leaf), strict=True):
                     if values.setdefault(expr, size) != size:
                         return False
                     if expr in ranges and not ranges[expr].lower <= size <= ranges[expr].upper:
@@ -68,15 +64,16 @@ class Variant:
     def attempt(
         self,
         leaves: Sequence[Any],
-        watched: Sequence[torch.Tensor],
+        watch: Watch,
         weights: DeviceWeights,
         seed: "Seed",
     ) -> Any:
         """The call's outputs, or a `Failed`."""
-        state = [watched[place] if type(place) is int else place for place in self._state]
-        inputs = [to_numpy(x) if isinstance(x, torch.Tensor) else None for x in leaves]
+        state = [watch.tensors[place] if type(place) is int else place for place in self._state]
+        inputs: list[Any] = [to_numpy(x) if isinstance(x, torch.Tensor) else None for x in leaves]
         for leaf in self._dynamic:
-            inputs[leaf] = _in_bucket(inputs[leaf], self._traced_inputs[leaf])
+            array, traced = inputs[leaf], self._traced_inputs[leaf]
+            inputs[leaf] = np.int64(leaves[leaf]) if array is None else _in_bucket(array, traced)
         operands = [*state, *leaves]
         for position in self.lowered.mutated:
             _reject_aliases(self.lowered, operands, position)
@@ -90,7 +87,7 @@ class Variant:
         return (
             outputs[0]
             if self._out_spec.is_leaf()
-            else pytree.tree_unflatten(outputs, self._out_spec)
+            else unflatten(outputs, self._out_spec, [*leaves, *watch.modules])
         )
 
 
@@ -103,6 +100,10 @@ class Seed:
         if self._words is None:
             self._words = torch.randint(2**32, (2,), device="cpu").numpy().astype(np.uint32)
         return self._words
+
+
+def _sizes(leaf: Any) -> Sequence[Any]:
+    return leaf.shape if isinstance(leaf, torch.Tensor) else [leaf]
 
 
 def _in_bucket(array: Any, traced: torch.Tensor) -> Padded:

@@ -6,7 +6,7 @@ import logging
 import operator
 import sysconfig
 import types
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,7 @@ class Unwatched:
 
 
 def plain_value(value: Any) -> Any:
-    """A key that tells apart what `==` doesn't: 1, 1.0 and True; 0.0 and -0.0. None if it has none."""
+    """A key, if it has one, that tells apart what `==` doesn't: 1, 1.0 and True; 0.0 and -0.0."""
     if isinstance(value, _PLAIN):
         return type(value), value
     if isinstance(value, float | complex | np.generic | slice):
@@ -41,18 +41,18 @@ class Watch:
     """A walk from `roots` through attributes, containers, closures and the globals that code names.
 
     `values` describes what it found, path by path, so two walks that agree on it can share a
-    trace. `tensors` lists the tensors found, in an order that such walks share as well.
+    trace. `tensors` and `modules` list those found, in an order that such walks share as well.
     """
 
     def __init__(self, roots: Sequence[Any], ignored: frozenset[str] = frozenset()) -> None:
         self.roots = tuple(roots)
         self.values: dict[str, Any] = {}
         self.tensors: list[torch.Tensor] = []
+        self.modules: list[nn.Module] = []
         self._ignored = ignored
         self._seen: dict[int, tuple[str, Any]] = {}
         self._views: list[Any] = []
-        self._cells: list[types.CellType] = []
-        self._globals: list[tuple[dict[str, Any], str]] = []
+        self._lookups: list[Callable[[], Any]] = []
         self._arrays: list[np.ndarray] = []
         for position, root in enumerate(roots):
             self._visit(root, f"argument {position}" if position else "model", 0)
@@ -68,10 +68,17 @@ class Watch:
         paths = {**self.values, **other.values}
         return [path for path in paths if self.values.get(path) != other.values.get(path)]
 
+    def same_tensors(self, other: "Watch") -> bool:
+        return list(map(id, self.tensors)) == list(map(id, other.tensors))
+
+    def tallies(self, later: "Watch") -> set[str]:
+        """The numbers that have changed since this walk, and the lists that have grown."""
+        changed = ((path, self.values.get(path)) for path in later.differences(self))
+        return {path for path, old in changed if type(old) is tuple and old[0] in (int, list)}
+
     def _look(self) -> tuple[list[Any], list[Any]]:
         members = list(chain.from_iterable(self._views))
-        members += [cell.cell_contents for cell in self._cells]
-        members += [namespace.get(name) for namespace, name in self._globals]
+        members += map(operator.call, self._lookups)
         summary: list[Any] = list(map(len, self._views))
         summary += [(tensor.shape, tensor.dtype) for tensor in self.tensors]
         summary += [array.tobytes() for array in self._arrays]
@@ -116,6 +123,9 @@ class Watch:
             children = self._read_by(value)
         elif hasattr(value, "__dict__"):
             children = self._attributes(value)
+        elif slots := getattr(value, "__slots__", None):
+            self._lookups += [functools.partial(getattr, value, name, None) for name in slots]
+            children = ((f".{name}", getattr(value, name, None)) for name in slots)
         else:
             self.values[path] = _Identity(value)
         for step, child in list(children):
@@ -123,6 +133,8 @@ class Watch:
 
     def _attributes(self, value: Any) -> Iterable[tuple[str, Any]]:
         self._views.append(vars(value).values())
+        if isinstance(value, nn.Module):
+            self.modules.append(value)
         for name, item in vars(value).items():
             if isinstance(value, nn.Module) and name in ("_modules", "_parameters", "_buffers"):
                 self._views.append(item.values())
@@ -142,11 +154,11 @@ class Watch:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             # Only an empty cell compares as no greater than an empty cell.
             if cell > types.CellType():
-                self._cells.append(cell)
+                self._lookups.append(functools.partial(getattr, cell, "cell_contents", None))
                 yield f" -> {name}", cell.cell_contents
         if not code.co_filename.startswith(_INSTALLED):
             for name in sorted(_names_in(code) & function.__globals__.keys()):
-                self._globals.append((function.__globals__, name))
+                self._lookups.append(functools.partial(function.__globals__.get, name))
                 yield f" -> {name}", function.__globals__[name]
 
 

@@ -16,6 +16,10 @@ from refimpl.runtime.sizes import SizeTable
 from refimpl.runtime.symbols import asserted, expr_of
 from refimpl.tracing.origin import origin_of
 
+# A later check that allows more than this, as a table of 5,000 positions does, says little about
+# what calls need, and attention would pay for its square. Where capacities may grow, they do.
+_ROOMY = 256
+
 
 class Capacities:
     """In order: a bound given by name, the operands' buffers, a later check, a default bound."""
@@ -48,6 +52,7 @@ class Capacities:
     ) -> int:
         """Room for a size that `node` introduces. Any less than `at_most` comes with a check."""
         key, named = bounds_key(node), self._bounds.named(node)
+        site = f"{key}/{node.name}/{dim}"
         what = "its size is {0}, which is past the bound of {1}"
         way_out = 'Raise the bound: bounds={{"' + literal(key) + '": {0}}}'
         check: Check | None = Check(node, what, way_out, BoundError)
@@ -55,13 +60,14 @@ class Capacities:
             capacity, source = named, "given"
         elif at_most is not None:
             capacity, source, check = at_most, "derived", None
-        elif not math.isinf(later := self._bound_by_later_checks(node, expr)):
+        elif (later := self._bound_by_later_checks(node, expr)) < self._most_to_accept(
+            site, node, dim
+        ):
             capacity, source = max(int(later), 0), "checked"
             check = Check(node, "its size is {0}, but what follows allows at most {1}")
         elif self._bounds.default is not None:
             capacity, source = self._bounds.default, "given"
         elif self._bounds.grow is not None:
-            site = f"{key}/{node.name}/{dim}"
             capacity, source = self._bounds.grow(site, node, dim), "grown"
             check = Check(node, what, way_out, BoundError, site)
         else:
@@ -93,6 +99,14 @@ class Capacities:
                 f"with {setting(largest.key, '...')}, or raise memory_limit."
             )
             raise BoundError(located(node, what, way_out))
+
+    def _most_to_accept(self, site: str, node: Node, dim: int | None) -> float:
+        """A bound that a later check implies is taken as the capacity if it is less than this."""
+        if self._bounds.default is not None:
+            return self._bounds.default + 1
+        if self._bounds.grow is not None:
+            return max(self._bounds.grow(site, node, dim), _ROOMY) + 1
+        return math.inf
 
     def _bound_by_later_checks(self, node: Node, expr: sympy.Basic) -> float:
         ahead = self._sizes.fork()

@@ -80,6 +80,8 @@ def evaluate(expr: sympy.Basic, part: Callable[[sympy.Basic], Any], xp: Any) -> 
         return _OPERATORS[name](*values)
     if name in _ROUNDINGS:
         return getattr(xp, _ROUNDINGS[name])(values[0]).astype(int)
+    if name == "RoundDecimal":
+        return xp.round(values[0], int(expr.args[1]))
     if name in ("Max", "Min"):
         return reduce(xp.maximum if name == "Max" else xp.minimum, values)
     if name == "Where":
@@ -121,6 +123,8 @@ def enclose(expr: sympy.Basic, part: Callable[[sympy.Basic], Interval]) -> Inter
             return Interval(math.sqrt(max(low, 0)), math.sqrt(high))
         case "ToFloat" | "Identity", [inner]:
             return inner
+        case "RoundDecimal", [(low, high), (digits, _)]:
+            return Interval(low - 10.0**-digits, high + 10.0**-digits)
         case _, [inner] if name in _ROUNDINGS:
             rounding = round if name == "RoundToInt" else getattr(math, _ROUNDINGS[name])
             return Interval(*(end if math.isinf(end) else rounding(end) for end in inner))

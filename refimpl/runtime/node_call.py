@@ -57,6 +57,12 @@ class NodeCall:
         room = max(self.shape, default=0)
         return room if at_most is None else min(room, at_most)
 
+    def storage(self) -> tuple[list[Extent], Extent]:
+        operand = self._node.all_input_nodes[0].meta["val"]
+        symbolic = *operand.stride(), operand.storage_offset()
+        *strides, offset = (self._frame.sizes.value(expr_of(each)) for each in symbolic)
+        return strides, offset
+
     def check(self, ok: jax.Array | bool, message: str, *observed: Extent) -> None:
         self._frame.ledger.add(ok, Check(self._node, message), *observed)
 

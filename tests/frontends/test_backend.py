@@ -1,0 +1,36 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from refimpl.frontends.compiled import CompiledFunction
+from tests.harness import scattered
+
+
+class Model(nn.Module):
+    def __init__(self, norm):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(4, 4), norm(4), nn.Tanh())
+
+    def forward(self, x, keep):
+        return self.layers(x[keep]).square().mean()
+
+
+# With fullgraph, Dynamo itself stops at batch norm's test for a single row.
+@pytest.mark.parametrize(("fullgraph", "norm"), [(False, nn.BatchNorm1d), (True, nn.LayerNorm)])
+def test_torch_compile_trains_through_the_entry_point(fullgraph, norm, monkeypatch):
+    calls, call = [], CompiledFunction.__call__
+    monkeypatch.setattr(CompiledFunction, "__call__", lambda *a: calls.append(a[0]) or call(*a))
+    torch.compiler.reset()
+    model = Model(norm)
+    twin = copy.deepcopy(model)
+    fast = torch.compile(twin, backend="refimpl", fullgraph=fullgraph)
+    for rows, live in [(8, 5), (8, 3), (12, 7), (10, 10)]:
+        args = torch.randn(rows, 4), scattered(live, of=rows)
+        losses = [run(*args) for run in (fast, model)]
+        torch.testing.assert_close(*losses)
+        sum(losses).backward()
+    torch.testing.assert_close(twin.state_dict(), model.state_dict())
+    torch.testing.assert_close(*([p.grad for p in each.parameters()] for each in (twin, model)))
+    assert len(calls) >= 4 and sum(each.compilations for each in set(calls)) <= 4

@@ -1,0 +1,39 @@
+import json
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from refimpl import demo
+from tests.harness import first
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def test_the_demo_compiles_once_and_for_both_chips(capsys):
+    demo.main()
+    printed = capsys.readouterr().out
+    assert printed.count("compilations: 1\n") == printed.count("compiled for: v5e, v6e") == 2
+    assert printed.count("error against eager") == 11
+
+
+def test_optax_trains_the_pytorch_model():
+    before, after = runpy.run_path(str(EXAMPLES / "train_with_optax.py"))["main"]()
+    assert after < before / 3
+
+
+def test_an_exported_program_runs_where_torch_cannot_be_imported(tmp_path):
+    model = runpy.run_path(str(EXAMPLES / "export_program.py"))["main"](tmp_path / "program")
+    (tmp_path / "torch.py").write_text("raise ImportError('there is no torch here')")
+    command = [sys.executable, EXAMPLES / "run_exported.py", tmp_path / "program"]
+    printed = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    *results, failure = map(json.loads, printed.splitlines())
+    for live, result in zip((8, 1), results, strict=True):
+        scores, best = model(torch.arange(32.0).view(8, 4), first(live, of=8))
+        assert result["scores"] == pytest.approx(scores.tolist(), rel=1e-5)
+        assert result["best"] == best.indices
+    assert "scores.max(0)" in failure["error"]
