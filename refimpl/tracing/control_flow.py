@@ -255,7 +255,7 @@ def _scan_in_order(recorder: Recorder, combine: Any, xs: Any, extra: Any) -> Any
         totals = [torch.where(is_first, *pair) for pair in zip(rows, combined, strict=True)]
         return [*totals, torch.zeros_like(is_first), *totals]
 
-    init = [*(x[0] for x in xs), xs[0].new_ones((), dtype=torch.bool)]
+    init = [*(x[0].clone() for x in xs), xs[0].new_ones((), dtype=torch.bool)]
     return scan(recorder, step, init, xs, ())[len(init) :]
 
 

@@ -224,7 +224,7 @@ class Graphs:
         node = self.body.graph.create_node("call_function", op, tuple(args), kwargs, name)
         node.meta.update(self._source(), val=val)
         inputs = node.all_input_nodes
-        passes_gradient = op is not aten.detach.default and (
+        passes_gradient = not (op is aten.detach.default or _reads_only_a_shape(op)) and (
             isinstance(val, list | tuple) or carries_gradient(val)
         )
         if passes_gradient and not self.differentiable.isdisjoint(inputs):
@@ -318,3 +318,10 @@ def _is_deterministic(op: Any) -> bool:
     if not isinstance(op, OpOverload):
         return op is operator.getitem
     return op.namespace == "aten" and torch.Tag.nondeterministic_seeded not in op.tags
+
+
+def _reads_only_a_shape(op: Any) -> bool:
+    name = (
+        op.overloadpacket.__name__ if isinstance(op, OpOverload) and op.namespace == "aten" else ""
+    )
+    return name.endswith("_like") or name.startswith("new_")

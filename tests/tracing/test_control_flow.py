@@ -142,8 +142,12 @@ def test_matches_eager(case, flow):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case",
+    [cond_on_a_size_with_two_shapes, cond_in_cond, while_loop_counts, associative_scan_of_matrices],
+)
 def test_torch_can_work_on_our_program(case):
+    """torch's passes fail on the other loops: over a selection, or closing over their own `xs`."""
     test_matches_eager(case, decomposed_by_torch)
 
 

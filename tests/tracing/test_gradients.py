@@ -19,6 +19,10 @@ w = v * 2; torch.set_grad_enabled(False); w.clamp_(min=0); torch.set_grad_enable
 w = v * 2; w.data.mul_(3); w.detach()[:, 0] = 1; w * v
 w = torch.zeros_like(v).detach(); w[:, 1:] += v[:, :3]; w.mul_(2); w * v
 w = torch.zeros(8, 4); w[keep] = v; w.T[0] *= 2; w * x
+y = torch.zeros_like(x); y[:] = x.sin(); y
+y = torch.zeros_like(x); y.index_add_(0, keep.nonzero()[:, 0], v.sin()); y
+y = (x * 2).detach(); y[:] = x.sin(); y
+y = (x * 2).detach(); y.index_add_(0, keep.nonzero()[:, 0], v.sin()); y[1:] *= x[0]; y
 w = (v * 2).detach_(); w * v
 w = v * 2; w.data = v.exp(); w * v
 v * (2 if v.requires_grad else 3) * (5 if v.detach().requires_grad else 7)
