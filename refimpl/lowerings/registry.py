@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeVar, get_args
 import jax
 import torch
 
+from refimpl._torch_compat import OpOverload, OpOverloadPacket
 from refimpl.lowerings import dtypes
 from refimpl.lowerings.call import Call
 from refimpl.padded import Padded, broadcast, filled, padded_dims
@@ -79,9 +80,9 @@ def lowers(*ops: Any, padding: Padding) -> Callable[[_Function], _Function]:
 
 def functional_overloads(op: Any) -> list[Any]:
     op = getattr(op, "_opoverload", op)
-    if isinstance(op, torch._ops.OpOverload):
+    if isinstance(op, OpOverload):
         return [op]
-    if not isinstance(op, torch._ops.OpOverloadPacket):
+    if not isinstance(op, OpOverloadPacket):
         raise TypeError(f"expected an op from torch.ops or a torch.library.custom_op, not {op!r}")
     return [
         overload

@@ -82,8 +82,8 @@ class Capacities:
         return capacity
 
     def reject_if_too_large(self, node: Node, traced: torch.Tensor, shape: Any) -> None:
-        needed = math.prod(shape) * traced.dtype.itemsize
-        if needed <= self._bounds.memory_limit:
+        needed, limit = math.prod(shape) * traced.dtype.itemsize, self._bounds.memory_limit
+        if needed <= limit:
             return
         symbols = {symbol for size in traced.shape for symbol in expr_of(size).free_symbols}
         sites = [site for site in self._sites if site.expr.free_symbols & symbols]
@@ -91,7 +91,7 @@ class Capacities:
         if largest is not None:
             what = (
                 f"{origin_of(node).place} needs a buffer of shape {tuple(shape)}, which is "
-                f"{needed / 2**30:.3g} GiB; the limit is {self._bounds.memory_limit / 2**30:.3g} GiB"
+                f"{needed / 2**30:.3g} GiB; the limit is {limit / 2**30:.3g} GiB"
             )
             way_out = (
                 f"Tighten the bound, now {largest.capacity}, of the size made at\n"

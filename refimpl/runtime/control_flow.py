@@ -1,4 +1,4 @@
-"""PyTorch's higher-order ops as JAX control flow. Each body returns its status beside its results."""
+"""PyTorch's higher-order ops as JAX control flow. A body returns its status with its results."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
