@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from refimpl.decomps.checks import check
+from refimpl.decomps.checks import check, known
 from refimpl.decomps.operands import Size, empty_image, is_channels_last, per_dimension
 from refimpl.decomps.registry import shape_rule, transcribes
 
@@ -38,7 +38,11 @@ def convolution_shape(
         check(bias.dtype == x.dtype, f"convolution: a {x.dtype} input has a {bias.dtype} bias")
         check(bias.numel() == out_channels, "convolution: the bias needs one value a channel")
 
-    shape = [x.shape[0], out_channels]
+    # From no channels, eager makes none.
+    shape = [
+        x.shape[0],
+        out_channels * (1 if known(x.shape[1] >= 1) else torch.sym_min(x.shape[1], 1)),
+    ]
     settings = [per_dimension(s, x.ndim - 2) for s in (stride, padding, dilation, output_padding)]
     for size, kernel, step, pad, gap, extra in zip(
         x.shape[2:], weight.shape[2:], *settings, strict=True

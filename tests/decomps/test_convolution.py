@@ -11,6 +11,7 @@ EXPRESSIONS = [
     "F.conv_transpose2d(v.view(n, 4, 1, 1), x.view(4, 2, 2, 2), groups=2)",
     "F.conv1d(x.T[None], v.T[None])",
     "F.conv1d(v.T[None] * 1j, x.view(2, 4, 4) + 1j, x[0, :2] * 1j)",
+    "(y := F.conv1d(v, v[None, :, :2])), y.shape[0]",
 ]
 
 
