@@ -94,7 +94,9 @@ class Arguments:
         return list(map(_checked_leaf, self.names, leaves, self._traced))
 
     def _example_shape(self, traced: torch.Tensor) -> list[int]:
-        hints = (size if is_static(size) else size.node.hint for size in traced.shape)
+        hints = (
+            size.node.hint if isinstance(size, torch.SymInt) else size for size in traced.shape
+        )
         return [2 if hint is None else int(hint) for hint in hints]
 
 

@@ -190,7 +190,7 @@ class Executable:
             with jax.enable_x64(True):
                 gradients = _pull_back(layouts, linear, given)
             return [
-                to_torch(np.asarray(gradient)[(*map(slice, shape), ...)], dtype).to(device)
+                to_torch(_corner(gradient, shape), dtype).to(device)
                 if position in reached
                 else None
                 for position, gradient, (shape, dtype, device) in zip(
@@ -241,13 +241,15 @@ def _with_buffer(x: Any, data: jax.Array) -> Any:
     return Padded(data, x.sizes) if isinstance(x, Padded) else data
 
 
+def _corner(buffer: jax.Array, sizes: Sequence[Any]) -> np.ndarray:
+    array = np.asarray(buffer)
+    return array[tuple(slice(int(size)) for size in sizes)] if sizes else array
+
+
 def _from_jax(result: Any, kind: tuple[torch.dtype, torch.device | None] | None) -> Any:
     if isinstance(result, _Constant):
         return result.value
-    if isinstance(result, Padded):
-        array = np.asarray(result.data)[tuple(slice(int(size)) for size in result.sizes)]
-    else:
-        array = np.asarray(result)
+    array = _corner(result.data, result.sizes) if isinstance(result, Padded) else np.asarray(result)
     if kind is None:
         return array.item()
     dtype, device = kind

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import jax
 import torch
@@ -37,14 +37,14 @@ class Lowered:
 
     def __init__(self, exported: ExportedProgram, kernels: str) -> None:
         self.exported = exported
-        options = Options(kernels, torch.get_float32_matmul_precision())
+        options = Options(cast(Any, kernels), torch.get_float32_matmul_precision())
         self.program = Program(exported, options)
         self.placeholders = list(exported.graph.find_nodes(op="placeholder"))
         self.stored: dict[Any, Any] = {**exported.state_dict, **exported.constants}
         self.specs = exported.graph_signature.input_specs
         self.traced_results = [
             result.meta["val"] if isinstance(result, torch.fx.Node) else result
-            for result in exported.graph.output_node().args[0]  # type: ignore[union-attr]
+            for result in exported.graph.output_node().args[0]
         ]
         self.user_inputs = [
             position

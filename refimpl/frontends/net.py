@@ -1,6 +1,6 @@
 """`refimpl.to_jax`: a model as a pure JAX function, with one compilation for every input."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -25,7 +25,7 @@ from refimpl.tracing.paths.tree import DEFAULT_MAX_PATHS, all_paths, check_max_p
 
 def to_jax(
     model: Callable[..., Any] | ExportedProgram,
-    args: Sequence[Any] | None = None,
+    args: tuple[Any, ...] = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
     bounds: int | Mapping[str, int] | None = None,
@@ -98,7 +98,8 @@ class Net:
         return explain_program(self._lowered.program.module, self._first_walk, self._jaxpr)
 
     def _collect_state(self) -> None:
-        stored, first_names = self._lowered.stored, {}
+        stored = self._lowered.stored
+        first_names: dict[Any, Any] = {}
         for position, spec in enumerate(self._lowered.specs):
             if spec.kind == InputKind.USER_INPUT:
                 continue
@@ -142,7 +143,7 @@ class Net:
                 effects.inputs[self._arguments.names[leaf]] = kept_or_updated(ok, inputs[leaf], new)
             else:
                 name = self._state_names[position]
-                updated = effects.buffers if name in buffers else effects.params
+                updated: Any = effects.buffers if name in buffers else effects.params
                 updated[name] = kept_or_updated(ok, operands[position], new)
         outputs = [to_output(ok, result) for result in outcome.results[len(lowered.mutated) :]]
         return to_jax_tree(lowered.exported.call_spec.out_spec, outputs), effects

@@ -152,8 +152,7 @@ class Watch:
         code = function.__code__
         yield ".__defaults__", function.__defaults__
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            # Only an empty cell compares as no greater than an empty cell.
-            if cell > types.CellType():
+            if cell != types.CellType():
                 self._lookups.append(functools.partial(getattr, cell, "cell_contents", None))
                 yield f" -> {name}", cell.cell_contents
         if not code.co_filename.startswith(_INSTALLED):

@@ -1,7 +1,7 @@
 """What a lowering may ask of the runtime."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, NoReturn, Protocol
+from typing import Literal, NamedTuple, NoReturn, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from refimpl.padded import Extent
 class Options:
     """`kernels` is the user's choice; `precision` is `torch.get_float32_matmul_precision()`."""
 
-    kernels: str = "auto"
+    kernels: Literal["auto", "pallas", "xla"] = "auto"
     precision: str = "highest"
 
 

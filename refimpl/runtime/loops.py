@@ -35,11 +35,11 @@ def differentiable_while(step: Callable[[Any], Any], go_on: jax.Array, state: An
     run, captured, _ = closed(step, state)
 
     def forward(captured: list[Any], go_on: jax.Array, state: Any) -> tuple[Any, Any]:
-        _, last, steps = lax.while_loop(
-            lambda loop: loop[0],
-            lambda loop: (*run(captured, loop[1]), loop[2] + 1),
-            (go_on, state, 0),
-        )
+        def counted(loop: Any) -> Any:
+            _, state, steps = loop
+            return *run(captured, state), steps + 1
+
+        _, last, steps = lax.while_loop(lambda loop: loop[0], counted, (go_on, state, 0))
         return last, (captured, state, steps)
 
     def backward(residuals: Any, cotangent: Any) -> Any:
