@@ -40,7 +40,8 @@ class Body:
         inputs = self.graph.find_nodes(op="placeholder", sort=False)
         last = max(inputs, default=None)
         with self.graph.inserting_after(last) if last else self.graph.inserting_before():
-            node = self.graph.placeholder(name)
+            # The generated `forward` has a `self` of its own.
+            node = self.graph.placeholder("self_" if name == "self" else name)
         node.target = node.name
         node.meta["val"] = val
         return node

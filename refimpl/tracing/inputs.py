@@ -177,4 +177,6 @@ def _argument_names(model: Any, count: int) -> list[str]:
         signature = inspect.Signature()
     positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
     names = [name for name, each in signature.parameters.items() if each.kind in positional]
+    # The generated `forward` needs these two for itself.
+    names = [f"{name}_" if name in ("self", "torch") else name for name in names]
     return (names + [f"args_{index}" for index in range(count)])[:count]

@@ -45,6 +45,11 @@ def test_a_plain_object_is_rebuilt_on_each_call():
     assert same is given
 
 
+def test_arguments_may_have_any_name():
+    program = refimpl.trace(lambda self, torch, input: self + torch * input, (rows(2),) * 3)
+    assert_same(program.module()(rows(2), rows(2), rows(2)), rows(2) + rows(2) ** 2)
+
+
 def test_one_example_for_two_arguments():
     x = rows(8, 4)
     assert_same(refimpl.trace(torch.sub, (x, x)).module()(x, 2 * x), -x)
