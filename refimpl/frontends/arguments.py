@@ -79,7 +79,7 @@ class Arguments:
         ]
 
     def flattened(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        """A `Padded` for each tensor. A Python value is part of the trace, so it may be left out."""
+        """A `Padded` for each tensor. A Python value is part of the trace, and may be omitted."""
         traced_args, traced_kwargs = self._spec.unflatten(self._traced)
         if len(args) < len(traced_args) and len(args) == sum(map(_varies, traced_args)):
             given = iter(args)
