@@ -24,6 +24,8 @@ try:
     from torch._C import DisableTorchFunction, DispatchKey
     from torch._C import _AutoDispatchBelowADInplaceOrView as below_autograd
     from torch._C import _dispatch_get_registrations_for_dispatch_key as ops_with_kernel
+    from torch._C import _dispatch_has_kernel as has_kernel
+    from torch._C import _dispatch_has_kernel_for_dispatch_key as has_kernel_for
     from torch._C import _is_alias_of as is_alias_of  # type: ignore[attr-defined]
     from torch._decomp import decomposition_table as upstream_decompositions
     from torch._dispatch.python import enable_python_dispatcher
@@ -88,6 +90,8 @@ __all__ = [
     "constrain_size",
     "enable_python_dispatcher",
     "fake_tensor_log",
+    "has_kernel",
+    "has_kernel_for",
     "higher_order_utils",
     "int_oo",
     "is_alias_of",

@@ -13,7 +13,13 @@ from typing import Any
 
 import torch
 
-from refimpl._torch_compat import DispatchKey, OpOverload, ops_with_kernel, upstream_decompositions
+from refimpl._torch_compat import (
+    DispatchKey,
+    OpOverload,
+    has_kernel_for,
+    ops_with_kernel,
+    upstream_decompositions,
+)
 from refimpl.decomps.grouped import transcribe_library_ops
 from refimpl.decomps.registry import TRANSCRIPTIONS, Rule, overloads_of
 
@@ -93,7 +99,7 @@ class Decomposition:
 
 @cache
 def is_composite(op: OpOverload) -> bool:
-    return op in _UPDATE_STATISTICS or torch._C._dispatch_has_kernel_for_dispatch_key(
+    return op in _UPDATE_STATISTICS or has_kernel_for(
         op.name(), DispatchKey.CompositeImplicitAutograd
     )
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar, get_args
 import jax
 import torch
 
-from refimpl._torch_compat import OpOverload, OpOverloadPacket
+from refimpl._torch_compat import OpOverload, OpOverloadPacket, has_kernel
 from refimpl.lowerings import dtypes
 from refimpl.lowerings.call import Call
 from refimpl.padded import Padded, broadcast, filled, padded_dims
@@ -88,6 +88,6 @@ def functional_overloads(op: Any) -> list[Any]:
         overload
         for overload in (getattr(op, name) for name in op.overloads())
         if not overload._schema.is_mutable
-        and torch._C._dispatch_has_kernel(overload.name())
+        and has_kernel(overload.name())
         and "Dimname" not in str(overload._schema)
     ]
