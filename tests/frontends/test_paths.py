@@ -12,7 +12,15 @@ from torch.testing import assert_close
 import refimpl
 from refimpl.frontends.variant import Variant
 from refimpl.tracing.paths.chooser import Chooser
-from tests.harness import SEEDS, first, load_program, programs, scattered, weighted_sum
+from tests.harness import (
+    SEEDS,
+    assert_trains_like_eager,
+    first,
+    load_program,
+    programs,
+    scattered,
+    weighted_sum,
+)
 from tests.tracing.paths import experts
 
 X = torch.arange(1.0, 5.0)
@@ -96,6 +104,16 @@ def test_skipped_experts_get_eagers_gradients(loop):
             weighted_sum(each(x, torch.tensor(choice))).backward()
         for ours, eagers in zip(twin.parameters(), model.parameters(), strict=True):
             assert_close(ours.grad, eagers.grad)
+
+
+def test_a_block_may_give_a_detached_tensor_a_gradient():
+    def function(x):
+        y = (x * 2).detach()
+        if x.sum() > 0:
+            y += x.sin()
+        return y * x
+
+    assert_trains_like_eager(function, (X,))
 
 
 def by_sign(x):

@@ -107,6 +107,25 @@ class Listing:
         at += self.name(at) == "PRECALL"
         return self.name(at).startswith("CALL") and self.name(at + 1) == "POP_TOP"
 
+    def reads(self, at: int) -> set[str]:
+        return self._locals_of(at)[0]
+
+    def adds_to(self, at: int, local: str) -> bool:
+        """Whether `at` starts the statement `local += ...` or `local = local + ...`."""
+        loaded = self.instructions[at].argval
+        first, *others = loaded if isinstance(loaded, tuple) else (loaded,)
+        depth = 1 + len(others)
+        while first == local and local not in others and self._successors(at) == [at + 1]:
+            at += 1
+            step = self.instructions[at]
+            if depth == 1 and not step.opname.startswith(("LOAD_FAST", "LOAD_G", "LOAD_DEREF")):
+                return False
+            depth += dis.stack_effect(step.opcode, step.arg)
+            if depth <= 1:
+                is_sum = step.opname == "BINARY_OP" and step.argrepr in ("+", "+=")
+                return is_sum and local in self._locals_of(at + 1)[1]
+        return False
+
     def is_in_loop(self, at: int) -> bool:
         return any(
             self.name(head) == "FOR_ITER" and at < self._successors(head)[-1]

@@ -122,6 +122,17 @@ def stacking(self, x, choice):
     return torch.stack(means), sum(means) / len(means)
 
 
+def starting_from_zero(self, x, choice):
+    total, loss = 0, 0.0
+    for e, expert in enumerate(self.experts):
+        mask = choice == e
+        if mask.any():
+            y = expert(x[mask])
+            total = total + y.sum(0)
+            loss += y.square().mean()
+    return total, loss
+
+
 def over_unique(self, x, choice):
     out = torch.zeros_like(x)
     for e in choice.unique():
@@ -158,5 +169,6 @@ def filling_a_dict(self, x, choice):
 ONE_PATH = [
     *(continue_if_empty, if_any, if_count_rebinding, early_return),
     *(over_hits, over_listed_hits, over_positions, counting, concatenating, stacking),
+    starting_from_zero,
 ]
 SEVERAL_PATHS = [over_unique, starting_from_none, indexing_the_list, filling_a_dict]

@@ -228,6 +228,14 @@ def numbers_the_hits(x, on):
     return x
 
 
+def looks_at_a_total(x, on):
+    total = 0
+    for i in range(2):
+        if on[i]:
+            total += x * isinstance(total, int) + i
+    return [total]
+
+
 def switches_gradients_off(x, on):
     with torch.enable_grad():
         if on[0]:
@@ -243,7 +251,7 @@ def switches_gradients_off(x, on):
         *(rebinds_then_writes_shared_memory, writes_memory_that_it_may_have_kept),
         *(changes_a_shape, changes_a_rank_in_place, sets_a_flag, fills_a_cache),
         *(catches_an_exception, breaks, keeps_the_loop_variable, numbers_the_hits),
-        switches_gradients_off,
+        *(looks_at_a_total, switches_gradients_off),
     ],
 )
 def test_any_other_effect_of_a_block_is_eagers(function):
