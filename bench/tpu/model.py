@@ -23,6 +23,7 @@ class Rates(NamedTuple):
     bf16_flops: float
 
 
+LIBTPU_VERSION = "0.0.42.1"  # Whose dumps `replay` reads.
 RATES = {"v5e": Rates(1.5e9, 820e9, 197e12), "v6e": Rates(1.75e9, 1640e9, 918e12)}
 # The published times of small blocks imply that no grid step is quicker than this.
 STEP_SECONDS = 350e-9
@@ -51,6 +52,8 @@ def model(
     """
     if compiled.error:
         raise RuntimeError(compiled.error)
+    if not compiled.schedules:
+        raise ValueError(f"no schedules: they need schedules=True, and libtpu {LIBTPU_VERSION}")
     rates = RATES[chip]
     seconds, bundles, traffic, copied = 0.0, 0, 0, 0
     for name, result, op in _INSTRUCTION.findall(compiled.text.partition("\nENTRY")[2]):

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from refimpl.kernels import batch_norm, matmul
 from refimpl.kernels._chip import stored_order
 from refimpl.kernels._matmul.reference import ACTIVATIONS
 from refimpl.kernels._offline import CHIPS, compile_for_tpu, program
-from tests.kernels.common import EXTENT, lowered_for_tpu, spec
+from tests.kernels.common import EXTENT, spec
 
 bf16, int8 = partial(spec, dtype=jnp.bfloat16), partial(spec, dtype=jnp.int8)
 
@@ -43,6 +43,7 @@ def under_ambient_settings(a, b, extent):
 PROGRAMS = {
     "matmul unaligned": (with_gradient(live), bf16(300, 130), bf16(130, 70)),
     "matmul broadcast": (with_gradient(live), bf16(3, 8, 128), bf16(128, 128)),
+    "matmul degenerate": (live, bf16(2, 100), bf16(100, 1)),
     "matmul int8": (live, int8(40, 70), int8(70, 200)),
     "matmul high": (partial(live, precision="high"), spec(8, 128), spec(128, 128)),
     "matmul activations": (
@@ -75,12 +76,16 @@ def sharded(chip):
     return program(layer, x, spec(128, 128), EXTENT, chip=chip)
 
 
+@cache
+def lowered(name):
+    return program(*PROGRAMS[name], EXTENT)
+
+
 @pytest.fixture(scope="module")
 def compiled():
-    programs = {}
-    for name, arguments in PROGRAMS.items():
-        exported = program(*arguments, EXTENT)
-        programs |= {(name, chip): replace(exported, chip=chip) for chip in CHIPS}
+    programs = {
+        (name, chip): replace(lowered(name), chip=chip) for name in PROGRAMS for chip in CHIPS
+    }
     programs["slice"] = sharded("v5e")
     programs["layouts"] = program(lambda *arrays: 0, *(bf16(*shape) for shape in SHAPES))
     return compile_for_tpu(programs)
@@ -88,7 +93,8 @@ def compiled():
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_lowers_without_the_compiler(name):
-    assert f'kernel_name = "refimpl_{name.split()[0]}"' in lowered_for_tpu(*PROGRAMS[name], EXTENT)
+    assert f"refimpl_{name.split()[0]}".encode() in lowered(name).serialized
+    assert b"tpu_custom_call" in lowered(name).serialized
 
 
 @pytest.mark.parametrize("chip", CHIPS)

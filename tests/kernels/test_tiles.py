@@ -17,7 +17,6 @@ from refimpl.kernels._matmul.reference import Live, Product
 from refimpl.kernels._matmul.tiled import tiled_matmul
 from tests.kernels.common import SIMULATE, assert_padded_close, normal, pad
 
-RUNGS = pytest.mark.parametrize("interpret", [True, SIMULATE], ids=["interpret", "simulate"])
 RACE = "RACE DETECTED"
 
 
@@ -25,26 +24,38 @@ def test_the_simulator_reports_a_race(capsys):
     def kernel(out_ref):
         out_ref[...] = jax.numpy.ones_like(out_ref)
 
-    pl.pallas_call(
+    racy = pl.pallas_call(
         kernel,
         jax.ShapeDtypeStruct((8, 128), np.float32),
         grid=(2,),
         compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel",)),
         out_specs=pl.BlockSpec((8, 128), lambda _: (0, 0)),
         interpret=SIMULATE,
-    )().block_until_ready()
-    assert RACE in capsys.readouterr().out
+    )
+    try:
+        racy().block_until_ready()
+        report = capsys.readouterr().out
+    except jax.errors.JaxRuntimeError as error:  # Newer versions of JAX raise it.
+        report = str(error)
+        pltpu.reset_tpu_interpret_mode_state()
+    assert RACE in report
 
 
-@RUNGS
+PLAIN = ("mn", (), (), (), 1, True)
+SUMMED_BATCH = ("nm", (2,), (2,), (1,), 1, True)
+SHARED_STEPS = ("nm", (3,), (1,), (3,), 2, False)
+
+
 @pytest.mark.parametrize(
-    ("order", "a_batch", "b_batch", "batch", "together", "zero_padding"),
+    ("order", "a_batch", "b_batch", "batch", "together", "zero_padding", "interpret"),
     [
-        ("mn", (), (), (), 1, True),
-        ("nm", (2,), (2,), (1,), 1, True),
-        ("nm", (3,), (1,), (3,), 2, False),
+        (*PLAIN, True),
+        (*SUMMED_BATCH, True),
+        (*SHARED_STEPS, True),
+        (*PLAIN, SIMULATE),
+        pytest.param(*SUMMED_BATCH, SIMULATE, marks=pytest.mark.sweep),
+        pytest.param(*SHARED_STEPS, SIMULATE, marks=pytest.mark.sweep),
     ],
-    ids=["plain", "summed batch", "shared steps"],
 )
 def test_matmul_tiles(order, a_batch, b_batch, batch, together, zero_padding, interpret, capsys):
     m, k, n = 30, 140, 150
@@ -102,6 +113,7 @@ def test_batch_norm_tiles(shape, axis, interpret, monkeypatch, capsys):
     assert RACE not in capsys.readouterr().out
 
 
+@pytest.mark.sweep
 def test_the_entry_points_can_be_simulated(capsys):
     a = normal(5, 3, 3)
     with pltpu.force_tpu_interpret_mode(SIMULATE):

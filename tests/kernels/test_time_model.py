@@ -7,14 +7,18 @@ from jax.experimental import pallas as pl
 
 from bench.tpu import measure
 from bench.tpu.cases import _product
-from bench.tpu.model import model
+from bench.tpu.model import LIBTPU_VERSION, model
 from bench.tpu.record import regressions
 from refimpl.kernels import batch_norm, matmul
-from refimpl.kernels._offline import Program, compile_for_tpu, program
+from refimpl.kernels._offline import LIBTPU, Program, compile_for_tpu, program
 from tests.kernels.common import EXTENT, spec
 
 X = spec(8192, 128)
 X_BYTES = 8192 * 128 * 4
+needs_schedules = pytest.mark.skipif(
+    LIBTPU.exists() and not any(LIBTPU.parents[1].glob(f"libtpu-{LIBTPU_VERSION}.*")),
+    reason="the schedule dumps are undocumented, and differ in other versions of libtpu",
+)
 
 
 def double(x, block=(512, 128)):
@@ -39,6 +43,7 @@ def compiled():
     return compile_for_tpu(programs, schedules=True)
 
 
+@needs_schedules
 def test_a_known_kernel_is_counted_exactly(compiled):
     cost = model(compiled["double"], "v5e")
     assert cost.hbm_bytes == 2 * X_BYTES
@@ -52,6 +57,7 @@ def test_a_failure_is_reported_and_spares_the_other_programs(compiled):
     assert compiled["column-major"].error is None
 
 
+@needs_schedules
 def test_batch_norm_reads_the_live_rows_once(compiled):
     def traffic(rows):
         return model(compiled["batch_norm"], "v5e", {"batch_norm": {0: [rows]}}).hbm_bytes
@@ -62,6 +68,7 @@ def test_batch_norm_reads_the_live_rows_once(compiled):
         model(compiled["batch_norm"], "v5e")
 
 
+@needs_schedules
 def test_unaligned_column_major_operands_are_not_copied(compiled):
     cost = model(compiled["column-major"], "v5e", {"matmul": {0: [10, 40, 1000]}})
     assert cost.copied_bytes < 100

@@ -44,6 +44,7 @@ def test_vmap_of_checkpointed_gradient_with_an_extent_each_in_64_bit_mode(kernel
         assert_padded_close(actual, eager_gradient(torch.tensor(WEIGHT, requires_grad=True), x))
 
 
+@pytest.mark.sweep
 def test_second_order_gradient():
     def penalty(weight, x):
         return jnp.square(jax.grad(loss)(weight, x, 5, "pallas")).sum()
