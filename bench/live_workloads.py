@@ -1,7 +1,7 @@
 """The programs of the live-size benchmarks: each in PyTorch, and by hand in JAX.
 
 `exact(params, x, other, counts)` is compiled anew for each count of live rows, which it is told.
-Where a model returns rows, both versions write them back among zeros, as a layer of a network would.
+Where a model returns rows, both versions write them back among zeros, as a layer would.
 """
 
 import jax

@@ -127,7 +127,7 @@ class Frame:
         condition = asserted(node)
         if condition is None or not self.sizes.proves(condition):
             ok: Any = map_arg(node.args[0], self._values.__getitem__)
-            self.ledger.add(ok, Check(node, *self._wording(node)), *self._compared(node))
+            self.ledger.add(ok, Check(node, self._wording(node)), *self._compared(node))
         if condition is not None:
             self.sizes.assume(condition)
 
@@ -143,9 +143,9 @@ class Frame:
         ]
         return integers if len(integers) == len(values) == 2 else []
 
-    def _wording(self, node: Node) -> list[str]:
+    def _wording(self, node: Node) -> str:
         what = literal(str(node.args[1]))
-        return [f"{what} (it compared {{0}} with {{1}})" if self._compared(node) else what]
+        return f"{what} (it compared {{0}} with {{1}})" if self._compared(node) else what
 
     def _read(self, node: Node) -> Any:
         """A node's value, in the buffer and with the extents that its traced shape has by now."""

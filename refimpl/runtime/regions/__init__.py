@@ -16,12 +16,13 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from refimpl.padded import Padded, is_static, resized
+from refimpl.runtime.checks import Ledger
 from refimpl.runtime.frame import Frame
 from refimpl.runtime.regions import work
 from refimpl.runtime.regions.masks import Masks
 from refimpl.runtime.regions.region import Progress, Region
 from refimpl.runtime.regions.rows import Rows, op_name, run_time_sizes, without_factor
-from refimpl.runtime.regions.selections import WRITES, Selections
+from refimpl.runtime.regions.selections import READS, WRITES, Selections, is_mask
 from refimpl.runtime.regions.tiles import Loop
 from refimpl.runtime.symbols import symbols_of
 
@@ -38,6 +39,7 @@ class LiveFrame(Frame):
             order = {node: position for position, node in enumerate(nodes)}
             self._progress = Progress(order, selections, self._values)
             self._progress.taken |= self._masks.covered
+            self._heavy_ops = sum(work.is_heavy(x) for x in nodes if run_time_sizes(x))
             self._searched: set[tuple[Node, sympy.Basic, bool]] = set()
             self._tiled: dict[Node, Any] = {}
             for node in module.graph.find_nodes(op="placeholder"):
@@ -58,9 +60,19 @@ class LiveFrame(Frame):
             return self._finish(node, node.meta["val"], self._masks.result(node, self._read), True)
         if node not in self._progress.taken:
             self._start_region(node)
-        plain = super()._step(node)
+        plain = self._plain(node)
         result = self._progress.results.get(node)
         return plain if result is None else Padded(resized(result.data, plain.shape), plain.sizes)
+
+    def _plain(self, node: Node) -> Any:
+        selects = op_name(node) in READS and self._progress.selections.of(node)
+        if not selects or any(map(is_mask, node.args[1])):  # type: ignore[arg-type]
+            return super()._step(node)
+        # Indices from `torch.where` are in range, and a check on them would keep the compaction.
+        ledger, self.ledger = self.ledger, Ledger([])
+        value = super()._step(node)
+        self.ledger = ledger
+        return value
 
     def _note_symbols(self, node: Node) -> None:
         self._progress.known |= symbols_of(node)
@@ -123,10 +135,14 @@ class LiveFrame(Frame):
         if amount < work.TUNING.least_work:
             return False
         within = work.rows_within_a_row(on_rows, table, capacity)
+        own = sum(map(work.is_heavy, on_rows))
+        peers = (
+            max(self._heavy_ops // own, 1) if own else len(self._progress.selections.counts) or 1
+        )
         if rowwise:
-            rooms = work.tile_sizes(amount, capacity, within)
+            rooms = work.tile_sizes(amount, capacity, within, peers)
         else:
-            rooms = work.bucket_sizes(len(region.members), capacity, within)
+            rooms = work.bucket_sizes(len(region.members), capacity, within, peers)
         if not rooms:
             return False
 

@@ -66,11 +66,16 @@ class Region:
     def mixes_rows_heavily(self) -> bool:
         """Whether tiles would leave a heavy op, or the statistics between two, at full capacity."""
         rows, selections = self.rows, self._progress.selections
+
+        def is_of_these_rows(node: Node) -> bool:
+            # A size such as that of two joined selections has regions of its own.
+            return any(size.free_symbols <= rows.symbols for size in run_time_sizes(node))
+
         return any(
             (is_heavy(node) or op_name(node) == "_native_batch_norm_legit_functional")
             and not (is_rowwise(node, rows, selections) or is_total(node, rows))
             for node in self.members
-            if rows.touch(node) and node in self.costly
+            if node in self.costly and any(map(is_of_these_rows, (node, *node.all_input_nodes)))
         )
 
     def _joins(self, node: Node, depth: int) -> bool:

@@ -43,7 +43,7 @@ class Selections:
         return map_arg(a, self._first.__getitem__) == map_arg(b, self._first.__getitem__)
 
     def of(self, node: Node) -> Selection | None:
-        """The mask of `x[mask]` or `x[mask] = y`, also when it is spelled `x[torch.where(mask)]`."""
+        """The mask of `x[mask]` or `x[mask] = y`, even if spelled `x[torch.where(mask)]`."""
         if op_name(node) not in (*READS, *WRITES):
             return None
         indices: Any = node.args[1]

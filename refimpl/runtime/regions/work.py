@@ -26,14 +26,15 @@ class Tuning:
     least_work: int = 2**25
     # A tile with less work costs little more than the loop's own step.
     least_tile_work: int = 2**20
-    # In rows of a matrix product. The smallest fills a TPU's matrix unit.
-    tiles: tuple[int, ...] = (1024, 512, 256, 128)
+    # In rows of a matrix product. The smallest fills a TPU's matrix unit, and the uneven steps
+    # let one or two tiles cover any remainder closely.
+    tiles: tuple[int, ...] = (512, 448, 256, 128)
     # Reading its weights costs each tile as much as this many rows do, on a CPU and on a TPU.
     overhead: int = 96
     # Buckets are multiples of this many rows.
     bucket_step: int = 64
-    # Each bucket is compiled, so this limits a region's nodes times its buckets.
-    bucket_budget: int = 256
+    # Each bucket is compiled, so this limits a graph's bucketed nodes times their buckets.
+    bucket_budget: int = 320
 
 
 TUNING = Tuning()
@@ -98,32 +99,34 @@ def rows_within_a_row(nodes: Sequence[Node], sizes: SizeTable, capacity: int) ->
     return 2 ** round(math.log2(max(min(found, default=1), 1)))
 
 
-def tile_sizes(work: float, capacity: int, within: int) -> list[int]:
-    """Powers of two, largest first, or none if a loop wouldn't pay."""
+def tile_sizes(work: float, capacity: int, within: int, peers: int) -> list[int]:
+    """Largest first, or none if a loop wouldn't pay.
+
+    Each size is compiled, so there are fewer where the graph has many such regions, or `peers`.
+    """
+    wanted = TUNING.tiles[:: 1 if peers <= 8 else 3]
     least = 2 ** math.ceil(math.log2(max(TUNING.least_tile_work * capacity / max(work, 1), 1)))
-    tiles = {max(tile // within, least) for tile in TUNING.tiles}
+    tiles = {max(tile // within, least) for tile in wanted}
     tiles = {tile for tile in tiles if tile <= capacity}
     return sorted(tiles, reverse=True) if tiles and 2 * min(tiles) <= capacity else []
 
 
 def tile_counts(tiles: Sequence[int], within: int, live: jax.Array) -> jax.Array:
     """How many tiles of each size cover `live` rows at the least cost."""
-    largest, smallest = tiles[0], tiles[-1]
-    best = np.zeros((largest // smallest + 1, len(tiles)), np.int32)
+    largest, unit = tiles[0], math.gcd(*tiles)
+    best = np.zeros((largest // unit + 1, len(tiles)), np.int32)
     costs = np.array(tiles) + TUNING.overhead / within
     for steps in range(1, len(best)):
-        options = [
-            best[max(steps - tile // smallest, 0)] + (np.array(tiles) == tile) for tile in tiles
-        ]
+        options = [best[max(steps - tile // unit, 0)] + (np.array(tiles) == tile) for tile in tiles]
         best[steps] = min(options, key=costs.dot)
     whole, rest = jnp.divmod(live, largest)
-    counts = jnp.asarray(best)[(rest + smallest - 1) // smallest]
+    counts = jnp.asarray(best)[(rest + unit - 1) // unit]
     return counts + whole * (np.arange(len(tiles)) == 0)
 
 
-def bucket_sizes(nodes: int, capacity: int, within: int) -> list[int]:
+def bucket_sizes(nodes: int, capacity: int, within: int, peers: int) -> list[int]:
     """A geometric series up to the capacity, as fine as the budget allows, or none."""
-    per_octave = min(TUNING.bucket_budget // (nodes * _OCTAVES_OF_BUCKETS), 4) or 0.5
+    per_octave = min(TUNING.bucket_budget // (nodes * peers * _OCTAVES_OF_BUCKETS), 3) or 0.5
     step = max(TUNING.bucket_step // within, 1)
     below = range(math.ceil(per_octave * _OCTAVES_OF_BUCKETS) + 1)
     shares = (2 ** (-each / per_octave) for each in below)

@@ -7,9 +7,9 @@ from tests.runtime.regions.cases import MASK, lowered_text, ops_that_run
 
 
 def assign(a, b, m):
-    a = a.clone()
-    a[m] = b[m].log() * a[0, 0]
-    return a
+    out = a.clone()
+    out[m] = b[m].log() * a[0, 0]
+    return out
 
 
 def increment(a, b, m):
@@ -21,7 +21,7 @@ def increment(a, b, m):
 
 
 def mean_error(a, b, m):
-    return (a[m] - b[m].sqrt()).abs().mean(), (a[b > 0] * b[b > 0].log()).sum()
+    return (a[m] - b[m].sqrt()).abs().mean()
 
 
 def statistics(a, b, m):
@@ -50,6 +50,16 @@ def test_cheap_masks_neither_gather_nor_scatter(function):
 @pytest.mark.parametrize("function", CHEAP)
 def test_unselected_elements_reach_no_value_or_gradient(function):
     assert_trains_like_eager(function, poisoned(5), poisoned(2), poisoned(12))
+
+
+def test_a_mask_written_twice_is_one_mask():
+    def function(a, b, m):
+        out = a.clone()
+        out[b > 0] = b[b > 0].log()
+        return out
+
+    assert "gather" not in lowered_text(function, poisoned(5))
+    assert_trains_like_eager(function, poisoned(5))
 
 
 def test_a_maximum_of_nothing_still_fails():

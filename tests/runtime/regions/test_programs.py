@@ -2,34 +2,18 @@
 
 import pytest
 
-from tests.harness import (
-    SEEDS,
-    assert_matches_eager,
-    assert_trains_like_eager,
-    load_program,
-    programs,
-)
+from tests.frontends import test_straight_programs as straight
 
-SAMPLE = ("batch_norm_training_points", "masked_lm_loss", "moe_per_expert_where")
-
-
-def example(name):
-    program = load_program("straight", name)
-    calls = [program.inputs(seed) for seed in SEEDS]
-    return program.build(), calls, getattr(program, "BOUND", None)
-
-
-@pytest.mark.sweep
-@pytest.mark.parametrize("name", programs("straight"))
-def test_values(name):
-    model, calls, bound = example(name)
-    assert_matches_eager(model, *calls, bounds=bound)
+SAMPLE = {"batch_norm_training_points", "masked_lm_loss", "moe_per_expert_where"}
 
 
 @pytest.mark.parametrize(
-    "name",
-    [pytest.param(x, marks=[] if x in SAMPLE else pytest.mark.sweep) for x in programs("straight")],
+    "name", straight.quick_only({"batch_norm_training_points"}, straight.NAMES)
 )
-def test_values_and_gradients(name):
-    model, calls, bound = example(name)
-    assert_trains_like_eager(model, *calls, bounds=bound)
+def test_values_and_buffers(name):
+    straight.check_serialised(name, "xla")
+
+
+@pytest.mark.parametrize("name", straight.quick_only(SAMPLE, straight.DIFFERENTIABLE))
+def test_gradients(name, monkeypatch):
+    straight.test_jax_grad_matches_eager(name, monkeypatch)

@@ -135,7 +135,7 @@ def test_each_tile_draws_its_own_numbers_and_backward_sees_the_same():
 def attention(x, w, keep):
     h = x[keep] @ w
     out = torch.zeros_like(x)
-    out[keep] = (h @ h.T).softmax(-1) @ h
+    out[keep] = (h @ h.T / 16).softmax(-1) @ h
     return out
 
 
