@@ -86,7 +86,7 @@ def _run_kernel(call: Call, x: Padded, eps: Any, *vectors: Parameter) -> Arrays:
         axis=1,
         mean=mean,
         variance=variance,
-        kernels=call.options.kernels if supports("batch_norm", x.dtype) else "xla",  # type: ignore[arg-type]
+        kernels=call.options.kernels if supports("batch_norm", x.dtype) else "xla",
     )
     y = filled(Padded(y.swapaxes(0, rows), x.sizes), 0, others).data
     return y, lax.stop_gradient(mean), lax.stop_gradient(variance)

@@ -32,7 +32,7 @@ def test_run_time_batch_and_length(pool, rank):
 @pytest.mark.sweep
 def test_run_time_number_of_outputs():
     def pool(x):
-        return F.adaptive_avg_pool2d(x, (1, x.shape[3] // 2 + 1))
+        return F.adaptive_avg_pool2d(x, (1, x.shape[3] // 2 + 2))
 
     assert_layer_matches(pool, [randn(1, 2, 2, 7)], [[3]], [0, 1, 4, 7])
 
