@@ -245,7 +245,7 @@ class Chooser(Sizes):
         if question in self._forced:
             return self._forced[question]
         if value.node.hint is not None:
-            return value.node.hint  # type: ignore[return-value]
+            return value.node.hint
         if self._inputs is None or not all(map(self._oracle.value, self.blocks.conditions)):
             return None
         return self._oracle.value(self.recorder.graphs.operand(value))

@@ -84,7 +84,7 @@ class Cut:
         def result(value: Any) -> Any:
             if not isinstance(value, Tensor):
                 return copies[value] if isinstance(value, Node) else value
-            options = {"dtype": value.dtype, "device": value.device}
+            options: Any = {"dtype": value.dtype, "device": value.device}
             zeros = graph.call_function(torch.ops.aten.full.default, ([*value.shape], 0), options)
             zeros.meta.update(self._recorder.source(), val=value)
             return zeros

@@ -15,7 +15,7 @@ import sympy
 from refimpl.tracing.origin import is_library
 from refimpl.tracing.paths.bytecode import listing_of, position_of
 
-_HELPERS = (*(f"{Path(package.__file__).parent}/" for package in (sympy, numpy)), "<frozen")
+_HELPERS = (*(f"{package.__path__[0]}/" for package in (sympy, numpy)), "<frozen")
 
 
 @cache
@@ -93,7 +93,7 @@ class Watcher:
         self._take_back()
         self._listener.stepped(frame, event, value)
         if event == "opcode":
-            name = listing_of(frame.f_code).called_globals.get(position_of(frame)[1])
+            name = listing_of(frame.f_code).called_globals.get(position_of(frame)[1], "")
             if name in self._stand_ins and name not in frame.f_globals:
                 frame.f_globals[name] = self._stand_ins[name]
                 self._lent = frame.f_globals, name

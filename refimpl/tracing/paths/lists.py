@@ -79,7 +79,7 @@ class SomeOf(list[Any]):
         return sum(tensors) if self else 0
 
 
-def _count(entry: Any) -> int | SymInt:
+def _count(entry: Any) -> Any:
     return torch.sym_ite(entry.present, 1, 0) if isinstance(entry, _Maybe) else 1
 
 

@@ -116,7 +116,7 @@ class StandIns(TorchFunctionMode):
         frame = sys._getframe(1)
         if len(args) == 1 and isinstance(args[0], SymInt | Tensor):
             listing, at = position_of(frame)
-            count = args[0].item() if isinstance(args[0], Tensor) else args[0]
+            count: Any = args[0].item() if isinstance(args[0], Tensor) else args[0]
             if _is_unknown(count) and listing.only_iterates_result(at):
                 steps = partial(loops.counting, count, int)
                 return loops.Loop(self._chooser, frame, steps, partial(range, count))
@@ -217,4 +217,5 @@ def _on_tensor(name: str, original: Callable[..., Any], x: Any, *args: Any) -> A
         return original(x, *args)
     if name.startswith("log") and x <= (-1 if name == "log1p" else 0):
         raise ValueError("math domain error")
-    return getattr(torch, name)(torch.scalar_tensor(x, dtype=torch.float64)).item()
+    number = torch.scalar_tensor(x, dtype=torch.float64)  # type: ignore[arg-type]
+    return getattr(torch, name)(number).item()
