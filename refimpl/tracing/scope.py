@@ -93,6 +93,10 @@ def _replacements(recorder: Recorder) -> list[tuple[Any, str, Callable[..., Any]
         finally:
             weights.running.pop()
 
+    def build_module(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+        weights.temporary[id(module)] = module
+        original(module, *args, **kwargs)
+
     def get_attribute(original: Any, module: nn.Module, name: str) -> Any:
         if name in vars(module).get("_parameters", ()) or name in vars(module).get("_buffers", ()):
             weights.meet(module)
@@ -114,6 +118,7 @@ def _replacements(recorder: Recorder) -> list[tuple[Any, str, Callable[..., Any]
     return [
         (torch, "manual_seed", manual_seed),
         (nn.Module, "_call_impl", call_module),
+        (nn.Module, "__init__", build_module),
         (nn.Module, "__getattr__", get_attribute),
         (nn.Module, "__setattr__", set_attribute),
         (torch, "_check_with", check_with),

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
+from refimpl._torch_compat import FakeTensor
 from refimpl.errors import TraceError
 from refimpl.tracing.effects import Snapshot, contents, global_names
 from refimpl.tracing.graphs import Graphs, carries_gradient
@@ -62,6 +63,8 @@ class Weights:
         self.modules: dict[int, nn.Module] = {}
         self.assignments: dict[tuple[int, str | None], Origin] = {}
         self.running: list[nn.Module] = []
+        # Built by the model as it runs, as a loss often is. Their tensors are the graph's own.
+        self.temporary: dict[int, nn.Module] = {}
         self._paths: dict[int, str] = {}
         self._names: dict[int, str] = {}
         self._root_type = _type_name(model)
@@ -121,10 +124,11 @@ class Weights:
         for path, module in root.named_modules(prefix=prefix, remove_duplicate=False):
             if id(module) not in self._paths:
                 self._paths[id(module)], self.modules[id(module)] = path, module
-                self.snapshot.watch_module(path, module)
+                if id(module) not in self.temporary:
+                    self.snapshot.watch_module(path, module)
             for attribute, value in (module._parameters | module._buffers | vars(module)).items():
                 name = f"{path}.{attribute}" if path else attribute
-                if isinstance(value, Tensor):
+                if isinstance(value, Tensor) and not isinstance(value, FakeTensor):
                     self._add(State(value, module, attribute, name))
 
     def _add(self, state: State) -> None:

@@ -164,3 +164,19 @@ def test_layers_that_cache_weights(layer):
     model = layer()
     program = refimpl.trace(lambda x, keep: model(x[keep].T @ x[keep]), (rows(8, 4), first(3)))
     assert_same(program.module()(rows(8, 4), first(8)), model(rows(8, 4).T @ rows(8, 4)))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: nn.BCEWithLogitsLoss(pos_weight=torch.tensor(5.0))(x, x.sigmoid()),
+        lambda x: nn.CrossEntropyLoss(weight=x[0].abs())(x, x.argmin(1)),
+        lambda x: nn.BatchNorm1d(4)(x),
+        lambda x: nn.Sequential(nn.LayerNorm(4), nn.Softmax(1))(x),
+    ],
+)
+def test_a_module_built_inside_the_model_is_no_state(function):
+    program = refimpl.trace(function, (rows(8, 4),))
+    assert not program.state_dict
+    x = torch.randn(8, 4)
+    assert_same(program.module()(x), function(x))
