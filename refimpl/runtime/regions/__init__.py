@@ -149,9 +149,10 @@ class LiveFrame(Frame):
         loop = Loop(self, self._progress, region, self.sizes.value(size), capacity)
         if rowwise:
             counts = work.tile_counts(rooms, within, loop.live)
+            saving = work.saving_tiles(rooms, within, peers)
         else:
-            counts = work.bucket_counts(rooms, loop.live)
-        self._record(region, loop, loop.run(rooms, counts))
+            counts, saving = work.bucket_counts(rooms, loop.live), []
+        self._record(region, loop, loop.run(rooms, counts, saving))
         return True
 
     def _record(self, region: Region, loop: Loop, results: dict[Node, Padded]) -> None:

@@ -140,7 +140,7 @@ class Masks:
             neutral = jnp.asarray(_NEUTRAL[op_name(node)](x.dtype), x.dtype)
             return Padded(jnp.where(self._along(operand, mask, chosen), x.data, neutral), x.sizes)
 
-        return replay.lower(node, *map_arg(node.args, neutralised))  # type: ignore[misc]
+        return replay.lower(node, *map_arg(node.args, neutralised))
 
     def _chain(self, end: Node, computed: dict[Node, Any]) -> list[Node]:
         """The links before `end` that haven't run yet, in order, so that no recursion gets deep."""
@@ -206,7 +206,7 @@ class Masks:
                 return x
             return guarded(broadcast(x, *replay.layout(node, tensors_of(node)[0])[1:]))
 
-        return replay.compute_on(node, *map_arg(node.args, operand))  # type: ignore[misc]
+        return replay.compute_on(node, *map_arg(node.args, operand))
 
     def _write(
         self, node: Node, chosen: jax.Array, replay: Replay, read: Callable[[Node], Any]

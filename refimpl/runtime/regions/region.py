@@ -23,7 +23,7 @@ _DEEPEST_LOOK_BACK = 48
 _LONGEST_STATIC_DETOUR = 12
 
 _BY_INDEX = (*READS, *WRITES, "embedding", "index_select", "index_add", "index_copy", "gather")
-_BY_INDEX += ("scatter", "scatter_add", "scatter_reduce")
+_SCATTERS = ("scatter", "scatter_add", "scatter_reduce")
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
 
 
@@ -195,9 +195,9 @@ def _reads_values(node: Node) -> bool:
 def _checked(node: Node) -> list[Node]:
     """The operands whose values the op checks. The plain walk does that, so it must have them."""
     name = op_name(node)
-    if name in _BY_INDEX:
+    if name in (*_BY_INDEX, *_SCATTERS):
         position = 1 if name in (*READS, *WRITES, "embedding") else 2
-        index = node.args[position]
+        index: Any = node.args[position]
         return [x for x in (index if isinstance(index, list | tuple) else [index]) if x is not None]
     if name in _DIVISIONS and not tensors_of(node)[0].is_floating_point():
         return [x for x in node.args[1:2] if isinstance(x, Node)]

@@ -2,7 +2,7 @@
 
 JAX can't reverse a loop whose length is a run-time value. But the derivative of a sum of steps is
 the sum of their derivatives, so this primitive's tangent and transpose are the primitive again.
-They recompute each step, and so save nothing for the backward pass but the operands.
+They recompute each step, and so need to save nothing for the backward pass but the operands.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,6 +18,7 @@ from jax.interpreters import ad, batching, mlir
 from refimpl.kernels._dispatch import vary_together
 from refimpl.lowerings.dtypes import computation_dtype, is_complex, is_inexact
 from refimpl.runtime.regions.in_place import add_results, producers
+from refimpl.runtime.regions.residuals import products, reading
 
 Step = Callable[[jax.Array], Sequence[jax.Array]]
 # A step's jaxpr takes what it captured and then its number. Beside it: where those operands are.
@@ -32,10 +33,12 @@ def tile_sum(
     counts: jax.Array,
     initial: Sequence[jax.Array],
     relayed: Sequence[jax.Array] = (),
+    saving: Sequence[int] = (),
 ) -> list[jax.Array]:
     """Runs each step its count of times. Gives the totals, and then `relayed`, unchanged.
 
     If later code reads a relayed array and not the original, their gradients share one buffer.
+    The steps numbered in `saving` run at most once, and save their products for a derivative.
     """
     counts, initial = vary_together((counts, list(initial)))
     captured = list(relayed)
@@ -57,11 +60,12 @@ def tile_sum(
         jaxprs=tuple(jaxpr for jaxpr, _ in bodies),
         reads=tuple(reads for _, reads in bodies),
         relays=len(relayed),
+        saving=tuple(saving),
     )
 
 
 def _parts(
-    operands: Sequence[Any], jaxprs: Sequence[Jaxpr], reads: Sequence[tuple[int, ...]]
+    operands: Sequence[Any], jaxprs: Sequence[Jaxpr], reads: Sequence[tuple[int, ...]], **_: Any
 ) -> tuple[Any, list[Any], list[Any], list[Body]]:
     """The counts, the initial totals, the captured arrays and the bodies."""
     counts, *rest = operands
@@ -110,7 +114,8 @@ def _shapes(*operands: Any, relays: int, **params: Any) -> list[Any]:
 
 def _moving_results(body: Body, moving: Sequence[int]) -> set[int]:
     """Which results may change smoothly with the captured arrays at the places `moving`."""
-    jaxpr, reads = body
+    jaxpr: Any = body[0]
+    reads = body[1]
     reached = {x for x, place in zip(jaxpr.invars, reads, strict=False) if place in moving}
 
     def is_reached(atom: Any) -> bool:
@@ -124,6 +129,32 @@ def _moving_results(body: Body, moving: Sequence[int]) -> set[int]:
 
 def _zeros(like: Any) -> jax.Array:
     return ad.zeros_like_aval(like.aval if ad.is_undefined_primal(like) else jax.typeof(like))
+
+
+def _run_and_save(
+    counts: Any, initial: list[Any], captured: list[Any], bodies: list[Body], saving: Sequence[int]
+) -> tuple[list[jax.Array], list[Body]]:
+    """The totals, and bodies that read what was saved, which is appended to `captured`."""
+    kept = [products(jaxpr) if size in saving else [] for size, (jaxpr, _) in enumerate(bodies)]
+    slots = [(size, x.aval) for size, variables in enumerate(kept) for x in variables]
+
+    def step(size: int, number: jax.Array) -> list[jax.Array]:
+        jaxpr, reads = bodies[size]
+        extended = jaxpr.replace(outvars=[*jaxpr.outvars, *kept[size]])
+        results = _results((extended, reads), captured, {}, number)
+        own = iter(results[len(initial) :])
+        saved = [next(own) if owner == size else ad.zeros_like_aval(aval) for owner, aval in slots]
+        return [*results[: len(initial)], *saved]
+
+    steps = [partial(step, size) for size in range(len(bodies))]
+    found = tile_sum(steps, counts, [*initial, *(ad.zeros_like_aval(aval) for _, aval in slots)])
+    rest, reading_bodies = iter(found[len(initial) :]), []
+    for (jaxpr, reads), variables in zip(bodies, kept, strict=True):
+        saved = [next(rest) for _ in variables]
+        places = range(len(captured), len(captured) + len(saved))
+        captured += saved
+        reading_bodies.append((reading(jaxpr, variables, saved), (*places, *reads)))
+    return found[: len(initial)], reading_bodies
 
 
 def _jvp(primals: Any, tangents: Any, relays: int, **params: Any) -> tuple[Any, Any]:
@@ -163,7 +194,7 @@ def _jvp(primals: Any, tangents: Any, relays: int, **params: Any) -> tuple[Any, 
         changes[moved[0]] = ad.add_tangents(changes[moved[0]], jnp.reshape(change, loss.shape))
         return [*totals, *captured[:relays]], [*changes, *relayed]
 
-    totals = _tile_sum_p.bind(*primals, relays=relays, **params)[: len(initial)]
+    totals, bodies = _run_and_save(counts, initial, captured, bodies, params["saving"])
     if moved:
         passed = [i for i in range(relays) if i in given]
         before = [ad.instantiate_zeros(changes[i]) for i in moved]

@@ -41,7 +41,9 @@ class Loop:
         self.buffers: dict[Node, Any] = {}
         self._fetch_inputs()
 
-    def run(self, rooms: Sequence[int], counts: jax.Array) -> dict[Node, Padded]:
+    def run(
+        self, rooms: Sequence[int], counts: jax.Array, saving: Sequence[int]
+    ) -> dict[Node, Padded]:
         """Runs `counts[i]` tiles of `rooms[i]` rows each. Gives the outputs and relayed inputs."""
         ends = list(map(self._sink, self.region.outputs))
         spans = counts * np.array(rooms, np.int32)
@@ -59,7 +61,7 @@ class Loop:
         steps = [partial(step, size) for size in range(len(rooms))]
         relayed = {node: self.whole.read(node) for node in self._relayed}
         found = tile_sum(
-            steps, counts, [end.initial for end in ends], [x.data for x in relayed.values()]
+            steps, counts, [end.initial for end in ends], [x.data for x in relayed.values()], saving
         )
         results = {}
         for node, end, data in zip(self.region.outputs, ends, found, strict=False):

@@ -31,6 +31,8 @@ class Tuning:
     tiles: tuple[int, ...] = (512, 448, 256, 128)
     # Reading its weights costs each tile as much as this many rows do, on a CPU and on a TPU.
     overhead: int = 96
+    # Room for this many rows' products, in all of a graph's loops, is cleared on every call.
+    saved_rows: int = 1024
     # Buckets are multiples of this many rows.
     bucket_step: int = 64
     # Each bucket is compiled, so this limits a graph's bucketed nodes times their buckets.
@@ -111,17 +113,32 @@ def tile_sizes(work: float, capacity: int, within: int, peers: int) -> list[int]
     return sorted(tiles, reverse=True) if tiles and 2 * min(tiles) <= capacity else []
 
 
+def _cheapest_mixes(tiles: Sequence[int], within: int) -> np.ndarray:
+    """For each multiple of the tiles' common divisor up to the largest, the counts that cover it."""
+    unit = math.gcd(*tiles)
+    best = np.zeros((tiles[0] // unit + 1, len(tiles)), np.int32)
+    costs = np.array(tiles) + TUNING.overhead / within
+    for units in range(1, len(best)):
+        options = [best[max(units - tile // unit, 0)] + np.equal(tiles, tile) for tile in tiles]
+        best[units] = min(options, key=costs.dot)
+    return best
+
+
 def tile_counts(tiles: Sequence[int], within: int, live: jax.Array) -> jax.Array:
     """How many tiles of each size cover `live` rows at the least cost."""
-    largest, unit = tiles[0], math.gcd(*tiles)
-    best = np.zeros((largest // unit + 1, len(tiles)), np.int32)
-    costs = np.array(tiles) + TUNING.overhead / within
-    for steps in range(1, len(best)):
-        options = [best[max(steps - tile // unit, 0)] + (np.array(tiles) == tile) for tile in tiles]
-        best[steps] = min(options, key=costs.dot)
-    whole, rest = jnp.divmod(live, largest)
-    counts = jnp.asarray(best)[(rest + unit - 1) // unit]
+    unit, (whole, rest) = math.gcd(*tiles), jnp.divmod(live, tiles[0])
+    counts = jnp.asarray(_cheapest_mixes(tiles, within))[(rest + unit - 1) // unit]
     return counts + whole * (np.arange(len(tiles)) == 0)
+
+
+def saving_tiles(tiles: Sequence[int], within: int, peers: int) -> list[int]:
+    """Which sizes save their products: the smallest of those that run at most once."""
+    most, budget, chosen = _cheapest_mixes(tiles, within).max(0), TUNING.saved_rows / peers, []
+    for size in range(len(tiles) - 1, 0, -1):
+        budget -= tiles[size] * within
+        if most[size] == 1 and budget >= 0:
+            chosen.append(size)
+    return chosen
 
 
 def bucket_sizes(nodes: int, capacity: int, within: int, peers: int) -> list[int]:
@@ -137,4 +154,4 @@ def bucket_sizes(nodes: int, capacity: int, within: int, peers: int) -> list[int
 def bucket_counts(buckets: Sequence[int], live: jax.Array) -> jax.Array:
     """1 for the smallest bucket that holds `live` rows, and 0 for the others."""
     edges = np.array([-1, *buckets], np.int32)
-    return ((edges[:-1] < live) & (live <= edges[1:])).astype(jnp.int32)
+    return ((live > edges[:-1]) & (live <= edges[1:])).astype(jnp.int32)

@@ -1,0 +1,43 @@
+"""Lets the backward pass read a step's products, where it would otherwise compute them again."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Jaxpr, Var
+
+from refimpl.lowerings.dtypes import is_inexact
+
+# A product that may run on a kernel is a `cond` on the platform, or has a derivative of its own.
+_PRODUCTS = ("dot_general", "conv_general_dilated", "cond", "custom_vjp_call")
+
+
+def products(jaxpr: Jaxpr) -> list[Any]:
+    made: list[Any] = [x for e in jaxpr.eqns if e.primitive.name in _PRODUCTS for x in e.outvars]
+    read = {x for equation in jaxpr.eqns for x in equation.invars if isinstance(x, Var)}
+    return [x for x in made if x in read and is_inexact(x.aval.dtype)]
+
+
+@jax.custom_jvp
+def _remembered(computed: jax.Array, saved: jax.Array) -> jax.Array:
+    return saved
+
+
+@_remembered.defjvp
+def _remembered_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return primals[1], tangents[0]
+
+
+def reading(jaxpr: Jaxpr, variables: Sequence[Any], saved: Sequence[jax.Array]) -> Jaxpr:
+    """`jaxpr`, with the values of `variables` as leading inputs. Their tangents stay its own."""
+    swaps = {
+        variable: jax.make_jaxpr(_remembered)(value, value).eqns[0].replace(outvars=[variable])
+        for variable, value in zip(variables, saved, strict=True)
+    }
+    given = {variable: Var(variable.aval) for variable in variables}
+    equations = []
+    for equation in jaxpr.eqns:
+        renamed = {x: Var(x.aval) for x in equation.outvars if x in swaps}
+        equations.append(equation.replace(outvars=[renamed.get(x, x) for x in equation.outvars]))
+        equations += [swaps[x].replace(invars=[new, given[x]]) for x, new in renamed.items()]
+    return jaxpr.replace(invars=[*given.values(), *jaxpr.invars], eqns=equations)
