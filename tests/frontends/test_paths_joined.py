@@ -27,7 +27,7 @@ def test_branching_programs_match_eager_from_one_function(name):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("loop", [experts.if_any, experts.over_hits, experts.over_unique])
+@pytest.mark.parametrize("loop", [experts.if_any, experts.over_hits, experts.concatenating])
 def test_loops_over_experts_match_eager(loop):
     calls = [(torch.randn(4, 3), torch.tensor(c)) for c in ([0, 2, 2, 0], [1, 1, 1, 1])]
     assert_matches_eager(experts.Mixture(loop, 3), *calls)

@@ -67,7 +67,9 @@ class StandIns(TorchFunctionMode):
         # The body of a `cond` is the model's Python, and all else from here on is a library's.
         with nullcontext() if isinstance(func, HigherOrderOperator) else unwatched():
             if func is Tensor.__bool__:
-                return bool(_truth(args[0]))
+                with self._chooser.recorder.calling("bool"):
+                    truth = _truth(args[0])
+                return bool(truth)
             if func is Tensor.__format__ and args[0].ndim == 0:
                 return self._text(users_frame(), args[0].item(), "__format__", args[1])
             if func in (Tensor.__format__, Tensor.__repr__) and (text := self._quote(args[0])):
