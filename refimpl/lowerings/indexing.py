@@ -9,7 +9,7 @@ import torch
 from jax import lax
 
 from refimpl.lowerings.call import Call
-from refimpl.lowerings.dtypes import cast
+from refimpl.lowerings.dtypes import cast, is_inexact
 from refimpl.lowerings.registry import lowers
 from refimpl.lowerings.selection import broadcast_together, coordinates, live_true
 from refimpl.padded import (
@@ -37,6 +37,32 @@ def checked_index(call: Call, index: Padded, size: Extent, wraps: bool = False) 
         message = "index {0} is out of bounds for a dimension of size {1}"
         call.check(~outside.any(), message, culprit, size)
     return (jnp.where(data < 0, data + size, data) if wraps else data).astype(jnp.int32)
+
+
+def overwritten(x: jax.Array, where: Sequence[Any], values: jax.Array) -> jax.Array:
+    """`x` with `values` at `where`, which holds indices and full slices. Outside `x` is nowhere."""
+    return _overwritten(x, [None if isinstance(part, slice) else part for part in where], values)
+
+
+def _at(x: jax.Array, indices: Sequence[jax.Array | None]) -> Any:
+    return x.at[tuple(slice(None) if part is None else part for part in indices)]
+
+
+@jax.custom_jvp
+def _overwritten(x: jax.Array, indices: Sequence[Any], values: jax.Array) -> jax.Array:
+    return _at(x, indices).set(values, mode="drop", wrap_negative_indices=False)
+
+
+@_overwritten.defjvp
+def _overwritten_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    """Where indices repeat, eager gives the gradient to every writer, and JAX to the winner."""
+    (x, indices, _), (x_change, _, values_change) = primals, tangents
+    result = _overwritten(*primals)
+    if not is_inexact(x.dtype):
+        return result, x_change
+    shape = [1 if part is None else room for part, room in zip(indices, x.shape, strict=True)]
+    kept = jnp.where(_overwritten(jnp.zeros(shape, bool), indices, True), 0, x_change)
+    return result, _at(kept, indices).add(values_change, mode="drop", wrap_negative_indices=False)
 
 
 def is_mask(index: Padded | None) -> bool:
@@ -130,8 +156,11 @@ def index_put(
         jnp.where(live, by_dim[dim].data, room) if dim in by_dim else slice(None)
         for dim, room in enumerate(x.shape)
     )
-    update = x.data.at[where].add if accumulate else x.data.at[where].set
-    return update(broadcast(values, shape, sizes).data, mode="drop", wrap_negative_indices=False)
+    update = broadcast(values, shape, sizes).data
+    if not accumulate:
+        return overwritten(x.data, where, update)
+    add = x.data.at[where].max if x.dtype == bool else x.data.at[where].add
+    return add(update, mode="drop", wrap_negative_indices=False)
 
 
 @lowers(aten.index_select.default, padding="unread")

@@ -9,7 +9,7 @@ import torch
 from refimpl.lowerings import dtypes
 from refimpl.lowerings.call import Call
 from refimpl.lowerings.dtypes import cast, is_inexact
-from refimpl.lowerings.indexing import checked_index
+from refimpl.lowerings.indexing import checked_index, overwritten
 from refimpl.lowerings.registry import lowers
 from refimpl.padded import Padded, broadcast, live_mask, positions, replaced, resized, same_size
 
@@ -49,7 +49,9 @@ def _scattered(
 ) -> jax.Array:
     """Combines `values` into `x` at `where`, dropping the positions that lie outside it."""
     if reduce is None:
-        return x.at[where].set(values, mode="drop")
+        return overwritten(x, where, values)
+    if x.dtype == bool:
+        reduce = "amin" if reduce in ("prod", "amin") else "amax"
     if not include_self:
         x = x.at[where].set(_NEUTRAL.get(reduce, lambda dtype: 0)(x.dtype), mode="drop")
     if reduce == "prod":

@@ -31,7 +31,7 @@ def _polygamma(order: int, x: jax.Array) -> jax.Array:
     @jax.custom_jvp
     def function(x: jax.Array) -> jax.Array:
         scale = (-1) ** (order + 1) * math.gamma(order + 1)
-        return scale * lax.zeta(jnp.full_like(x, order + 1), x)
+        return scale * _zeta(jnp.full_like(x, order + 1), x)
 
     function.defjvps(lambda change, result, x: change * _polygamma(order + 1, x))
     return function(x)
@@ -42,7 +42,13 @@ _digamma.defjvps(lambda change, result, x: change * _polygamma(1, x))
 
 @jax.custom_jvp
 def _zeta(x: jax.Array, q: jax.Array) -> jax.Array:
-    return lax.zeta(x, q)
+    """XLA's holds for positive q alone. Below, sum over all integers and subtract the rest."""
+    fraction, sign = q - jnp.floor(q), 1 - 2 * (x % 2)
+    starts = jnp.stack([jnp.where(q > 0, q, fraction), 1 - fraction, 1 - q])
+    plain, below, far_below = lax.zeta(jnp.broadcast_to(x, starts.shape), starts)
+    reflected = jnp.where(x % 1 == 0, plain + sign * (below - far_below), jnp.nan)
+    at_poles = jnp.where((fraction == 0) | (x == 1), jnp.inf, reflected)
+    return jnp.where(q > 0, plain, jnp.where(x < 1, jnp.nan, at_poles))
 
 
 # PyTorch defines no derivative by the exponent.

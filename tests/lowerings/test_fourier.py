@@ -1,3 +1,4 @@
+import pytest
 import torch
 from torch import fft
 
@@ -22,6 +23,7 @@ def test_a_transform_of_nothing_fails():
     assert_selection_matches(fft.fft, randn(4))
 
 
+@pytest.mark.sweep
 def test_a_length_whose_square_overflows_32_bits():
     def transform(v):
         return fft.fft(v, norm="forward")

@@ -19,6 +19,7 @@ def solutions(a, b):
     )
 
 
+@pytest.mark.sweep
 def test_a_padded_batch():
     assert_selection_trains(lambda v: solutions(v + 3 * torch.eye(3), v[..., :2]), randn(4, 3, 3))
 

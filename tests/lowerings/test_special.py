@@ -10,13 +10,14 @@ from tests.lowerings.selections import assert_selection_trains, randn
 EDGES = [0.0, -0.0, 1.0, -1.0, 2.0, -2.0, 0.5, -0.5, 1e-6, 1.999, 7.3, -7.3, 40.25, inf, -inf, nan]
 
 
+@pytest.mark.sweep
 def test_special_functions_train():
     def functions(v):
         positive = v.abs() + 0.5
         return (
             *(f(v) for f in (torch.erfc, special.erfcx, special.i0e, special.i1e, torch.lgamma)),
             *(f(v.sigmoid()) for f in (torch.erfinv, special.ndtri)),
-            *(torch.polygamma(order, positive) for order in (0, 1, 3)),
+            *(torch.polygamma(order, v.tanh() / 4 - 14.5) for order in (0, 2)),
             special.zeta(2.5, positive),
             torch.igamma(positive.detach() * 2, positive),
             torch.copysign(v, v.flip(0)),

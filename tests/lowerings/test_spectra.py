@@ -12,7 +12,9 @@ from tests.lowerings.selections import (
 TALL_TO_EMPTY = (5, 4, 3, 2, 1, 0)
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+@pytest.mark.parametrize(
+    "dtype", [torch.float64, pytest.param(torch.complex128, marks=pytest.mark.sweep)]
+)
 def test_qr_and_svd_of_a_run_time_number_of_rows(dtype):
     def factors(v):
         v = v[..., 0] + 1j * v[..., 1] if dtype.is_complex else v[..., 0]
@@ -40,6 +42,7 @@ def spectral_functions(a):
     )
 
 
+@pytest.mark.sweep
 def test_eigenvalues_of_a_padded_batch():
     assert_selection_trains(spectral_functions, randn(4, 3, 3, dtype=torch.float64))
 
