@@ -85,7 +85,7 @@ def lu_unpack(
         order = _row_order(call, pivots, x.sizes[-2], x.shape[-2])
         permutation = order[..., None, :] == jnp.arange(x.shape[-2])[:, None]
     if unpack_data:
-        lower = jnp.tril(x.data, -1) + jnp.eye(*x.shape[-2:], dtype=x.dtype)
+        lower = jnp.tril(x.data, -1) + jnp.eye(x.shape[-2], x.shape[-1], dtype=x.dtype)
         upper = jnp.triu(x.data)
     return permutation, lower, upper
 

@@ -76,7 +76,7 @@ def reflectors(call: Call, x: Padded) -> Results:
 @lowers(aten.linalg_householder_product.default, padding="zero")
 def householder_product(call: Call, x: Padded, tau: Padded) -> jax.Array:
     """All the reflections at once, as I - V T V^H, which has a derivative and no loop."""
-    identity = jnp.eye(*x.shape[-2:], dtype=x.dtype)
+    identity = jnp.eye(x.shape[-2], x.shape[-1], dtype=x.dtype)
     vectors = jnp.tril(x.data, -1) + identity
     factors = resized(tau.data, (*x.shape[:-2], x.shape[-1]))[..., None]
     overlaps = factors * times(adjoint(vectors), vectors)
