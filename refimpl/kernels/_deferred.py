@@ -23,11 +23,11 @@ def deferred(kernel: Callable[..., Any], reference: Callable[..., Any], *args: A
     leaves, structure = jax.tree.flatten(args)
 
     def flat(function: Callable[..., Any]) -> Flat:
-        return lambda *leaves: jax.tree.leaves(function(*structure.unflatten(leaves)))
+        return lambda *leaves: jax.tree.leaves(function(*jax.tree.unflatten(structure, leaves)))
 
     reference = jax.jit(reference)  # Traced once, for both the structure and the shapes.
     results = _deferred_p.bind(*leaves, kernel=flat(kernel), reference=flat(reference))
-    return jax.tree.structure(jax.eval_shape(reference, *args)).unflatten(results)
+    return jax.tree.unflatten(jax.tree.structure(jax.eval_shape(reference, *args)), results)
 
 
 def _shapes(*avals: Any, kernel: Flat, reference: Flat) -> Sequence[Any]:

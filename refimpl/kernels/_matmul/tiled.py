@@ -59,7 +59,8 @@ def tiled_matmul(
         """`axes` names the last two dimensions; "1" is one that is broadcast."""
         # A batch axis of size 1 is broadcast or summed.
         names = [axis if size > 1 else "1" for axis, size in enumerate(shape[:-2])] + list(axes)
-        edges: Position = {"1": 1, len(batch) - 1: blocks.batch, **blocks._asdict()}
+        edges: Position = {"1": 1, len(batch) - 1: blocks.batch}
+        edges |= {axis: getattr(blocks, axis) for axis in "mkn"}
 
         def index(*ids: Any) -> tuple[Any, ...]:
             at = dict(zip(order, ids[:-1], strict=True))
@@ -77,6 +78,7 @@ def tiled_matmul(
     # Cores may share out the leading axes of the result, as far as their lengths are static.
     parallel = next((i for i, x in enumerate(grid) if not isinstance(x, int)), len(grid))
     parallel = min(parallel, len(kept) + 2)
+    semantics: Any = ("parallel",) * parallel + ("arbitrary",) * (len(grid) - parallel)
     return pl.pallas_call(
         partial(
             _kernel, product, blocks, order, [x for x in "mkn" if getattr(live, x) is not None]
@@ -94,7 +96,7 @@ def tiled_matmul(
             scratch_shapes=[total if accumulates else None],
         ),
         compiler_params=pltpu.CompilerParams(
-            dimension_semantics=("parallel",) * parallel + ("arbitrary",) * (len(grid) - parallel),
+            dimension_semantics=semantics,
             vmem_limit_bytes=vmem_limit(blocks, product, a.dtype),
         ),
         interpret=interpret,
@@ -109,7 +111,7 @@ def _tiles(extent: Any, block: int) -> jax.Array:
 
 def _skip_dead(at: Position, extents_ref: Any, blocks: Blocks, summed: Position) -> Position:
     """What a dead step fetches: the blocks that the next live step needs, or else nothing new."""
-    outer, inner = blocks.order
+    outer, inner = blocks.order[0], blocks.order[1]
     last: Position = {axis: steps - 1 for axis, steps in summed.items()}
     last |= {x: _tiles(extents_ref[i], getattr(blocks, x)) - 1 for i, x in enumerate("mkn")}
     upcoming = dict.fromkeys(last, 0) | {outer: at[outer] + 1}

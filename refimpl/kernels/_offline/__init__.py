@@ -70,7 +70,7 @@ def program(function: Callable[..., Any], *args: Any, chip: str = "v5e") -> Prog
 
     # Flat on both sides, because only registered pytree types can be serialised.
     def flat(*leaves: Any) -> list[Any]:
-        return jax.tree.leaves(function(*structure.unflatten(leaves)))
+        return jax.tree.leaves(function(*jax.tree.unflatten(structure, leaves)))
 
     exported = jax.export.export(jax.jit(flat), platforms=["tpu"])(*leaves)
     return Program(bytes(exported.serialize()), chip)

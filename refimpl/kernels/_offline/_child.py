@@ -16,8 +16,8 @@ TOPOLOGIES = {"v4": "v4:2x2x1", "v5e": "v5e:2x2", "v5p": "v5p:2x2x1", "v6e": "v6
 
 def compile_exported(serialized: bytes, chip: str) -> dict[str, Any]:
     exported = jax.export.deserialize(bytearray(serialized))
-    devices = topologies.get_topology_desc(TOPOLOGIES[chip], "tpu").devices
-    devices = np.array(devices[: exported.nr_devices])
+    chips = topologies.get_topology_desc(TOPOLOGIES[chip], "tpu").devices
+    devices = np.array(chips[: exported.nr_devices])
     meshes = [aval.sharding.mesh for aval in exported.in_avals if not aval.sharding.mesh.empty]
     mesh = Mesh(devices, ("devices",))
     if meshes:
@@ -28,13 +28,11 @@ def compile_exported(serialized: bytes, chip: str) -> dict[str, Any]:
         jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding or replicated)
         for aval, sharding in zip(exported.in_avals, exported.in_shardings_jax(mesh), strict=True)
     ]
-    args, kwargs = exported.in_tree.unflatten(leaves)
+    args, kwargs = jax.tree.unflatten(exported.in_tree, leaves)
     with jax.enable_x64(True):  # So that 64-bit arguments stay as they were exported.
         compiled = jax.jit(exported.call, keep_unused=True).lower(*args, **kwargs).compile()
-    return {
-        "text": compiled.as_text(),
-        "temporary_bytes": compiled.memory_analysis().temp_size_in_bytes,
-    }
+    memory: Any = compiled.memory_analysis()
+    return {"text": compiled.as_text(), "temporary_bytes": memory.temp_size_in_bytes}
 
 
 def take_schedules(dump: Path) -> dict[str, str]:
