@@ -55,6 +55,14 @@ def origin_in(meta: dict[str, Any], op: str = "") -> Origin:
     if not frames:
         return Origin(module, op)
     file, line, code = frames[-1]
+    if (
+        frames[1:]
+        and code.startswith("torch._check")
+        and "-packages" in file
+        and file != frames[-2][0]
+    ):
+        # A package's wrapper of `torch._check`: its caller's line says what is checked.
+        file, line, code = frames[-2]
     return Origin(module, op, file, int(line), code.strip())
 
 

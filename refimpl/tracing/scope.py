@@ -108,7 +108,8 @@ def _replacements(recorder: Recorder) -> list[tuple[Any, str, Callable[..., Any]
 
     def check_with(original: Any, error: type, condition: Any, message: Any) -> None:
         if isinstance(condition, SymBool) and condition.node.shape_env is recorder.sizes:
-            condition = recorder.sizes.expect(condition.node.expr, message or str)
+            with recorder.calling("check"):
+                condition = recorder.sizes.expect(condition.node.expr, message or str)
         original(error, condition, message)
 
     def manual_seed(original: Any, seed: int) -> torch.Generator:

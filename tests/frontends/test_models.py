@@ -301,6 +301,20 @@ def speecht5():
     return hf.SpeechT5ForSpeechToText(config).eval(), calls
 
 
+def speecht5_with_speech_labels():
+    """It builds its loss as it runs, and takes it over the frames that aren't padding."""
+    sizes = {name: size for name, size in BART.items() if name != "d_model"}
+    sizes |= {"speech_decoder_prenet_units": 8, "speech_decoder_postnet_units": 8}
+    config = hf.SpeechT5Config(
+        **sizes, hidden_size=WIDTH, num_mel_bins=8, speech_decoder_prenet_dropout=0.0
+    )
+    calls = [padded_text(12, 7), padded_text(12, 9)]
+    for call, frames in zip(calls, (4, 6), strict=True):
+        call["labels"] = torch.randn(2, 8, 8)
+        call["labels"][1, frames:] = -100
+    return hf.SpeechT5ForTextToSpeech(config).eval(), calls
+
+
 def paligemma():
     config = hf.PaliGemmaConfig(
         vision_config=hf.SiglipVisionConfig(**VISION),
@@ -374,12 +388,33 @@ def test_model_matches_eager(build):
 
 
 @pytest.mark.sweep
+@pytest.mark.parametrize("build", [mixtral, llava, t5])
+def test_generate_compiles_for_the_prompt_and_once_more(build):
+    model, (call, *_) = build()
+    call.pop("labels", None)
+    options = {"min_new_tokens": 6, "max_new_tokens": 6, "cache_implementation": "static"}
+    expected = model.generate(**call, **options)
+    model.forward = refimpl.compile(model.forward)
+    for _ in range(2):
+        assert_same(model.generate(**call, **options), expected)
+    assert model.forward.compilations == 2
+
+
+@pytest.mark.sweep
+def test_too_many_image_tokens_fail_at_the_models_own_check():
+    model, (call, *_) = llava()
+    call["input_ids"][0] = IMAGE
+    with torch.no_grad(), pytest.raises(refimpl.CheckError, match=r"modeling_llava\.py:\d+"):
+        refimpl.compile(model)(**call)
+
+
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "build",
     [
         *(qwen2_moe, qwen3_moe, gpt_oss, deepseek_v3, granite_moe, jetmoe, phimoe),
         *(switch_transformers, nllb_moe, t5, led, bigbird),
-        *(whisper, wav2vec2_with_masking, wav2vec2_ctc, speecht5),
+        *(whisper, wav2vec2_with_masking, wav2vec2_ctc, speecht5, speecht5_with_speech_labels),
         *(paligemma, idefics3, qwen2_vl, llava_next),
     ],
 )
