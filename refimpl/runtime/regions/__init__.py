@@ -21,8 +21,8 @@ from refimpl.runtime.frame import Frame
 from refimpl.runtime.regions import work
 from refimpl.runtime.regions.masks import Masks
 from refimpl.runtime.regions.region import Progress, Region
-from refimpl.runtime.regions.rows import Rows, op_name, run_time_sizes, without_factor
-from refimpl.runtime.regions.selections import READS, WRITES, Selections, is_mask
+from refimpl.runtime.regions.rows import Rows, run_time_sizes, without_factor
+from refimpl.runtime.regions.selections import Selections
 from refimpl.runtime.regions.tiles import Loop
 from refimpl.runtime.symbols import symbols_of
 
@@ -55,8 +55,7 @@ class LiveFrame(Frame):
 
     def _value_of(self, node: Node) -> Any:
         if node in self._masks.ends:
-            if op_name(node) not in WRITES:
-                super()._step(node)
+            self._plain(node)
             return self._finish(node, node.meta["val"], self._masks.result(node, self._read), True)
         if node not in self._progress.taken:
             self._start_region(node)
@@ -65,10 +64,9 @@ class LiveFrame(Frame):
         return plain if result is None else Padded(resized(result.data, plain.shape), plain.sizes)
 
     def _plain(self, node: Node) -> Any:
-        selects = op_name(node) in READS and self._progress.selections.of(node)
-        if not selects or any(map(is_mask, node.args[1])):  # type: ignore[arg-type]
+        if not self._progress.selections.cannot_fail(node):
             return super()._step(node)
-        # Indices from `torch.where` are in range, and a check on them would keep the compaction.
+        # A check that can't fail would still keep its indices, and cost each output a pass.
         ledger, self.ledger = self.ledger, Ledger([])
         value = super()._step(node)
         self.ledger = ledger

@@ -29,7 +29,6 @@ from refimpl.runtime.regions.rows import (
 from refimpl.runtime.regions.rowwise import is_pointwise, is_rowwise, lines_up, named_dims
 from refimpl.runtime.regions.selections import READS, WRITES, Selections
 from refimpl.runtime.regions.work import is_costly
-from refimpl.runtime.symbols import expr_of
 
 PLACEMENT = "as a mask"
 
@@ -98,16 +97,9 @@ class Masks:
         assert isinstance(values, Node)
         if rows.shape(node) or (rows.shape(values) and self._links.get(values) is not mask):
             return False
-        shape = list(map(expr_of, tensors_of(node)[0].shape))
-        selected = list(map(expr_of, tensors_of(mask)[0].shape))
-        if shape[dim : dim + len(selected)] != selected or not selected:
-            return False
-        # Shapes that agree whatever the data leave the op nothing to check.
-        shape[dim : dim + len(selected)] = [None]
-        written = tensors_of(values)[0]
-        pairs = zip(map(expr_of, reversed(written.shape)), reversed(shape), strict=False)
-        fits = written.ndim <= len(shape) and all(b is None or a in (1, b) for a, b in pairs)
-        return fits and lines_up(written, rows, dim - len(shape), 1)
+        rank = tensors_of(node)[0].ndim - tensors_of(mask)[0].ndim + 1
+        fits = self._selections.cannot_fail(node)
+        return fits and lines_up(tensors_of(values)[0], rows, dim - rank, 1)
 
     def _reduces_rows(self, node: Node, mask: Node) -> bool:
         name, given = op_name(node), arguments(node)

@@ -59,6 +59,37 @@ class Selections:
         whole = columns == [(mask, column) for column in range(len(columns))]
         return Selection(mask, dims[0]) if fits and whole else None
 
+    def cannot_fail(self, node: Node) -> bool:
+        """Whether an op's indices come from a mask that fits, and its values fit them."""
+        name, args = op_name(node), list[Any](node.args)
+        if name in (*READS, *WRITES):
+            indices = {dim: index for dim, index in enumerate(args[1]) if index is not None}
+        elif name in ("index_add", "index_copy", "index_select") and _shape(args[0]):
+            indices = {args[1] % len(_shape(args[0])): args[2]}
+        else:
+            return False
+        shape, first = _shape(args[0]), min(indices)
+        if len(indices) == 1 and is_mask(indices[first]):
+            mask = self._first[indices[first]]
+            columns = list(range(len(_shape(mask))))
+        else:
+            found = [self._column(indices.get(dim)) for dim in range(first, max(indices) + 1)]
+            masks = {each[0] if each else None for each in found}
+            if len(masks) != 1 or not (mask := masks.pop()):  # type: ignore[assignment]
+                return False
+            columns = [each[1] for each in found if each]
+        indexed = slice(first, first + len(columns))
+        if not columns or shape[indexed] != [_shape(mask)[column] for column in columns]:
+            return False
+        counts = self.counts.get(mask, set())
+        if name in (*READS, "index_select"):
+            return _shape(node)[first] in counts
+        allowed = [{size, 1} for size in shape]
+        allowed[indexed] = [counts | {1} if name in WRITES else counts]
+        written = _shape(args[2 if name in WRITES else 3])
+        pairs = zip(reversed(written), reversed(allowed), strict=False)
+        return len(written) <= len(allowed) and all(size in sizes for size, sizes in pairs)
+
     def _counted_mask(self, node: Node) -> Node | None:
         if op_name(node) == "nonzero":
             return self._first[node.all_input_nodes[0]]
@@ -84,6 +115,10 @@ class Selections:
             return node
         # As text, so that 1, 1.0 and True differ, and lists can be hashed.
         return node.target, repr(map_arg((node.args, node.kwargs), self._first.__getitem__))
+
+
+def _shape(node: Node) -> list[sympy.Basic]:
+    return list(map(expr_of, tensors_of(node)[0].shape))
 
 
 def is_mask(index: Any) -> bool:

@@ -114,7 +114,7 @@ def tile_sizes(work: float, capacity: int, within: int, peers: int) -> list[int]
 
 
 def _cheapest_mixes(tiles: Sequence[int], within: int) -> np.ndarray:
-    """For each multiple of the tiles' common divisor up to the largest, the counts that cover it."""
+    """The counts that cover each multiple of the tiles' common divisor, up to the largest."""
     unit = math.gcd(*tiles)
     best = np.zeros((tiles[0] // unit + 1, len(tiles)), np.int32)
     costs = np.array(tiles) + TUNING.overhead / within

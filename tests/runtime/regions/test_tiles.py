@@ -91,6 +91,16 @@ def test_no_product_is_left_at_full_capacity():
     assert "4x20xf32" in text and "13x20x" not in text
 
 
+def test_indices_from_a_mask_are_checked_only_if_the_mask_is_too_long():
+    def function(x, w, keep):
+        (index,) = torch.where(keep)
+        return torch.zeros_like(x).index_add(0, index, x[index] @ w)
+
+    x, w, keep = calls(lives=[11])[0]
+    assert "0x7FC00000" not in lowered_text(function, (x, w, keep)), "a NaN marks a failed check"
+    assert_matches_eager(function, (x[:9], w, keep), (x[:9], w, first(9, of=11)))
+
+
 def test_small_buffers_stay_out_of_loops():
     with tuned(least_work=2**25):
         assert "while" not in lowered_text(rows_and_totals, calls()[0])
