@@ -8,9 +8,10 @@ import torch
 from torch import nn
 
 import refimpl
-from bench.timing import ratio
+from bench.timing import QUICK, ratio
 
 WIDTH = 256
+ROWS, LAYERS = (256, 1) if QUICK else (4096, 10)
 
 
 class MaskedNetwork(nn.Module):
@@ -34,7 +35,7 @@ class MainJob:
     number, repeat, warmup_time = 1, 3, 0
 
     def setup(self):
-        self.model, self.args = MaskedNetwork(), example(4096)
+        self.model, self.args = MaskedNetwork(), example(ROWS)
         self.fast = refimpl.compile(self.model)
         with torch.no_grad():
             expected = self.model(*self.args)
@@ -75,8 +76,8 @@ class Scaling:
     def setup_cache(self):
         build_seconds(1, 64)
         ratios = {
-            "layers": build_seconds(100, 128) / build_seconds(10, 128),
-            "rows": build_seconds(10, 2**20) / build_seconds(10, 2**14),
+            "layers": build_seconds(10 * LAYERS, 128) / build_seconds(LAYERS, 128),
+            "rows": build_seconds(LAYERS, 2**20) / build_seconds(LAYERS, 2**14),
         }
         return {name: dict(zip(self.params, each, strict=True)) for name, each in ratios.items()}
 

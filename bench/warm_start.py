@@ -10,11 +10,11 @@ from pathlib import Path
 import torch
 
 import refimpl
-from bench.main_job import MaskedNetwork, example
+from bench.main_job import LAYERS, MaskedNetwork, example
 
 
 def first_call_seconds():
-    model, args = MaskedNetwork(layers=20), example(512)
+    model, args = MaskedNetwork(2 * LAYERS), example(512)
     fast = refimpl.compile(model)
     with torch.no_grad():
         start = time.perf_counter()
