@@ -47,6 +47,9 @@ class Functions(TorchFunctionMode):
         kwargs = kwargs or {}
         recorder = self._recorder
         if isinstance(func, HigherOrderOperator):
+            if func.name() == "custom_function_call":
+                # An `autograd.Function` under `vmap`, which unwraps it and applies it again.
+                return func(*args, **kwargs)
             with self:
                 return control_flow.record(recorder, func, args, kwargs)
         if func in _LEAVE_THE_GRAPH:

@@ -56,6 +56,9 @@ def marking_forward(recorder: Recorder, function: type, forward: Callable[..., A
     def run(*args: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled():  # Called as a plain function, not by `apply`.
             return forward(*args, **kwargs)
+        if any(torch.func.debug_unwrap(x) is not x for x in args if isinstance(x, Tensor)):
+            # `vmap` calls this from a function of its own, and that one gets marked.
+            return forward(*args, **kwargs)
         if function is CheckpointFunction:
             _, block, _, *inputs = args
             with torch.enable_grad():

@@ -328,6 +328,19 @@ def paligemma():
     return hf.PaliGemmaForConditionalGeneration(config).eval(), calls
 
 
+def gemma3():
+    """It builds its attention mask with `vmap`."""
+    config = hf.Gemma3Config(
+        vision_config=VISION,
+        text_config=DECODER | {"head_dim": 8, "sliding_window": 4},
+        image_token_index=IMAGE,
+        mm_tokens_per_image=4,
+    )
+    calls = [with_images(1, 1), with_images(2, 0)]
+    calls = [call | {"token_type_ids": (call["input_ids"] == IMAGE).long()} for call in calls]
+    return hf.Gemma3ForConditionalGeneration(config).eval(), calls
+
+
 def idefics3():
     """A picture of zeros is padding, and the model drops it."""
     config = hf.Idefics3Config(
@@ -415,7 +428,7 @@ def test_too_many_image_tokens_fail_at_the_models_own_check():
         *(qwen2_moe, qwen3_moe, gpt_oss, deepseek_v3, granite_moe, jetmoe, phimoe),
         *(switch_transformers, nllb_moe, t5, led, bigbird),
         *(whisper, wav2vec2_with_masking, wav2vec2_ctc, speecht5, speecht5_with_speech_labels),
-        *(paligemma, idefics3, qwen2_vl, llava_next),
+        *(paligemma, gemma3, idefics3, qwen2_vl, llava_next),
     ],
 )
 def test_other_model_matches_eager(build):

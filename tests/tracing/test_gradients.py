@@ -132,3 +132,17 @@ def test_autocast_takes_effect_outside_and_inside(table):
         program = refimpl.trace(function, (rows(8, 4), first(3)), decompositions=table)
         assert_same(function(rows(8, 4), first(5)), expected)
     assert_same(program.module()(rows(8, 4), first(5)), expected)
+
+
+def test_a_custom_function_under_vmap_keeps_its_forward_and_refuses_its_gradient():
+    class Doubled(torch.autograd.Function):
+        generate_vmap_rule = True
+        forward = staticmethod(lambda x: x * 2)
+        setup_context = staticmethod(lambda ctx, inputs, output: None)
+        backward = staticmethod(lambda ctx, gradient: gradient)
+
+    x = torch.randn(3, 4, requires_grad=True)
+    doubled = refimpl.trace(torch.vmap(Doubled.apply), (x,)).module()(x)
+    torch.testing.assert_close(doubled, x * 2)
+    with pytest.raises(refimpl.UnsupportedError, match="Doubled"):
+        doubled.sum().backward()
