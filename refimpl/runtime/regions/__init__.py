@@ -121,6 +121,8 @@ class LiveFrame(Frame):
         self._searched.update((node, size, rowwise) for node in region.searched)
         if not region.outputs or not (rowwise or region.mixes_rows_heavily()):
             return False
+        if not all(torch.is_tensor(node.meta["val"]) for node in region.outputs):
+            return False
         capacity = int(self.sizes.interval(size).high)
         # A later selection by the same mask has no range yet.
         table = self.sizes.fork()
@@ -162,7 +164,7 @@ class LiveFrame(Frame):
             else:
                 self._values[node] = value
         placement = "in a live-tile loop" if region.rowwise else "in size buckets"
-        for node in region.members:
+        for node in filter(region.only_here().__contains__, region.members):
             self.walk.placements[node] = placement
             if node not in results and node in loop.buffers:
                 self._tiled[node] = self.walk.buffers[node] = loop.buffers[node]

@@ -63,6 +63,14 @@ class Region:
         self.outputs = [node for node in self.members if self._is_output(node)]
         self._keep_only_what_outputs_need()
 
+    def only_here(self) -> set[Node]:
+        """The members that don't also run at full capacity, for a reader outside."""
+        found = self.costly | self.sinks
+        for node in reversed(self.members):
+            if all(user in found or not _reads_values(user) for user in node.users):
+                found.add(node)
+        return found.intersection(self.members)
+
     def mixes_rows_heavily(self) -> bool:
         """Whether tiles would leave a heavy op, or the statistics between two, at full capacity."""
         rows, selections = self.rows, self._progress.selections

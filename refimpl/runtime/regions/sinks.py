@@ -99,7 +99,11 @@ def total(node: Node, whole: Replay, rows: Rows) -> Sink:
 
 
 def scatter(
-    node: Node, whole: Replay, selections: Selections, columns: list[Padded] | None
+    node: Node,
+    whole: Replay,
+    selections: Selections,
+    columns: list[Padded] | None,
+    members: set[Node],
 ) -> Sink:
     """`columns` are the coordinates of the true elements, if the node's index is a mask."""
     given = arguments(node)
@@ -129,7 +133,7 @@ def scatter(
         if not distinct:
             kept = owner.at[tuple(targets)].get(mode="clip") == order
             targets[0] = jnp.where(kept, targets[0], rooms[0])
-        if increment := _increment(node, selections):
+        if values in members and (increment := _increment(node, selections)):
             values = increment
         else:
             written = (owner >= 0).reshape(rooms + (1,) * (base.ndim - first - len(rooms)))

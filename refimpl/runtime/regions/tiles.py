@@ -120,9 +120,8 @@ class Loop:
         if not sinks.is_scatter(node, rows, selections):
             return sinks.total(node, self.whole, rows)
         selection = selections.of(node) if self.selects(node) else None
-        return sinks.scatter(
-            node, self.whole, selections, selection and self.columns[selection.mask]
-        )
+        columns = self.columns[selection.mask] if selection else None
+        return sinks.scatter(node, self.whole, selections, columns, self.members)
 
 
 class Tile:

@@ -8,6 +8,8 @@ import torch
 from jax.sharding import PartitionSpec as P
 
 import refimpl
+from refimpl.kernels._offline import compile_for_tpu, program
+from refimpl.runtime.regions.work import tuned
 from tests.harness import to_jax_args
 from tests.runtime.regions.cases import LOOP, calls, ops_that_run
 
@@ -94,3 +96,15 @@ def test_exported_gradient_runs_and_a_tpu_gets_the_kernel_in_the_loop():
     assert "stablehlo.while" in text and "tpu_custom_call" in text
     stored = jax.export.export(jax.jit(jax.grad(of_weight(rows))))(w, keeps[0]).serialize()
     assert_near(jax.export.deserialize(stored).call(w, keeps[0]), eager_gradient(rows, KEEPS[0]))
+
+
+@pytest.mark.sweep
+def test_a_training_step_compiles_for_v5e_with_kernels_in_its_loops():
+    layer, args = torch.nn.Linear(256, 256), (torch.randn(1024, 256), torch.rand(1024) < 0.5)
+    with tuned(tiles=(512, 128)):
+        net = refimpl.to_jax(lambda x, keep: layer(x[keep]).relu().sum(0), args, kernels="pallas")
+        gradient = jax.grad(lambda x, keep: net.apply(net.params, net.buffers, x, keep)[0].sum())
+        step = program(gradient, *to_jax_args(args))
+    (compiled,) = compile_for_tpu({"step": step}).values()
+    assert compiled.error is None
+    assert ops_that_run(LOOP, net) and compiled.kernels

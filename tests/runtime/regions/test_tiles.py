@@ -50,6 +50,12 @@ def index_from_a_product(x, w, keep):
     return (w[h.argmax(1)] @ w) * h.gather(1, h.argmin(1, keepdim=True))
 
 
+def images(x, w, keep):
+    maps = F.conv2d(x[keep].view(-1, 1, 2, 2), w.view(4, 1, 2, 2), padding=1)
+    features = F.layer_norm(F.max_pool2d(maps, 2).flatten(1) @ w, [4], w[0], w[1])
+    return features.topk(2).values
+
+
 def selected_columns(x, w, keep):
     out = x.T.clone()
     out[:, keep] = w @ out[:, keep]
@@ -70,6 +76,7 @@ def selected_columns(x, w, keep):
                 inside_a_branch,
                 index_from_a_product,
                 selected_columns,
+                images,
             )
         ),
     ],
