@@ -51,6 +51,7 @@ try:
     from torch.export.dynamic_shapes import _tree_map_with_path as map_dynamic_shapes
     from torch.fx.experimental.symbolic_shapes import _constrain_range_for_size as constrain_size
     from torch.masked import _ops as masked_ops
+    from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
     from torch.utils import _pytree as pytree
     from torch.utils._python_dispatch import TorchDispatchMode
     from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
@@ -62,6 +63,8 @@ try:
     associative_scans = import_module("torch._higher_order_ops.associative_scan")
 except ImportError as error:
     raise _unsupported(error) from error
+
+global_forward_hooks = (_global_forward_pre_hooks, _global_forward_hooks)
 
 __all__ = [
     "ConstantSource",
@@ -90,6 +93,7 @@ __all__ = [
     "constrain_size",
     "enable_python_dispatcher",
     "fake_tensor_log",
+    "global_forward_hooks",
     "has_kernel",
     "has_kernel_for",
     "higher_order_utils",

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.kernels.test_time_model import needs_schedules
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -14,7 +16,12 @@ def blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", filter(blocks, PAGES), ids=lambda page: page.name)
+def runnable(page):
+    reads_schedules = "schedules=True" in "".join(blocks(page))
+    return pytest.param(page, id=page.name, marks=[needs_schedules] * reads_schedules)
+
+
+@pytest.mark.parametrize("page", [runnable(page) for page in PAGES if blocks(page)])
 def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(ROOT)

@@ -174,16 +174,19 @@ class CompiledFunction(Unwatched):
 
 
 def _without_sizes(described: tuple[Any, ...]) -> tuple[Any, ...]:
-    """`Variant.accepts` compares what this leaves out, since `dynamic_shapes` may free it."""
+    """`Variant.accepts` compares what this leaves out, since one trace may serve several."""
     if described[0] is torch.Tensor:
         return len(described[1]), *described[2:]
     return (int,) if described[0] is int else described
 
 
+_ASPECTS = "type", "shape", "dtype", "device", "requires_grad"
+
+
 def _described(leaf: Any, roots: list[Any]) -> tuple[Any, ...]:
     """What a trace depends on of an argument. An object joins `roots`, to be watched."""
     if isinstance(leaf, torch.Tensor):
-        return torch.Tensor, leaf.shape, leaf.dtype, leaf.device
+        return torch.Tensor, leaf.shape, leaf.dtype, leaf.device, leaf.requires_grad
     plain = plain_value(leaf)
     if plain is None:
         roots.append(leaf)
@@ -202,8 +205,12 @@ def _difference(old_key: Any, old_watch: Watch, key: Any, watch: Watch) -> str:
         return "the arguments have another structure"
     for position, (old, new) in enumerate(zip(old_leaves, leaves, strict=True)):
         if old != new:
-            before, after = (" ".join(map(str, each[1:3])) for each in (old, new))
-            return f"input {position} changed from {before} to {after}"
+            is_tensor = old[0] is new[0] is torch.Tensor
+            aspects = _ASPECTS if is_tensor else ("type", "value")
+            what, before, after = next(
+                x for x in zip(aspects, old, new, strict=False) if x[1] != x[2]
+            )
+            return f"the {what} of input {position} changed from {before} to {after}"
     names = "grad mode", "autocast", "the matmul precision", "the default dtype"
     changed = [name for name, a, b in zip(names, old_settings, settings, strict=True) if a != b]
     first, *others = changed + watch.differences(old_watch) or ["a dynamic size's range"]

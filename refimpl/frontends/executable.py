@@ -257,7 +257,7 @@ def _from_jax(result: Any, kind: tuple[torch.dtype, torch.device | None] | None)
 
 
 def _write_back(target: torch.Tensor, value: torch.Tensor, is_input: bool) -> None:
-    if is_input and not (target.is_leaf and target.requires_grad):
+    if (is_input or value.requires_grad) and not (target.is_leaf and target.requires_grad):
         target.copy_(value)
     else:
         # Through .data, as eager's running statistics: a graph that saved the tensor stays valid.

@@ -41,7 +41,7 @@ class Growth(threading.local):
         self.capacities[check.site] = max(self.capacities[check.site], room_for(size))
 
     def _measured(self) -> dict[Node, torch.Size]:
-        """Runs the graph in torch for its sizes alone, which saves compiling once for each guess."""
+        """Runs the graph in torch for its sizes alone, which saves a compilation for each guess."""
         if self._shapes is None:
             self._shapes = shapes = {}
 

@@ -1,5 +1,6 @@
 """The module that `compile` returns: the user's own in everything but the call."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -35,6 +36,13 @@ class CompiledModule(nn.Module):
     def train(self, mode: bool = True) -> "CompiledModule":
         self._original.train(mode)
         return self
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> "CompiledModule":
+        self._original.apply(fn)
+        return self
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._original[index]  # type: ignore[index]
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self._original.state_dict(*args, **kwargs)

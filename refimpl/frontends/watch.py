@@ -4,8 +4,9 @@ import enum
 import functools
 import logging
 import operator
-import sysconfig
+import sys
 import types
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from pathlib import Path
@@ -15,9 +16,11 @@ import numpy as np
 import torch
 from torch import nn
 
+from refimpl._torch_compat import global_forward_hooks
+from refimpl.tracing.origin import is_library
+
 _PLAIN = (type(None), bool, int, str, bytes, enum.Enum, torch.dtype, torch.device, range)
-_OPAQUE = (type, types.ModuleType, types.BuiltinFunctionType, logging.Logger, torch.Generator)
-_INSTALLED = (*map(sysconfig.get_path, ("stdlib", "purelib")), f"{Path(__file__).parents[1]}/")
+_OPAQUE = (types.ModuleType, types.BuiltinFunctionType, logging.Logger, torch.Generator)
 # What a module holds that has no say in its forward pass.
 _IDLE = {name for name in vars(nn.Module()) if "state_dict" in name or name.endswith("_set")}
 # Beyond these, a walk has strayed from the model's settings into a tokenizer or a data set.
@@ -25,7 +28,9 @@ _DEEPEST, _LONGEST = 6, 4096
 
 
 class Unwatched:
-    """A base for refimpl's own objects, whose caches change all the time."""
+    """A base for refimpl's own wrappers: their caches always change, so only `_model` counts."""
+
+    _model: Any
 
 
 def plain_value(value: Any) -> Any:
@@ -52,10 +57,13 @@ class Watch:
         self._ignored = ignored
         self._seen: dict[int, tuple[str, Any]] = {}
         self._views: list[Any] = []
+        self._classes: set[type] = set()
+        self._long: list[Any] = []
         self._lookups: list[Callable[[], Any]] = []
         self._arrays: list[np.ndarray] = []
         for position, root in enumerate(roots):
             self._visit(root, f"argument {position}" if position else "model", 0)
+        self._visit(global_forward_hooks, "the global hooks", 0)
         self._members, self._summary = self._look()
 
     def holds(self, roots: Sequence[Any]) -> bool:
@@ -79,8 +87,8 @@ class Watch:
     def _look(self) -> tuple[list[Any], list[Any]]:
         members = list(chain.from_iterable(self._views))
         members += map(operator.call, self._lookups)
-        summary: list[Any] = list(map(len, self._views))
-        summary += [(tensor.shape, tensor.dtype) for tensor in self.tensors]
+        summary: list[Any] = list(map(len, self._views + self._long))
+        summary += [(tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in self.tensors]
         summary += [array.tobytes() for array in self._arrays]
         return members, summary
 
@@ -98,18 +106,30 @@ class Watch:
 
     def _enter(self, value: Any, path: str, depth: int) -> None:
         children: Iterable[tuple[str, Any]] = ()
-        if isinstance(value, torch.Tensor):
-            self.values[path] = value.shape, value.dtype, value.device
+        if nn.parameter.is_lazy(value):
+            self._lookups.append(functools.partial(type, value))
+        elif isinstance(value, torch.Tensor):
+            self.values[path] = value.shape, value.dtype, value.device, value.requires_grad
             self.tensors.append(value)
         elif isinstance(value, np.ndarray):
             self.values[path] = value.shape, value.dtype, hash(value.tobytes())
             self._arrays.append(value)
-        elif isinstance(value, (*_OPAQUE, Unwatched)) or depth > _DEEPEST or _is_long(value):
+        elif isinstance(value, Unwatched):
+            children = [(".model", value._model)]
+        elif _is_long(value):
+            self.values[path] = _Identity(value), len(value)
+            self._long.append(value)
+        elif isinstance(value, _OPAQUE) or depth > _DEEPEST:
             self.values[path] = _Identity(value)
+        elif isinstance(value, type):
+            self.values[path] = _Identity(value)
+            children = self._class_members(value)
+        elif isinstance(value, property | staticmethod | classmethod):
+            children = [(".get", value.fget if isinstance(value, property) else value.__func__)]
         elif isinstance(value, dict):
-            self._views.append(value.values())
+            self._views += [value.keys(), value.values()] if value else [value]
             children = ((f"[{key!r}]", item) for key, item in value.items())
-        elif isinstance(value, list | tuple | set | frozenset):
+        elif isinstance(value, list | tuple | set | frozenset | deque):
             self._views.append(value)
             self.values[path] = type(value), len(value)
             children = ((f"[{position}]", item) for position, item in enumerate(value))
@@ -141,24 +161,35 @@ class Watch:
                 yield from ((f".{key}", member) for key, member in item.items())
             elif name not in _IDLE:
                 yield f".{name}", item
-        for kind in type(value).__mro__:
-            if id(kind) not in self._seen and _is_users(kind):
-                self._seen[id(kind)] = kind.__name__, kind
-                self._views.append(vars(kind).values())
-                members = vars(kind).items()
-                yield from ((f".{kind.__name__}.{k}", v) for k, v in members if k[:2] != "__")
+        yield from self._class_members(type(value))
+
+    def _class_members(self, cls: type) -> Iterable[tuple[str, Any]]:
+        for kind in cls.__mro__:
+            if kind not in self._classes:
+                self._classes.add(kind)
+                if _is_users(sys.modules.get(kind.__module__)):
+                    self._views.append(vars(kind).values())
+                    for name, member in vars(kind).items():
+                        is_method = isinstance(member, types.FunctionType) and name != "__init__"
+                        if is_method or not name.startswith(("__", "_abc_")):
+                            yield f".{kind.__name__}.{name}", member
 
     def _read_by(self, function: types.FunctionType) -> Iterable[tuple[str, Any]]:
-        code = function.__code__
+        code, cells = function.__code__, []
         yield ".__defaults__", function.__defaults__
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if cell != types.CellType():
                 self._lookups.append(functools.partial(getattr, cell, "cell_contents", None))
+                cells.append(cell.cell_contents)
                 yield f" -> {name}", cell.cell_contents
-        if not code.co_filename.startswith(_INSTALLED):
-            for name in sorted(_names_in(code) & function.__globals__.keys()):
-                self._lookups.append(functools.partial(function.__globals__.get, name))
-                yield f" -> {name}", function.__globals__[name]
+        if not _is_installed(code.co_filename):
+            names = sorted(_names_in(code))
+            variables = [*map(function.__globals__.get, names), *cells]
+            modules = (x for x in variables if isinstance(x, types.ModuleType) and _is_users(x))
+            for namespace in (function.__globals__, *map(vars, modules)):
+                for name in filter(namespace.__contains__, names):
+                    self._lookups.append(functools.partial(namespace.get, name))
+                    yield f" -> {namespace.get('__name__')}.{name}", namespace[name]
 
 
 class _Identity:
@@ -175,12 +206,19 @@ class _Identity:
 
 
 def _is_long(value: Any) -> bool:
-    return isinstance(value, dict | list | tuple | set) and len(value) > _LONGEST
+    return isinstance(value, dict | list | tuple | set | deque) and len(value) > _LONGEST
 
 
-def _is_users(kind: type) -> bool:
-    functions = (item for item in vars(kind).values() if isinstance(item, types.FunctionType))
-    return any(not each.__code__.co_filename.startswith((*_INSTALLED, "<")) for each in functions)
+def _is_users(module: types.ModuleType | None) -> bool:
+    if module is None or module.__name__ == "__main__":
+        return True
+    file = vars(module).get("__file__")
+    return isinstance(file, str) and Path(file).is_absolute() and not _is_installed(file)
+
+
+@functools.cache
+def _is_installed(file: str) -> bool:
+    return is_library(file) or not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
 
 
 def _names_in(code: types.CodeType) -> set[str]:

@@ -104,7 +104,10 @@ class Frame:
         if target is operator.getitem:
             return operator.getitem(*map_arg(node.args, self._values.__getitem__))
         if target in scalars.SCALAR_OPS or target in scalars.SIZE_READERS:
-            result = scalars.compute(target, map_arg(node.args, self._values.__getitem__))
+            operands: Any = map_arg(node.args, self._values.__getitem__)
+            if target in scalars.DIVISIONS:
+                self.ledger.add(operands[1] != 0, Check(node, "division by zero"))
+            result = scalars.compute(target, operands)
             return self._adopt(node, traced, result, verify=False)
         if target is aten._assert_scalar.default:
             return self._assert(node)

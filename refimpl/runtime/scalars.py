@@ -70,6 +70,8 @@ SCALAR_OPS: dict[Any, Callable[..., Any]] = {
     torch.sym_sum: lambda terms: reduce(operator.add, terms),
 }
 
+DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
+
 # These read a tensor's own extents, and not those that tracing took it to have.
 SIZE_READERS: dict[Any, Callable[..., Any]] = {
     aten.sym_size.int: lambda x, dim: x.sizes[dim],
@@ -82,4 +84,5 @@ def compute(target: Any, args: Any) -> Any:
         return SIZE_READERS[target](*args)
     if any(isinstance(leaf, jax.Array | Padded) for leaf in jax.tree.leaves(args)):
         return SCALAR_OPS[target](*args)
-    return target(*args)
+    # A divisor of 0 has failed its check, which may lie in a branch that never runs.
+    return target(args[0], args[1] or 1) if target in DIVISIONS else target(*args)

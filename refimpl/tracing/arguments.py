@@ -29,7 +29,7 @@ class Place:
     def __call__(self, values: Any = ()) -> Any:
         value: Any = list(_ROOTS.get())
         for step in self.steps:
-            value = holder_of(value)[step]
+            value = (vars(value) if isinstance(value, nn.Module) else holder_of(value))[step]
         return value
 
     def holder(self) -> Any:
@@ -64,7 +64,10 @@ class Arguments:
     def __init__(self, leaves: Sequence[Any], modules: Sequence[nn.Module] = ()) -> None:
         self._places: dict[int, Place] = {}
         self._snapshot = Snapshot()
-        self._modules = {id(vars(x)): Place((i,)) for i, x in enumerate(modules, len(leaves))}
+        self._modules: dict[int, Place] = {}
+        for index, module in enumerate(modules, len(leaves)):
+            self._modules[id(vars(module))] = Place((index,))
+            self._modules[id(module._buffers)] = Place((index, "_buffers"))
         self._claimed: list[Change] = []
         for index, leaf in enumerate(leaves):
             self._visit(leaf, (index,))
@@ -73,7 +76,7 @@ class Arguments:
         return self._places.get(id(holder_of(value)))
 
     def claim(self, model: Snapshot) -> None:
-        """Takes on the tensors that the model has set as attributes, as in `self.loss = ...`.
+        """Takes on the tensors set as attributes or buffers, as in `self.loss = ...`.
 
         One of a run-time size, or a counter set beside them, would call for a trace on every call.
         """

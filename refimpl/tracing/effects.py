@@ -2,6 +2,7 @@
 
 import dis
 import sys
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -16,6 +17,7 @@ from refimpl.tracing.origin import is_library
 MISSING: Any = object()
 _PLAIN = (bool, int, float, str, bytes, type(None))
 _TORCH_OWN = set(vars(nn.Module()))
+_MUTABLE = (dict, list, set, deque, CellType)
 _DEPTH = 3
 
 
@@ -105,6 +107,9 @@ class Snapshot:
                 holder.cell_contents = before.get(0)
             elif isinstance(holder, list):
                 holder[:] = before.values()
+            elif isinstance(holder, deque):
+                holder.clear()
+                holder.extend(before.values())
             else:
                 # Never emptied, since another thread may be reading it.
                 holder.update(before)
@@ -112,7 +117,7 @@ class Snapshot:
                     (holder.pop if isinstance(holder, dict) else holder.remove)(key)
 
     def _remember(self, name: str, holder: Any, owner: nn.Module | None = None) -> bool:
-        new = isinstance(holder, dict | list | set | CellType) and id(holder) not in self._watched
+        new = isinstance(holder, _MUTABLE) and id(holder) not in self._watched
         if new:
             self._watched[id(holder)] = (name, holder, contents(holder), owner)
         return new
@@ -140,7 +145,7 @@ def global_names(code: CodeType, instruction: str) -> list[str]:
 
 def holder_of(value: Any) -> Any:
     """Where `value` keeps its parts: itself for a container, its attributes for a plain object."""
-    if isinstance(value, dict | list | set | tuple | CellType):
+    if isinstance(value, (*_MUTABLE, tuple)):
         return value
     if isinstance(value, nn.Module | Tensor | type) or not hasattr(value, "__dict__"):
         return ()

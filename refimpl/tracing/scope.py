@@ -8,12 +8,16 @@ import builtins
 import functools
 import logging
 import math
+import random
+import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 from torch import SymBool, SymFloat, SymInt, nn
 
@@ -30,10 +34,14 @@ from refimpl.decomps.checks import check
 from refimpl.tracing import control_flow, gradients
 from refimpl.tracing.fakes import is_symbolic
 from refimpl.tracing.functions import Functions
+from refimpl.tracing.origin import is_library
 from refimpl.tracing.recorder import Recorder
 
 _LOCK = threading.RLock()
 _SYMBOLIC_NUMBERS = (SymInt, SymFloat)
+_SHARED_DRAWS = ("random", "uniform", "randint", "choice", "shuffle", "sample")
+_PYTHON_DRAWS = (*_SHARED_DRAWS, "randrange", "choices", "gauss", "betavariate")
+_NUMPY_DRAWS = (*_SHARED_DRAWS, "rand", "randn", "normal", "beta", "binomial", "permutation")
 _TENSOR_MATH = ("log", "log2", "log10", "exp", "sin", "cos", "tanh")
 
 
@@ -116,7 +124,19 @@ def _replacements(recorder: Recorder) -> list[tuple[Any, str, Callable[..., Any]
         recorder.reseeded = True
         return torch.default_generator
 
+    def draw_in_python(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # Layers that drop out at random often draw in eval() too, and then ignore the number.
+        in_eval = weights.running and not weights.running[-1].training
+        if in_eval or not _called_by_model():
+            return original(*args, **kwargs)
+        raise recorder.refusal(
+            "a random number from Python or NumPy would be the same on every call",
+            "Draw it with torch, or outside the model and pass it in as a tensor.",
+        )
+
     return [
+        *((random, name, draw_in_python) for name in _PYTHON_DRAWS),
+        *((np.random, name, draw_in_python) for name in _NUMPY_DRAWS),
         (torch, "manual_seed", manual_seed),
         (nn.Module, "_call_impl", call_module),
         (nn.Module, "__init__", build_module),
@@ -137,6 +157,12 @@ def _replacements(recorder: Recorder) -> list[tuple[Any, str, Callable[..., Any]
         (math, "pow", _pow),
         *((math, name, _through_tensor) for name in _TENSOR_MATH),
     ]
+
+
+def _called_by_model() -> bool:
+    """Whether the nearest caller outside this file is the model's code, and not torch's."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    return not is_library(next(file for file in files if file != __file__))
 
 
 def _broadcast_shapes(original: Any, *shapes: Any) -> Any:

@@ -114,7 +114,7 @@ def test_training_updates_gradients_and_statistics_as_eager_does():
         (run(X, KEEP, power=3).sum() + run(X + 1, ~KEEP, power=3).sum()).backward()
     assert_close(twin.state_dict(), model.state_dict())
     assert_close(twin.linear.weight.grad, model.linear.weight.grad, rtol=1e-4, atol=1e-4)
-    assert twin.unused.grad is None
+    assert twin.unused.grad is None and not twin.norm.running_mean.requires_grad
 
 
 def test_python_arguments_are_told_apart():

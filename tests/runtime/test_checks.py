@@ -28,6 +28,7 @@ def checked(v):
         (lambda v: v.view(-1, 2), 2, 3),
         (lambda v: v[:, 0].item() * X, 1, 2),
         (lambda v: torch.ones(2, dtype=torch.int64) // v.shape[0], 1, 0),
+        (lambda v: X * (1 / len(v)), 1, 0),
         (checked, 2, 3),
     ],
 )
@@ -37,7 +38,7 @@ def test_a_call_fails_where_eager_does(function, good, bad):
 
     fast = refimpl.compile(model)
     torch.testing.assert_close(fast(X, first(good, of=4)), model(X, first(good, of=4)))
-    with pytest.raises((RuntimeError, IndexError, ValueError)):
+    with pytest.raises((RuntimeError, IndexError, ValueError, ZeroDivisionError)):
         model(X, first(bad, of=4))
     with pytest.raises(refimpl.CheckError, match=r"test_checks.py:\d+"):
         fast(X, first(bad, of=4))

@@ -81,7 +81,7 @@ def test_a_tensor_set_on_a_module_is_stored_with_its_gradient():
     for step, x in enumerate(torch.randn(4, 3, 4)):
         if step == 3:
             model[0] = Router(4, 4)
-            model[0].penalty = torch.zeros(())
+            model[0].penalty = torch.zeros((), requires_grad=True)
             twin = copy.deepcopy(model)
         fast(x), twin(x)
         kept.append([each[0].penalty for each in (model, twin)])
