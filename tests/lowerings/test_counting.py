@@ -39,7 +39,8 @@ def test_repeats_and_histograms_train():
         return (
             v.repeat_interleave(integers),
             integers.bincount(),
-            integers.bincount(v.detach(), minlength=2),
+            # With no elements, eager's result is int64 whatever the weights are.
+            integers.bincount(v.detach(), minlength=2).float(),
         )
 
     assert_selection_trains(counts, randn(8), bounds=32)

@@ -37,7 +37,7 @@ def test_searches_see_live_boundaries_alone():
         return (
             torch.searchsorted(ordered, AWKWARD),
             torch.searchsorted(v, AWKWARD, right=True, sorter=order),
-            torch.searchsorted(ordered.expand(2, -1), v.expand(2, -1), side="right"),
+            torch.searchsorted(ordered.repeat(2, 1), v.repeat(2, 1), side="right"),
             torch.bucketize(v, torch.tensor([0, 1]), out_int32=True),
             torch.searchsorted(ordered, 0.5),
         )
