@@ -1,5 +1,6 @@
 """Checks a JAX call's arguments against what was traced."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 
 from refimpl._torch_compat import pytree
-from refimpl.errors import RefimplError, UnsupportedError
+from refimpl.errors import RefimplError, TraceError, UnsupportedError
 from refimpl.frontends.lowered import Lowered
 from refimpl.frontends.tensors import to_numpy
 from refimpl.lowerings.dtypes import jax_dtype
@@ -47,6 +48,19 @@ def checked_tensor(name: str, value: Any, traced: torch.Tensor) -> Padded:
             "Name the dimensions that may vary in dynamic_shapes."
         )
     return Padded(value.data.astype(dtype), value.sizes)
+
+
+def reject_hidden_arrays(args: Any, kwargs: Any) -> None:
+    """Tracing would take these for constants, and `apply` could never vary them."""
+    for leaf in pytree.tree_leaves((args, kwargs)):
+        if isinstance(leaf, np.ndarray | jax.Array):
+            raise TraceError(f"an example is a {type(leaf).__name__}: give to_jax torch tensors")
+        parts = vars(leaf).values() if dataclasses.is_dataclass(leaf) else ()
+        if any(isinstance(part, torch.Tensor) for part in parts):
+            raise TraceError(
+                f"an example is a {type(leaf).__name__} that holds tensors: pass them in a tuple "
+                "or a dict, or register the class with torch.export.register_dataclass"
+            )
 
 
 def checked_names(kind: str, given: Mapping[str, Any], expected: Sequence[str]) -> None:

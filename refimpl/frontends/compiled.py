@@ -42,7 +42,7 @@ def compile(
     buffer may need more than `memory_limit` bytes. Calls of one kind may take at most `max_paths`
     paths through the model's Python.
     """
-    if not callable(model):
+    if not callable(model) or isinstance(model, torch.jit.ScriptModule):
         raise TypeError(f"compile takes a module or a function, not {type(model).__name__}")
     check_kernels(kernels)
     check_max_paths(max_paths)

@@ -10,7 +10,13 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from refimpl.effects import Effects
-from refimpl.frontends.arguments import Arguments, checked_names, checked_tensor, to_array
+from refimpl.frontends.arguments import (
+    Arguments,
+    checked_names,
+    checked_tensor,
+    reject_hidden_arrays,
+    to_array,
+)
 from refimpl.frontends.explain import explain_program
 from refimpl.frontends.lowered import Lowered, check_kernels, stage
 from refimpl.frontends.paths_joined import JoinedPaths, SameStructure
@@ -46,6 +52,7 @@ def to_jax(
         if isinstance(model, ExportedProgram):
             lowered = Lowered(adopt(model, lowering_table()), kernels)
         else:
+            reject_hidden_arrays(args, kwargs)
             options = {"dynamic_shapes": dynamic_shapes, "decompositions": lowering_table()}
             trace = partial(capture, model, args, kwargs, **options)
             tree = all_paths(trace, max_paths, SameStructure())

@@ -6,11 +6,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from refimpl._torch_compat import pytree
 from refimpl.effects import NamedOutputs
 from refimpl.lowerings.dtypes import is_complex, is_inexact
 from refimpl.padded import Padded, filled, is_static, padded_dims, resized
+
+_LARGE = 2**18
 
 
 def _public(x: Padded) -> jax.Array | Padded:
@@ -23,6 +26,20 @@ def _public(x: Padded) -> jax.Array | Padded:
     return filled(Padded(x.data, sizes), 0)
 
 
+@jax.custom_jvp
+def _spoilt_unless(ok: jax.Array, data: jax.Array) -> jax.Array:
+    if data.size < _LARGE:
+        return jnp.where(ok, data, jnp.nan)
+    # A loop of no steps leaves a buffer in place, where a select would read and write all of it.
+    return lax.fori_loop(0, (~ok).astype(jnp.int32), lambda _, data: data * jnp.nan, data)
+
+
+# A product, where a select would give a failed step a plausible gradient of zero.
+_spoilt_unless.defjvps(
+    None, lambda change, _, ok, data: change * jnp.where(ok, 1, jnp.nan).astype(data.dtype)
+)
+
+
 def to_output(ok: jax.Array | None, result: Any) -> Any:
     if not isinstance(result, Padded | jax.Array):
         return result
@@ -31,8 +48,7 @@ def to_output(ok: jax.Array | None, result: Any) -> Any:
     if ok is not None and is_complex(data.dtype):
         data = jnp.where(ok, data, jnp.nan)
     elif ok is not None and is_inexact(data.dtype):
-        # A product, where a select would give a failed step a plausible gradient of zero.
-        data = data * jnp.where(ok, 1, jnp.nan).astype(data.dtype)
+        data = _spoilt_unless(ok, data)
     return _public(Padded(data, result.sizes))
 
 
@@ -59,7 +75,9 @@ def to_jax_tree(spec: Any, leaves: Sequence[Any]) -> Any:
         )
         container = one_level.unflatten(children)
         names = getattr(container, "_fields", None) or getattr(container, "__match_args__", None)
-        if not isinstance(container, tuple):
+        if pytree.tree_is_leaf(container):
+            names = list(getattr(container, "__dict__", ()))
+        elif not isinstance(container, tuple):
             paths = pytree.tree_flatten_with_path(container, is_leaf=lambda x: x is not container)[
                 0
             ]

@@ -1,6 +1,7 @@
 """One trace of a compiled model, and how a call's tensors reach its placeholders."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ from refimpl.runtime.symbols import expr_of
 from refimpl.tracing import Capture
 from refimpl.tracing.arguments import unflatten
 
+_UNLOCKED = nullcontext()
+
 
 class Variant:
     """`watched` are the tensors that the model could reach. Each call gives its own, in order."""
@@ -34,6 +37,8 @@ class Variant:
         exported = capture.program
         self.lowered = lowered = Lowered(exported, kernels)
         self.executable = Executable(lowered, bounds, recompiled)
+        # Calls that read state and then write it back take turns, or one's update would be lost.
+        self._writes_state = not set(lowered.mutated) <= set(lowered.user_inputs)
         self._out_spec = exported.call_spec.out_spec
         self._traced_inputs = [lowered.placeholders[i].meta.get("val") for i in lowered.user_inputs]
         self._dynamic = [
@@ -77,11 +82,12 @@ class Variant:
         operands = [*state, *leaves]
         for position in self.lowered.mutated:
             _reject_aliases(self.lowered, operands, position)
-        outputs = self.executable.attempt(
-            operands,
-            [*map(weights.array, state), *inputs],
-            seed.drawn() if self.lowered.program.is_random else None,
-        )
+        with weights.lock if self._writes_state else _UNLOCKED:
+            outputs = self.executable.attempt(
+                operands,
+                [*map(weights.array, state), *inputs],
+                seed.drawn() if self.lowered.program.is_random else None,
+            )
         if isinstance(outputs, Failed):
             return outputs
         return (

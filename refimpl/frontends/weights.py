@@ -1,6 +1,7 @@
 """Keeps a model's tensors on JAX's device, and notices when they change."""
 
 import math
+import threading
 from dataclasses import dataclass
 
 import jax
@@ -51,6 +52,7 @@ class DeviceWeights:
     """Where JAX can share a tensor's memory it sees every write. Otherwise it keeps a copy."""
 
     def __init__(self) -> None:
+        self.lock = threading.Lock()
         self._entries: dict[int, _Entry] = {}
 
     def array(self, tensor: torch.Tensor) -> jax.Array:

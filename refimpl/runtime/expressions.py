@@ -7,7 +7,10 @@ from functools import reduce
 from itertools import product
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import sympy
+
+from refimpl.runtime.scalars import divide
 
 
 class Interval(NamedTuple):
@@ -73,9 +76,15 @@ def constant(expr: sympy.Basic) -> Any:
     return int(expr) if expr.is_Integer else float(expr)
 
 
+def uses_floats(expr: sympy.Basic) -> bool:
+    return any(_name(part) in _ROUNDINGS for part in sympy.preorder_traversal(expr))
+
+
 def evaluate(expr: sympy.Basic, part: Callable[[sympy.Basic], Any], xp: Any) -> Any:
     """Applies the outermost function of `expr` to its parts. `xp` is numpy or jax.numpy."""
     name, values = _name(expr), [part(arg) for arg in expr.args]
+    if name == "TrueDiv" and xp is jnp:
+        return divide(*values)
     if name in _OPERATORS:
         return _OPERATORS[name](*values)
     if name in _ROUNDINGS:

@@ -20,7 +20,7 @@ from refimpl.runtime import scalars
 from refimpl.runtime.bounds import Bounds, Site
 from refimpl.runtime.capacities import Capacities
 from refimpl.runtime.checks import Check, Ledger, literal, located
-from refimpl.runtime.expressions import ANYTHING, Interval
+from refimpl.runtime.expressions import ANYTHING, Interval, uses_floats
 from refimpl.runtime.node_call import NodeCall
 from refimpl.runtime.sizes import SizeTable
 from refimpl.runtime.symbols import SYMBOLIC, asserted, expr_of, new_symbols, symbols_of
@@ -107,6 +107,9 @@ class Frame:
             operands: Any = map_arg(node.args, self._values.__getitem__)
             if target in scalars.DIVISIONS:
                 self.ledger.add(operands[1] != 0, Check(node, "division by zero"))
+            expr = expr_of(traced) if isinstance(traced, torch.SymInt) else None
+            if expr is not None and uses_floats(expr) and self.sizes.knows(expr):
+                return self.sizes.value(expr)
             result = scalars.compute(target, operands)
             return self._adopt(node, traced, result, verify=False)
         if target is aten._assert_scalar.default:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import torch
 
+from refimpl.lowerings.rounding import quotient
 from refimpl.padded import Padded, live_count
 
 aten = torch.ops.aten
@@ -17,6 +18,11 @@ aten = torch.ops.aten
 
 def _to_int(rounding: Callable[[Any], jax.Array]) -> Callable[[Any], jax.Array]:
     return lambda x: rounding(x).astype(int)
+
+
+def divide(a: Any, b: Any) -> jax.Array:
+    """JAX would divide two integers in float32 even in x64 mode."""
+    return quotient(jnp.asarray(a, float), jnp.asarray(b, float))
 
 
 def _power(base: Any, exponent: Any) -> jax.Array:
@@ -50,8 +56,7 @@ SCALAR_OPS: dict[Any, Callable[..., Any]] = {
     **{getattr(operator, name): getattr(operator, name) for name in _SAME_ON_ARRAYS},
     **{getattr(math, name): getattr(jnp, name) for name in _MATH},
     **{getattr(torch, f"_sym_{name}"): getattr(jnp, name) for name in _MATH},
-    # JAX would divide two integers in float32 even in x64 mode.
-    operator.truediv: lambda a, b: jnp.asarray(a, float) / jnp.asarray(b, float),
+    operator.truediv: divide,
     operator.pow: _power,
     operator.not_: jnp.logical_not,
     math.pow: _power,

@@ -4,12 +4,13 @@ import math
 from collections import defaultdict
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import sympy
 
 from refimpl.padded import Extent, is_static
-from refimpl.runtime.expressions import ANYTHING, Interval, constant, enclose, evaluate
+from refimpl.runtime.expressions import ANYTHING, Interval, constant, enclose, evaluate, uses_floats
 
 # The ShapeEnv writes "unbounded" as a number just under 2^63.
 _ENDLESS = 2**60
@@ -70,7 +71,9 @@ class SizeTable:
         if expr not in self._derived:
             parts = [self.value(symbol) for symbol in expr.free_symbols if self.knows(symbol)]
             static = len(parts) == len(expr.free_symbols) and all(np.isscalar(x) for x in parts)
-            result = evaluate(expr, self.value, np if static else jnp)
+            result: Any = None if static else self._looked_up(expr)
+            if result is None:
+                result = evaluate(expr, self.value, np if static else jnp)
             self._derived[expr] = result.item() if static and hasattr(result, "item") else result
         return self._derived[expr]
 
@@ -150,14 +153,27 @@ class SizeTable:
 
     def _by_trying_each_value(self, expr: sympy.Basic) -> Interval:
         """Interval arithmetic is loose where a symbol occurs twice, as in `u - u//2`."""
-        if len(expr.free_symbols) != 1 or not expr.is_integer:
-            return ANYTHING
+        repeats = any(expr.count(symbol) > 1 for symbol in expr.free_symbols)
+        values = self._table(expr) if repeats else None
+        return ANYTHING if values is None else Interval(int(values.min()), int(values.max()))
+
+    def _looked_up(self, expr: sympy.Basic) -> jax.Array | None:
+        """Python rounds `ceil(n * 0.6)` from float64, which JAX may lack and XLA may rearrange."""
+        values = self._table(expr) if uses_floats(expr) else None
+        if values is None or np.abs(values).max() >= 2**31:
+            return None
         (symbol,) = expr.free_symbols
-        if expr.is_Symbol or not symbol.is_integer or expr.count(symbol) < 2:
-            return ANYTHING
+        place = self.value(symbol) - int(self.interval(symbol).low)
+        return jnp.asarray(values, int).at[place].get(mode="clip")
+
+    def _table(self, expr: sympy.Basic) -> np.ndarray | None:
+        """An integer's value for each value of its one symbol, if those are few enough."""
+        if len(expr.free_symbols) != 1 or not expr.is_integer:
+            return None
+        (symbol,) = expr.free_symbols
         low, high = self.interval(symbol)
-        if high - low > _MOST_VALUES_TO_TRY:
-            return ANYTHING
+        if not symbol.is_integer or high - low > _MOST_VALUES_TO_TRY:
+            return None
         every_value = np.arange(int(low), int(high) + 1)
 
         def at_every_value(part: sympy.Basic) -> Any:
@@ -166,8 +182,7 @@ class SizeTable:
             return every_value if part.is_Symbol else constant(part)
 
         with np.errstate(all="ignore"):
-            values = at_every_value(expr)
-        return Interval(int(values.min()), int(values.max()))
+            return at_every_value(expr)
 
 
 def _compares_integers(condition: sympy.Basic) -> bool:

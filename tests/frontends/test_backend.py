@@ -34,3 +34,17 @@ def test_torch_compile_trains_through_the_entry_point(fullgraph, norm, monkeypat
     torch.testing.assert_close(twin.state_dict(), model.state_dict())
     torch.testing.assert_close(*([p.grad for p in each.parameters()] for each in (twin, model)))
     assert len(calls) >= 4 and sum(each.compilations for each in set(calls)) <= 4
+
+
+def test_a_view_stays_a_view_across_a_graph_break():
+    def model(x):
+        y = x * 2
+        front, back = y[:2], x.unbind()[2]
+        if x.sum() > 0:
+            front += 1
+        torch.compiler.disable(back.neg_)()
+        return y
+
+    found, expected = torch.arange(3.0), torch.arange(3.0)
+    fast = torch.compile(model, backend="refimpl", mode="reduce-overhead")
+    torch.testing.assert_close((fast(found), found), (model(expected), expected))

@@ -325,3 +325,11 @@ def test_it_decorates_a_method():
 
     for layer in (Scaled(4, 2), Scaled(4, 2)):
         assert_close(layer(X), X @ layer.weight.T * 2)
+
+
+def test_threads_lose_no_update_of_a_buffer():
+    model = nn.BatchNorm1d(4)
+    fast = refimpl.compile(model)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(fast, [X] * 100))
+    assert model.num_batches_tracked == 100

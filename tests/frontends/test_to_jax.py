@@ -1,4 +1,6 @@
 import copy
+import dataclasses
+import math
 
 import jax
 import jax.numpy as jnp
@@ -198,3 +200,36 @@ def test_explain_names_sizes_kernels_and_memory():
     assert "at full capacity" in text and "Memory:" in text
     on_xla = refimpl.to_jax(Masked(), (torch.randn(8, 4), first(4, of=8)), kernels="xla")
     assert "Pallas" not in on_xla.explain()
+
+
+def test_a_size_made_from_a_float_is_rounded_as_python_rounds_it():
+    def model(x, keep):
+        count = len(x[keep])
+        return x[: math.ceil(count * 0.6)], x[: int(count / 41)], x[: int(count * 0.7)]
+
+    x = torch.arange(100.0)
+    assert_matches_eager(model, *((x, first(live, of=100)) for live in range(101)))
+
+
+def test_a_large_output_is_spoilt_by_a_failure_too():
+    x = torch.ones(2**18)
+    net = refimpl.to_jax(lambda x, index: x * x[index], (x, torch.tensor([0])))
+    assert (apply(net, x, torch.tensor([0]))[0] == 1).all()
+    assert np.isnan(apply(net, x, torch.tensor([2**18]))[0]).all()
+    gradient = jax.grad(lambda x: net.apply({}, {}, x, jnp.array([2**18]))[0].sum())
+    assert np.isnan(gradient(jnp.asarray(x))).all()
+
+
+@dataclasses.dataclass
+class Pair:
+    left: torch.Tensor
+    right: torch.Tensor
+
+
+def test_a_dataclass_may_be_returned_but_not_hide_an_input():
+    x = torch.ones(2)
+    assert_close(apply(refimpl.to_jax(lambda x: Pair(x, -x), (x,)), x)[0].right, -x)
+    with pytest.raises(refimpl.TraceError, match="register_dataclass"):
+        refimpl.to_jax(lambda pair: pair.left, (Pair(x, x),))
+    with pytest.raises(refimpl.TraceError, match="ndarray"):
+        refimpl.to_jax(torch.from_numpy, (x.numpy(),))

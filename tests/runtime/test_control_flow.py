@@ -42,7 +42,10 @@ def looped_in_python(v):
         (scanned, scanned_in_python),
         (looped, looped_in_python),
         (lambda v: map_rows(lambda row: row.log() * v.sum(0), v), lambda v: v.log() * v.sum(0)),
-        (lambda v: associative_scan(torch.mul, v, 0, combine_mode="generic"), lambda v: v.cumprod(0)),
+        (
+            lambda v: associative_scan(torch.mul, v, 0, combine_mode="generic"),
+            lambda v: v.cumprod(0),
+        ),
         (
             lambda v: torch.cond(v.shape[0] > 1, lambda: (v[1:] - v[0]).exp(), lambda: v.log()),
             lambda v: (v[1:] - v[0]).exp() if len(v) > 1 else v.log(),

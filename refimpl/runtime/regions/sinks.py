@@ -60,6 +60,9 @@ def is_scatter(node: Node, rows: Rows, selections: Selections) -> bool:
     if dims != list(range(dims[0], dims[-1] + 1)):
         return False
     indexed = len(dims)
+    # Eager gives a gradient to a row that a later one overwrites, which a sum of tiles can't.
+    if name in WRITES and not arguments(node).get("accumulate") and selections.of(node) is None:
+        return False
     if any(map(is_mask, indices)):
         selection = selections.of(node)
         if selection is None or not selections.counts.get(selection.mask, set()) & rows.names:

@@ -83,9 +83,7 @@ def selected_columns(x, w, keep):
 )
 def test_values_and_gradients_match_eager(function):
     assert "matmul" in ops_that_run(LOOP, refimpl.to_jax(function, calls()[0]))
-    # Eager gives a gradient to every row that is written to one place, and JAX to the one kept.
-    compare = assert_matches_eager if function is repeated_targets else assert_trains_like_eager
-    compare(function, *calls())
+    assert_trains_like_eager(function, *calls())
 
 
 def test_no_product_is_left_at_full_capacity():
