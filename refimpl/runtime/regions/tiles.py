@@ -137,8 +137,10 @@ class Tile:
     def cut(self, data: jax.Array, dim: int, factor: int) -> jax.Array:
         """This tile's part of a whole buffer."""
         start, length = self._start * factor, self.room * factor
-        if self._overhangs or data.shape[dim] < self._loop.capacity * factor:
-            # XLA would move a slice that overhangs back inside the buffer.
+        is_whole = length == data.shape[dim]
+        if self._overhangs or is_whole or data.shape[dim] < self._loop.capacity * factor:
+            # XLA would move a slice that overhangs back inside the buffer. It would see that a
+            # whole one is the same at every step, and hoist its users out of a loop of no steps.
             return data.at[self._entries(data.ndim, dim, factor)].get(mode="fill", fill_value=0)
         return lax.dynamic_slice_in_dim(data, start, length, dim, allow_negative_indices=False)
 
