@@ -1,15 +1,12 @@
 """Records the exact figures of programs on the CPU; with --check, fails if one has got worse."""
 
-import argparse
-import json
-import sys
 from pathlib import Path
 
 import torch
 
 import refimpl
+from bench.exact import record_or_check
 from bench.live_size import TemporaryMemory, temporary_bytes
-from bench.tpu.record import regressions
 
 RECORD = Path(__file__).with_name("recorded.json")
 
@@ -61,19 +58,5 @@ def current_figures():
     } | {f"{name}: compilations": _compilations(build) for name, build in CALL_SEQUENCES.items()}
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--check", action="store_true", help=f"compare with {RECORD.name}")
-    check = parser.parse_args().check
-    current = current_figures()
-    if not check:
-        RECORD.write_text(json.dumps(current, indent=2) + "\n")
-        print(f"Recorded {len(current)} figures in {RECORD}")
-    elif worse := regressions(json.loads(RECORD.read_text()), current):
-        sys.exit("\n".join([*worse, "If that is intended, run: python -m bench.record"]))
-    else:
-        print(f"None of {len(current)} exact CPU figures is worse than recorded.")
-
-
 if __name__ == "__main__":
-    main()
+    record_or_check(RECORD, current_figures, __doc__)

@@ -1,11 +1,8 @@
 """Records the kernels' exact compiled figures; with --check, fails if one has got worse."""
 
-import argparse
-import json
-import sys
-from collections.abc import Mapping
 from pathlib import Path
 
+from bench.exact import record_or_check
 from bench.tpu.cases import CASES
 from bench.tpu.tables import model_cases
 
@@ -30,28 +27,5 @@ def current_figures() -> dict[str, int]:
     }
 
 
-def regressions(recorded: Mapping[str, int], current: Mapping[str, int]) -> list[str]:
-    unmatched = [f"{name} is not in both sets" for name in recorded.keys() ^ current.keys()]
-    return sorted(unmatched) + [
-        f"{name} rose from {before:,} to {current[name]:,}"
-        for name, before in recorded.items()
-        if current.get(name, 0) > before
-    ]
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--check", action="store_true", help=f"compare with {RECORD.name}")
-    check = parser.parse_args().check
-    current = current_figures()
-    if not check:
-        RECORD.write_text(json.dumps(current, indent=2) + "\n")
-        print(f"Recorded {len(current)} figures in {RECORD}")
-    elif worse := regressions(json.loads(RECORD.read_text()), current):
-        sys.exit("\n".join([*worse, "If that is intended, run: python -m bench.tpu.record"]))
-    else:
-        print(f"None of {len(current)} compiled TPU figures is worse than recorded.")
-
-
 if __name__ == "__main__":
-    main()
+    record_or_check(RECORD, current_figures, __doc__)

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import pytest
 from jax.experimental import pallas as pl
 
+from bench.exact import regressions
 from bench.tpu import measure
 from bench.tpu.cases import _product
 from bench.tpu.model import LIBTPU_VERSION, model
-from bench.tpu.record import regressions
 from refimpl.kernels import batch_norm, matmul
 from refimpl.kernels._offline import LIBTPU, Program, compile_for_tpu, program
 from tests.kernels.common import EXTENT, spec
