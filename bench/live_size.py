@@ -23,6 +23,8 @@ ELEMENTS = 4_000_000
 SHARES = (0.05, 0.25, 1.0)
 DIRECTIONS = ("forward", "forward and backward")
 WAYS = ("refimpl", "padded", "eager")
+# asv starts a process for each figure, even to look one up, so a quick run reports few.
+REPORTED = slice(1 if QUICK else None)
 PLOT = Path(__file__).parents[1] / "docs" / "live-share.svg"
 
 
@@ -153,7 +155,7 @@ def temporary_bytes(rows, passes=True):
 
 
 class LiveShare:
-    params = (list(WORKLOADS), DIRECTIONS, SHARES, WAYS)
+    params = (list(WORKLOADS), DIRECTIONS, SHARES[REPORTED], WAYS[REPORTED])
     param_names = ("work", "direction", "live share", "way")
     unit = "times the exact-size program"
 
@@ -170,7 +172,7 @@ class LiveShare:
 
 
 class CheapMasks:
-    params = (list(MASKS), WAYS)
+    params = (list(MASKS), WAYS[REPORTED])
     param_names = ("work", "way")
     unit = "times the jnp.where version"
 

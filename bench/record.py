@@ -5,8 +5,8 @@ from pathlib import Path
 import torch
 
 import refimpl
+from bench import live_size
 from bench.exact import record_or_check
-from bench.live_size import TemporaryMemory, temporary_bytes
 
 RECORD = Path(__file__).with_name("recorded.json")
 
@@ -53,8 +53,8 @@ def _compilations(build):
 
 def current_figures():
     return {
-        f"forward MLP, {rows} rows: temporary bytes": temporary_bytes(rows)
-        for rows in TemporaryMemory.params[0]
+        f"forward MLP, {rows} rows: temporary bytes": live_size.temporary_bytes(rows)
+        for rows in live_size.TemporaryMemory.params[0]
     } | {f"{name}: compilations": _compilations(build) for name, build in CALL_SEQUENCES.items()}
 
 
