@@ -158,6 +158,7 @@ class LiveShare:
     params = (list(WORKLOADS), DIRECTIONS, SHARES[REPORTED], WAYS[REPORTED])
     param_names = ("work", "direction", "live share", "way")
     unit = "times the exact-size program"
+    timeout = 1800
 
     def setup_cache(self):
         return {
