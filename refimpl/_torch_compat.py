@@ -26,6 +26,7 @@ try:
     from torch._C import _dispatch_get_registrations_for_dispatch_key as ops_with_kernel
     from torch._C import _dispatch_has_kernel as has_kernel
     from torch._C import _dispatch_has_kernel_for_dispatch_key as has_kernel_for
+    from torch._C import _get_fp32_precision_getter as fp32_precision_of
     from torch._C import _is_alias_of as is_alias_of  # type: ignore[attr-defined]
     from torch._decomp import decomposition_table as upstream_decompositions
     from torch._dispatch.python import enable_python_dispatcher
@@ -93,6 +94,7 @@ __all__ = [
     "constrain_size",
     "enable_python_dispatcher",
     "fake_tensor_log",
+    "fp32_precision_of",
     "global_forward_hooks",
     "has_kernel",
     "has_kernel_for",

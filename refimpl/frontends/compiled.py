@@ -18,6 +18,7 @@ from refimpl.frontends.paths import Paths, Route
 from refimpl.frontends.variant import Seed, Variant
 from refimpl.frontends.watch import Unwatched, Watch, plain_value
 from refimpl.frontends.weights import DeviceWeights
+from refimpl.lowerings.precision import current_precision
 from refimpl.runtime.bounds import DEFAULT_MEMORY_LIMIT, Bounds
 from refimpl.runtime.program import lowering_table
 from refimpl.tracing import capture
@@ -195,7 +196,7 @@ def _described(leaf: Any, roots: list[Any]) -> tuple[Any, ...]:
 
 def _settings() -> tuple[Any, ...]:
     autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-    precision = torch.get_float32_matmul_precision()
+    precision = current_precision()
     return torch.is_grad_enabled(), autocast, precision, torch.get_default_dtype()
 
 

@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from refimpl.lowerings.call import Options
+from refimpl.lowerings.precision import current_precision
 from refimpl.padded import Padded
 from refimpl.runtime.bounds import Bounds
 from refimpl.runtime.program import Outcome, Program
@@ -37,7 +38,7 @@ class Lowered:
 
     def __init__(self, exported: ExportedProgram, kernels: str) -> None:
         self.exported = exported
-        options = Options(cast(Any, kernels), torch.get_float32_matmul_precision())
+        options = Options(cast(Any, kernels), current_precision())
         self.program = Program(exported, options)
         self.placeholders = list(exported.graph.find_nodes(op="placeholder"))
         self.stored: dict[Any, Any] = {**exported.state_dict, **exported.constants}

@@ -6,15 +6,21 @@ from typing import Literal, NamedTuple, NoReturn, Protocol
 import jax
 import jax.numpy as jnp
 
+from refimpl.lowerings.precision import FULL_PRECISION, Flags, precision_on
 from refimpl.padded import Extent
 
 
 @dataclass(frozen=True)
 class Options:
-    """`kernels` is the user's choice; `precision` is `torch.get_float32_matmul_precision()`."""
+    """`kernels` is the user's choice, and `flags` is what `current_precision()` gave."""
 
     kernels: Literal["auto", "pallas", "xla"] = "auto"
-    precision: str = "highest"
+    flags: Flags = FULL_PRECISION
+
+    @property
+    def precision(self) -> str:
+        """Of a float32 matrix product, by the names of `torch.set_float32_matmul_precision`."""
+        return precision_on("tpu", "matmul", self.flags)
 
 
 class Layout(NamedTuple):
