@@ -7,19 +7,27 @@ BIN := $(VENV)/bin
 ASV := $(BIN)/asv
 # The suite's programs are tiny, so two workers of one thread each beat one of two.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
+# libtpu stays off the import path: loaded by a plain jax.devices(), it looks for a cloud server.
+INSTALL_COMPILER := $(BIN)/pip install --quiet --upgrade --no-deps --target $(VENV)/libtpu '$(LIBTPU)'
 
-.PHONY: setup demo test sweep lint test-newest test-versions
+.PHONY: setup tpu-compiler demo test sweep lint test-newest test-versions
 .PHONY: bench-machine bench bench-once bench-check bench-compare bench-report
 
 setup: $(VENV)/installed
 
-# libtpu stays off the import path: loaded by a plain jax.devices(), it looks for a cloud server.
 $(VENV)/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet $(REQUIREMENTS)
-	$(BIN)/pip install --quiet --upgrade --no-deps --target $(VENV)/libtpu \
-		'$(LIBTPU); sys_platform == "linux" and platform_machine == "x86_64"'
+ifeq ($(REFIMPL_REQUIRE_TPU_COMPILER),1)
+	$(INSTALL_COMPILER)
+else
+	@$(INSTALL_COMPILER) > /dev/null 2>&1 || echo "The TPU compiler could not be installed, so" \
+		"the checks that need it are skipped. 'make tpu-compiler' tries again and shows why."
+endif
 	touch $@
+
+tpu-compiler: setup
+	$(INSTALL_COMPILER)
 
 demo: setup
 	$(BIN)/python -m refimpl.demo

@@ -11,7 +11,7 @@ from bench.tpu.cases import CASES, SHARES
 from bench.tpu.model import RATES
 from bench.tpu.tables import Entry, model_cases
 from refimpl.kernels import batch_norm, matmul
-from refimpl.kernels._offline import CHIPS
+from refimpl.kernels._offline import CHIPS, NO_COMPILER, skips_compiling
 
 QUICK = os.environ.get("REFIMPL_BENCH_QUICK") == "1"
 ROWS, WIDTH = (256, 128) if QUICK else (2048, 512)
@@ -72,7 +72,13 @@ class Modelled:
     unit = "ratio"
     timeout = 3600
 
+    def setup(self, costs, *params):
+        if not costs:
+            raise NotImplementedError(NO_COMPILER)  # asv's way to skip, which setup_cache lacks.
+
     def setup_cache(self):
+        if skips_compiling():
+            return {}
         tables = ("matmul", "live matmul", "batch_norm")
         names = itertools.chain.from_iterable(map(_names, tables))
         return model_cases([CASES[name] for name in names], MODELLED_CHIPS)

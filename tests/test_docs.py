@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.kernels.common import needs_tpu_compiler
 from tests.kernels.test_time_model import needs_schedules
 
 ROOT = Path(__file__).parents[1]
@@ -16,17 +17,23 @@ def blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-def runnable(page):
-    reads_schedules = "schedules=True" in "".join(blocks(page))
-    return pytest.param(page, id=page.name, marks=[needs_schedules] * reads_schedules)
+def scripts(page):
+    """The blocks that need no TPU compiler, and then the whole page if that is more."""
+    whole = blocks(page)
+    plain = [block for block in whole if not re.search(r"compile_for_tpu|bench\.tpu", block)]
+    if plain:
+        yield pytest.param(plain, id=page.name)
+    if plain != whole:
+        marks = needs_tpu_compiler, needs_schedules
+        yield pytest.param(whole, id=f"{page.name} with the TPU compiler", marks=marks)
 
 
-@pytest.mark.parametrize("page", [runnable(page) for page in PAGES if blocks(page)])
-def test_the_code_runs(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize("code", [script for page in PAGES for script in scripts(page)])
+def test_the_code_runs(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(ROOT)
     script = tmp_path / "page.py"
-    script.write_text("\n".join(blocks(page)))
+    script.write_text("\n".join(code))
     runpy.run_path(str(script), run_name="__main__")
 
 

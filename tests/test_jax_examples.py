@@ -1,3 +1,5 @@
+import contextlib
+import io
 import json
 import os
 import runpy
@@ -10,15 +12,26 @@ import torch
 
 from refimpl import demo
 from tests.harness import first
+from tests.kernels.common import needs_tpu_compiler
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-def test_the_demo_compiles_once_and_for_both_chips(capsys):
-    demo.main()
-    printed = capsys.readouterr().out
-    assert printed.count("compilations: 1\n") == printed.count("compiled for: v5e, v6e") == 2
-    assert printed.count("error against eager") == 11
+@pytest.fixture(scope="module")
+def demo_output():
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        demo.main()
+    return output.getvalue()
+
+
+def test_the_demo_matches_eager_from_one_compilation(demo_output):
+    assert demo_output.count("compilations: 1\n") == 2
+    assert demo_output.count("error against eager") == 11
+
+
+@needs_tpu_compiler
+def test_the_demo_compiles_for_both_chips(demo_output):
+    assert demo_output.count("compiled for: v5e, v6e") == 2
 
 
 def test_optax_trains_the_pytorch_model():

@@ -8,6 +8,10 @@ on:
 permissions:
   contents: read
 
+# Without this, a compiler that failed to install would only skip the checks that need it.
+env:
+  REFIMPL_REQUIRE_TPU_COMPILER: "1"
+
 jobs:
   test:
     runs-on: ubuntu-latest

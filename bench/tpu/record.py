@@ -1,10 +1,12 @@
 """Records the kernels' exact compiled figures; with --check, fails if one has got worse."""
 
+import sys
 from pathlib import Path
 
 from bench.exact import record_or_check
 from bench.tpu.cases import CASES
 from bench.tpu.tables import model_cases
+from refimpl.kernels._offline import NO_COMPILER, skips_compiling
 
 RECORD = Path(__file__).with_name("recorded.json")
 # One case for each way through the kernels; all of them would take too long for CI.
@@ -28,4 +30,7 @@ def current_figures() -> dict[str, int]:
 
 
 if __name__ == "__main__":
-    record_or_check(RECORD, current_figures, __doc__)
+    if "--check" in sys.argv and skips_compiling():
+        print(f"Skipped the figures in {RECORD}, as {NO_COMPILER}.")
+    else:
+        record_or_check(RECORD, current_figures, __doc__)

@@ -19,6 +19,7 @@ from tests.harness import (
     to_jax_args,
     torch_gradients,
 )
+from tests.kernels.common import needs_tpu_compiler
 
 NAMES = programs("straight")
 QUICK_ON_PALLAS = {"batch_norm_training_points", "matmul_dynamic_inner", "reflect_rotations"}
@@ -77,13 +78,21 @@ def test_so_it_does_on_the_pallas_kernels(name):
     check_serialised(name, "pallas")
 
 
+def for_tpu(name):
+    source, net = converted(name, kernels="pallas")
+    return program(net.apply, net.params, net.buffers, *to_jax_args(source.inputs(0)))
+
+
 @pytest.mark.sweep
+@pytest.mark.parametrize("name", NAMES)
+def test_every_program_lowers_for_a_tpu(name):
+    assert jax.export.deserialize(bytearray(for_tpu(name).serialized)).platforms == ("tpu",)
+
+
+@pytest.mark.sweep
+@needs_tpu_compiler
 def test_every_program_compiles_for_v5e():
-    exported = {}
-    for name in NAMES:
-        source, net = converted(name, kernels="pallas")
-        exported[name] = program(net.apply, net.params, net.buffers, *to_jax_args(source.inputs(0)))
-    results = compile_for_tpu(exported, timeout=1800)
+    results = compile_for_tpu({name: for_tpu(name) for name in NAMES}, timeout=1800)
     assert {name: result.error for name, result in results.items() if result.error} == {}
 
 

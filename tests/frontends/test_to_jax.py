@@ -13,6 +13,7 @@ from torch.export import Dim
 import refimpl
 from refimpl.kernels._offline import CHIPS, compile_for_tpu, program
 from tests.harness import assert_close, assert_matches_eager, first, scattered, to_jax_args
+from tests.kernels.common import needs_tpu_compiler
 
 
 class Masked(nn.Module):
@@ -28,12 +29,23 @@ def apply(net, *args, **kwargs):
     return jax.jit(net.apply)(net.params, net.buffers, *to_jax_args(args), **kwargs)
 
 
-@pytest.mark.parametrize("kernels", ["auto", "pallas"])
-def test_masked_network_compiles_for_tpus_with_both_kernels(kernels):
+def masked_for_tpu(kernels, chip="v5e"):
     args = torch.randn(2048, 256), first(700, of=2048)
     net = refimpl.to_jax(Masked(256), args, kernels=kernels)
-    inputs = net.params, net.buffers, *to_jax_args(args)
-    results = compile_for_tpu({chip: program(net.apply, *inputs, chip=chip) for chip in CHIPS})
+    return program(net.apply, net.params, net.buffers, *to_jax_args(args), chip=chip)
+
+
+@pytest.mark.parametrize("kernels", ["auto", "pallas"])
+def test_masked_network_lowers_for_a_tpu_with_both_kernels(kernels):
+    lowered = masked_for_tpu(kernels).serialized
+    assert b"tpu_custom_call" in lowered
+    assert b"refimpl_matmul" in lowered and b"refimpl_batch_norm" in lowered
+
+
+@needs_tpu_compiler
+@pytest.mark.parametrize("kernels", ["auto", "pallas"])
+def test_masked_network_compiles_for_tpus_with_both_kernels(kernels):
+    results = compile_for_tpu({chip: masked_for_tpu(kernels, chip) for chip in CHIPS})
     for result in results.values():
         assert result.error is None
         assert any("matmul" in name for name in result.kernels)

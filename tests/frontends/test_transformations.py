@@ -19,6 +19,7 @@ from torch.export import Dim
 import refimpl
 from refimpl.kernels._offline import compile_for_tpu, program
 from tests.harness import assert_close, scattered, to_jax_args
+from tests.kernels.common import needs_tpu_compiler
 
 LIVE = (3, 1, 8, 5)
 
@@ -111,7 +112,7 @@ def test_sharded_weights_match_one_device(case, axis_type, scope):
     assert_close(outputs, expected[0])
 
 
-def test_a_data_parallel_step_compiles_for_a_slice_with_its_kernels():
+def data_parallel_step():
     model = nn.Sequential(nn.Linear(128, 128), nn.BatchNorm1d(128), nn.ReLU())
     example = torch.ones(512, 128), scattered(9, of=512)
     net = refimpl.to_jax(lambda x, keep: model(x[keep]).sum(), example, kernels="pallas")
@@ -125,7 +126,18 @@ def test_a_data_parallel_step_compiles_for_a_slice_with_its_kernels():
     sharded = jax.shard_map(step, mesh=mesh, in_specs=specs, out_specs=P(), check_vma=False)
     args = net.params, jnp.ones((2048, 128)), jnp.ones(2048, bool)
     args = [jax.device_put(x, NamedSharding(mesh, s)) for x, s in zip(args, specs, strict=True)]
-    (result,) = compile_for_tpu({"v5e:2x2": program(sharded, *args)}).values()
+    return program(sharded, *args)
+
+
+def test_a_data_parallel_step_lowers_for_a_slice_with_its_kernels():
+    text = jax.export.deserialize(bytearray(data_parallel_step().serialized)).mlir_module()
+    assert "stablehlo.all_reduce" in text and "tpu_custom_call" in text
+    assert "refimpl_matmul" in text and "refimpl_batch_norm" in text
+
+
+@needs_tpu_compiler
+def test_a_data_parallel_step_compiles_for_a_slice_with_its_kernels():
+    (result,) = compile_for_tpu({"v5e:2x2": data_parallel_step()}).values()
     assert result.error is None and "all-reduce" in result.text
     assert {"refimpl_matmul", "refimpl_batch_norm"} <= set(result.kernels)
 

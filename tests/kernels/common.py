@@ -1,11 +1,15 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 import torch
 from jax.experimental.pallas import tpu as pltpu
 
+from refimpl.kernels._offline import NO_COMPILER, skips_compiling
+
 SIMULATE = pltpu.InterpretParams(detect_races=True, num_cores_or_threads=2)
 EXTENT = jax.ShapeDtypeStruct((), jnp.int32)
+needs_tpu_compiler = pytest.mark.skipif(skips_compiling(), reason=NO_COMPILER)
 
 
 def spec(*shape, dtype=jnp.float32):

@@ -14,7 +14,7 @@ from refimpl.kernels import batch_norm, matmul
 from refimpl.kernels._chip import stored_order
 from refimpl.kernels._matmul.reference import ACTIVATIONS
 from refimpl.kernels._offline import CHIPS, compile_for_tpu, program
-from tests.kernels.common import EXTENT, spec
+from tests.kernels.common import EXTENT, needs_tpu_compiler, spec
 
 bf16, int8 = partial(spec, dtype=jnp.bfloat16), partial(spec, dtype=jnp.int8)
 
@@ -97,6 +97,14 @@ def test_lowers_without_the_compiler(name):
     assert b"tpu_custom_call" in lowered(name).serialized
 
 
+def test_lowers_for_a_slice():
+    exported = jax.export.deserialize(bytearray(sharded("v5e").serialized))
+    assert exported.nr_devices == 4
+    assert "refimpl_matmul" in exported.mlir_module()
+    assert "refimpl_batch_norm" in exported.mlir_module()
+
+
+@needs_tpu_compiler
 @pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_compiles(compiled, name, chip):
@@ -104,11 +112,13 @@ def test_compiles(compiled, name, chip):
     assert f"refimpl_{name.split()[0]}" in compiled[name, chip].kernels
 
 
+@needs_tpu_compiler
 def test_compiles_for_a_slice(compiled):
     assert compiled["slice"].kernels == ["refimpl_matmul", "refimpl_batch_norm"]
     assert "num_partitions=4" in compiled["slice"].text
 
 
+@needs_tpu_compiler
 def test_stored_order_is_the_compilers(compiled):
     header = compiled["layouts"].text.partition("\n")[0]
     layouts = re.findall(r"bf16\[[\d,]+\]\{([\d,]+):", header)

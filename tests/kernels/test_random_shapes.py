@@ -10,7 +10,7 @@ import pytest
 
 from refimpl.kernels import batch_norm, matmul
 from refimpl.kernels._offline import CHIPS, compile_for_tpu, program
-from tests.kernels.common import normal
+from tests.kernels.common import lowered_for_tpu, needs_tpu_compiler, normal
 
 pytestmark = pytest.mark.sweep
 SEEDS = range(60)
@@ -77,6 +77,12 @@ def test_matches_the_reference(seed):
         )
 
 
+@pytest.mark.parametrize("seed", SEEDS)
+def test_lowers_for_a_tpu(seed):
+    assert "tpu_custom_call" in lowered_for_tpu(*draw(seed))
+
+
+@needs_tpu_compiler
 def test_compiles():
     programs = {seed: program(*draw(seed), chip=CHIPS[seed % 2]) for seed in SEEDS}
     compiled = compile_for_tpu(programs, timeout=1800)

@@ -11,7 +11,7 @@ from bench.tpu.cases import _product
 from bench.tpu.model import LIBTPU_VERSION, model
 from refimpl.kernels import batch_norm, matmul
 from refimpl.kernels._offline import LIBTPU, Program, compile_for_tpu, program
-from tests.kernels.common import EXTENT, spec
+from tests.kernels.common import EXTENT, needs_tpu_compiler, spec
 
 X = spec(8192, 128)
 X_BYTES = 8192 * 128 * 4
@@ -43,6 +43,7 @@ def compiled():
     return compile_for_tpu(programs, schedules=True)
 
 
+@needs_tpu_compiler
 @needs_schedules
 def test_a_known_kernel_is_counted_exactly(compiled):
     cost = model(compiled["double"], "v5e")
@@ -51,12 +52,14 @@ def test_a_known_kernel_is_counted_exactly(compiled):
     assert cost.seconds == pytest.approx(2 * X_BYTES / 820e9)
 
 
+@needs_tpu_compiler
 def test_a_failure_is_reported_and_spares_the_other_programs(compiled):
     assert "vmem" in compiled["too large"].error.lower()
     assert compiled["garbage"].error
     assert compiled["column-major"].error is None
 
 
+@needs_tpu_compiler
 @needs_schedules
 def test_batch_norm_reads_the_live_rows_once(compiled):
     def traffic(rows):
@@ -68,6 +71,7 @@ def test_batch_norm_reads_the_live_rows_once(compiled):
         model(compiled["batch_norm"], "v5e")
 
 
+@needs_tpu_compiler
 @needs_schedules
 def test_unaligned_column_major_operands_are_not_copied(compiled):
     cost = model(compiled["column-major"], "v5e", {"matmul": {0: [10, 40, 1000]}})

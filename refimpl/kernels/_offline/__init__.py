@@ -19,6 +19,7 @@ import jax
 
 LIBTPU = Path(sys.prefix) / "libtpu" / "libtpu" / "libtpu.so"
 CHIPS = ("v5e", "v6e")
+NO_COMPILER = "the TPU compiler is not installed: in a clone, `make tpu-compiler` installs it"
 
 # With all of these, libtpu looks for no cloud metadata server and opens no connection.
 _OFFLINE = {
@@ -82,12 +83,17 @@ def targeting(chip: str) -> Any:
     return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
 
 
+def skips_compiling() -> bool:
+    """Whether to skip a check that needs the compiler. Where it is required, the check fails."""
+    return not LIBTPU.exists() and os.environ.get("REFIMPL_REQUIRE_TPU_COMPILER") != "1"
+
+
 def compile_for_tpu(
     programs: Mapping[Key, Program], *, schedules: bool = False, timeout: float = 600
 ) -> dict[Key, Compiled]:
     """Compiles each program for its chip. One that crashes or hangs the compiler ends the batch."""
     if not LIBTPU.exists():
-        raise FileNotFoundError(f"the TPU compiler is not at {LIBTPU}: `make setup` installs it")
+        raise FileNotFoundError(NO_COMPILER)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         jobs = [(program.serialized, program.chip) for program in programs.values()]

@@ -11,6 +11,7 @@ import refimpl
 from refimpl.kernels._offline import compile_for_tpu, program
 from refimpl.runtime.regions.work import tuned
 from tests.harness import to_jax_args
+from tests.kernels.common import needs_tpu_compiler
 from tests.runtime.regions.cases import LOOP, calls, ops_that_run
 
 X, W, _ = calls(rows=8)[0]
@@ -98,13 +99,23 @@ def test_exported_gradient_runs_and_a_tpu_gets_the_kernel_in_the_loop():
     assert_near(jax.export.deserialize(stored).call(w, keeps[0]), eager_gradient(rows, KEEPS[0]))
 
 
-@pytest.mark.sweep
-def test_a_training_step_compiles_for_v5e_with_kernels_in_its_loops():
+def training_step():
     layer, args = torch.nn.Linear(256, 256), (torch.randn(1024, 256), torch.rand(1024) < 0.5)
     with tuned(tiles=(512, 128)):
         net = refimpl.to_jax(lambda x, keep: layer(x[keep]).relu().sum(0), args, kernels="pallas")
         gradient = jax.grad(lambda x, keep: net.apply(net.params, net.buffers, x, keep)[0].sum())
-        step = program(gradient, *to_jax_args(args))
+        return net, program(gradient, *to_jax_args(args))
+
+
+def test_a_training_step_lowers_for_a_tpu_with_kernels_in_its_loops():
+    net, step = training_step()
+    assert ops_that_run(LOOP, net) and b"tpu_custom_call" in step.serialized
+
+
+@pytest.mark.sweep
+@needs_tpu_compiler
+def test_a_training_step_compiles_for_v5e_with_kernels_in_its_loops():
+    net, step = training_step()
     (compiled,) = compile_for_tpu({"step": step}).values()
     assert compiled.error is None
     assert ops_that_run(LOOP, net) and compiled.kernels
