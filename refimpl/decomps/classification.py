@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from refimpl._torch_compat import HAS_LINEAR_CROSS_ENTROPY
 from refimpl.decomps.checks import check
 from refimpl.decomps.losses import MEAN, NONE, reduce_loss
 from refimpl.decomps.operands import (
@@ -102,10 +103,13 @@ def cross_entropy(
     return reduce_loss(-(log_p * target).sum(dim), reduction)
 
 
-@replaces(F.linear_cross_entropy)
 def linear_cross_entropy(*args: Any, options: Any = None, **kwargs: Any) -> Tensor:
     """Takes the whole batch at once. The options cut it into chunks, in a loop over its size."""
     return NotImplemented if options is None else F.linear_cross_entropy(*args, **kwargs)
+
+
+if HAS_LINEAR_CROSS_ENTROPY:
+    replaces(F.linear_cross_entropy)(linear_cross_entropy)
 
 
 @shape_rule(aten._ctc_loss.Tensor)

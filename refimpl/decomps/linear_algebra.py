@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from refimpl._torch_compat import HAS_CHOLESKY
 from refimpl.decomps.checks import assume, check
 from refimpl.decomps.factorisations import Results, matrix_sizes, square_sizes
 from refimpl.decomps.operands import as_tensor, check_values, extend, merge
@@ -26,7 +27,7 @@ def _identity_like(x: Tensor) -> Tensor:
     return torch.eye(x.shape[-1], dtype=x.dtype, device=x.device).expand(x.shape)
 
 
-if hasattr(aten, "cholesky"):  # Removed in torch 2.14.
+if HAS_CHOLESKY:
 
     @transcribes(aten.cholesky)
     def cholesky(x: Tensor, upper: bool = False) -> Tensor:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from refimpl._torch_compat import HAS_LANCZOS
 from refimpl.decomps.checks import check, known
 from refimpl.decomps.operands import (
     Size,
@@ -201,4 +202,5 @@ _register_weighted(partial(antialiased, kernel=tent, radius=1), aten._upsample_b
 _register_weighted(
     partial(antialiased, kernel=partial(keys_cubic, a=-0.5), radius=2), aten._upsample_bicubic2d_aa
 )
-_register_weighted(partial(antialiased, kernel=lanczos, radius=3), aten._upsample_lanczos2d_aa)
+if HAS_LANCZOS:
+    _register_weighted(partial(antialiased, kernel=lanczos, radius=3), aten._upsample_lanczos2d_aa)

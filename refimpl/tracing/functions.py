@@ -7,9 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
-from refimpl._torch_compat import HigherOrderOperator, OpOverload, OpOverloadPacket
+from refimpl._torch_compat import (
+    HigherOrderOperator,
+    OpOverload,
+    OpOverloadPacket,
+    redispatch_function,
+)
 from refimpl.decomps.registry import REPLACEMENTS
 from refimpl.tracing import control_flow, gradients, indexing, literals, mutation
 from refimpl.tracing.recorder import Recorder

@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 from types import CodeType, FrameType
 
+import sympy
 import torch
 
 from refimpl.tracing.origin import is_library
@@ -21,29 +22,42 @@ _CONTROL_FLOW = str(Path(_TORCH, "_higher_order_ops"))
 _VALIDATORS = ("_validate_input", "map")
 
 
-def side_that_does_not_raise() -> bool | None:
+def side_that_does_not_raise(question: sympy.Basic) -> bool | None:
     """The only answer with which the Python that is asking goes on, if that Python is torch's."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(_PLUMBING):
-        frame = frame.f_back
+    callee = sys._getframe(1)
+    while callee.f_back is not None and callee.f_back.f_code.co_filename.startswith(_PLUMBING):
+        callee = callee.f_back
+    frame = callee.f_back
     if frame is None or not frame.f_code.co_filename.startswith(_TORCH):
         return None
     if frame.f_code.co_filename.startswith(_CONTROL_FLOW) and frame.f_code.co_name in _VALIDATORS:
         return False
-    return _surviving_side(frame.f_code, frame.f_lasti)
+    return _surviving_side(frame.f_code, frame.f_lasti, _may_be_of_items(question, callee))
 
 
-def is_asserted() -> bool:
+def is_asserted(question: sympy.Basic) -> bool:
     """Whether the user's code is at `assert condition`, or at `assert a.shape == b.shape`."""
-    frame = sys._getframe(1)
+    callee = frame = sys._getframe(1)
     while frame.f_back is not None and is_library(frame.f_code.co_filename):
-        frame = frame.f_back
-    ahead = _instructions_from(frame.f_code, frame.f_lasti)
+        callee, frame = frame, frame.f_back
+    ahead = _after_test(frame.f_code, frame.f_lasti, _may_be_of_items(question, callee))
     if ahead[0].opname == "COMPARE_OP" and ahead[0].argval == "==":
         ahead = ahead[1:]
     jump, following = [*ahead, *ahead][:2]
     fails = following.opname == "LOAD_ASSERTION_ERROR" or following.argval is AssertionError
     return jump.opname.startswith("POP_JUMP") and jump.opname.endswith("TRUE") and fails
+
+
+def _may_be_of_items(question: sympy.Basic, callee: FrameType) -> bool:
+    """Any comparison of two tuples first asks whether their items are equal."""
+    return isinstance(question, sympy.Eq) and callee.f_code.co_name == "__bool__"
+
+
+def _after_test(code: CodeType, offset: int, may_be_of_items: bool) -> list[dis.Instruction]:
+    """From Python 3.13 a comparison takes its own truth, ahead of the jump that depends on it."""
+    test, *rest = _instructions_from(code, offset)
+    takes_truth = test.opname == "COMPARE_OP" and test.argrepr.startswith("bool(")
+    return rest if takes_truth and (test.argval == "==" or not may_be_of_items) else [test, *rest]
 
 
 def _instructions_from(code: CodeType, offset: int) -> list[dis.Instruction]:
@@ -52,8 +66,8 @@ def _instructions_from(code: CodeType, offset: int) -> list[dis.Instruction]:
 
 
 @cache
-def _surviving_side(code: CodeType, offset: int) -> bool | None:
-    jump = _instructions_from(code, offset)[0]
+def _surviving_side(code: CodeType, offset: int, may_be_of_items: bool) -> bool | None:
+    jump = _after_test(code, offset, may_be_of_items)[0]
     if not (jump.opname.startswith("POP_JUMP") and jump.opname.endswith(("TRUE", "FALSE"))):
         return None
     jumps_on = jump.opname.endswith("TRUE")

@@ -24,10 +24,11 @@ from torch import SymBool, SymFloat, SymInt, nn
 from refimpl._torch_compat import (
     associative_scans,
     below_autograd,
+    control_flow_without_dynamo,
+    corrections,
     fake_tensor_log,
-    higher_order_utils,
     masked_ops,
-    refs,
+    shape_broadcasters,
 )
 from refimpl.decomps import broadcasting
 from refimpl.decomps.checks import check
@@ -143,9 +144,10 @@ def _replacements(recorder: Recorder) -> list[tuple[Any, str, Callable[..., Any]
         (nn.Module, "__getattr__", get_attribute),
         (nn.Module, "__setattr__", set_attribute),
         (torch, "_check_with", check_with),
-        (torch, "broadcast_shapes", _broadcast_shapes),
-        (refs, "_broadcast_shapes", _broadcast_shapes),
-        (higher_order_utils, "_hop_compile_and_call", _call_directly),
+        *corrections,
+        *((holder, name, _broadcast_shapes) for holder, name in shape_broadcasters),
+        # torch hands control flow to Dynamo, to find what a body closes over. We find it ourselves.
+        *control_flow_without_dynamo,
         (associative_scans, "generic_associative_scan", control_flow.generic_associative_scan),
         (masked_ops, "_input_mask", _input_mask),
         # Libraries skip their data-dependent shortcuts and checks when they see these.
@@ -177,11 +179,6 @@ def _input_mask(original: Any, x: Any, *args: Any, mask: Any = None, **kwargs: A
     if mask is not None and is_symbolic((x, mask)):
         mask = mask.expand(x.shape)
     return original(x, *args, mask=mask, **kwargs)
-
-
-def _call_directly(original: Any, function: Any, args: Any, kwargs: Any = None) -> Any:
-    """torch hands control flow to Dynamo, to find what a body closes over. We find it ourselves."""
-    return function(*args, **(kwargs or {}))
 
 
 def _extreme(symbolic: Any, original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -12,7 +12,7 @@ from torch.fx import Node
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 
-from refimpl._torch_compat import constrain_size
+from refimpl._torch_compat import clear_size_caches, constrain_size
 from refimpl.errors import TraceError
 from refimpl.tracing.raising import is_asserted, side_that_does_not_raise
 
@@ -59,7 +59,7 @@ class Sizes(ShapeEnv):
             holds = _equals(expr, hint)
             self.require(holds, f"the trace assumed {self.describe(holds)}", assumption=True)
             return hint
-        if sym_node.pytype is bool and is_asserted():
+        if sym_node.pytype is bool and is_asserted(expr):
             self.require(expr)
             return True
         need = "branches on" if sym_node.pytype is bool else "needs the value of"
@@ -141,11 +141,7 @@ class Sizes(ShapeEnv):
             for name, value in before.items():
                 setattr(self, name, value)
             self.deferred_runtime_asserts, self.guards = asserts, guards
-            self._version_counter += 1
-            self._replacements_version_counter += 1
-            for method in vars(ShapeEnv).values():
-                if hasattr(method, "cache_clear"):
-                    method.cache_clear()
+            clear_size_caches(self)
 
     def evaluate_sym_node(
         self, sym_node: SymNode, size_oblivious: bool = False, fallback_value: bool | None = None
@@ -155,7 +151,7 @@ class Sizes(ShapeEnv):
             return known
         if fallback_value is not None:
             return fallback_value
-        if sym_node.pytype is bool and (side := side_that_does_not_raise()) is not None:
+        if sym_node.pytype is bool and (side := side_that_does_not_raise(expr)) is not None:
             if sym_node.hint in (None, side):
                 self.require(_equals(expr, side))
                 return side

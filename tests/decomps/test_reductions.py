@@ -1,3 +1,5 @@
+import torch
+
 from tests.decomps.expressions import assert_matches_eager, over
 
 EXPRESSIONS = [
@@ -5,7 +7,7 @@ EXPRESSIONS = [
     "v.var(0), v.std(), torch.var_mean(v, 0, correction=0), torch.std_mean(v, 1, keepdim=True)",
     "(v * 0).std(1)",
     "v.max(), v.min()",
-    "v.amax(0), v.aminmax(dim=0)",
+    "v.amax(0)",
     "v.argmax()",
     "v.max(0), v.argmin(0, keepdim=True)",
     "v.max(1), v.argmax(1)",
@@ -19,3 +21,8 @@ EXPRESSIONS = [
 @over(EXPRESSIONS, quick=7)
 def test_matches_eager_at_every_size(expression):
     assert_matches_eager(expression)
+
+
+def test_aminmax_matches_eager_at_every_size():
+    eager_has_a_derivative = torch.__version__ >= "2.12"
+    assert_matches_eager("v.aminmax(dim=0)", gradients=eager_has_a_derivative)

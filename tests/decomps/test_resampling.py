@@ -1,3 +1,6 @@
+import pytest
+
+from refimpl._torch_compat import HAS_LANCZOS
 from tests.decomps.expressions import assert_matches_eager, over
 
 EXPRESSIONS = [
@@ -16,10 +19,15 @@ EXPRESSIONS = [
     "F.interpolate(v.view(1, 1, n, 2, 2), 3, mode='trilinear', align_corners=True)",
     "F.interpolate(v[None, None], (3, 6), mode='bilinear', antialias=True)",
     "F.interpolate(v[None, None], scale_factor=0.7, mode='bicubic', antialias=True)",
-    "F.interpolate(v[None, None], (3, 3), mode='lanczos', antialias=True)",
 ]
 
 
 @over(EXPRESSIONS, quick=4)
 def test_matches_eager_at_every_size(expression):
     assert_matches_eager(expression)
+
+
+@pytest.mark.sweep
+@pytest.mark.skipif(not HAS_LANCZOS, reason="this torch has no Lanczos resampling")
+def test_lanczos_matches_eager_at_every_size():
+    assert_matches_eager("F.interpolate(v[None, None], (3, 3), mode='lanczos', antialias=True)")

@@ -1,9 +1,14 @@
 """Runs eager's control flow ops without Dynamo, which takes seconds to compile each of them."""
 
-from unittest import mock
+from contextlib import ExitStack, contextmanager
 
-from torch._higher_order_ops import utils
+from refimpl._torch_compat import control_flow_without_dynamo
+from refimpl.tracing.scope import swapped
 
 
+@contextmanager
 def control_flow_in_python():
-    return mock.patch.object(utils, "_hop_compile_and_call", lambda function, args: function(*args))
+    with ExitStack() as stack:
+        for swap in control_flow_without_dynamo:
+            stack.enter_context(swapped(*swap))
+        yield

@@ -76,6 +76,7 @@ def test_what_a_graph_cannot_hold_is_refused(source, message):
         ("torch._check(v.shape[0] > 2, lambda: 'too few')", "too few"),
         ("torch._check(v.shape[0] > 2)", r"expected index\(\.\.\.\)\.size\(0\) > 2"),
         ("assert v.shape[0] > 2", r"size\(0\) > 2"),
+        ("assert keep.sum() > 2", "expected"),
         ("assert keep[2]", "expected"),
         ("assert v[:3].shape == (3, 4)", "== 3"),
         ("torch._assert_async(keep[2], 'too few')", "too few"),
@@ -86,6 +87,21 @@ def test_an_assertion_becomes_a_check(statement, message):
     assert_same(module(rows(8, 4), first(5)), rows(8, 4)[:5].sum())
     with pytest.raises(RuntimeError, match=message):
         module(rows(8, 4), first(2))
+
+
+def test_an_assertion_that_shapes_differ_is_no_check_that_a_size_is_equal():
+    with pytest.raises(refimpl.TraceError, match="branches on"):
+        refimpl.trace(program_of("assert v.shape != (3, 5); v.sum()"), (rows(8, 4), first(3)))
+
+
+def test_a_choice_between_numbers_follows_the_data():
+    function = program_of("x * torch.sym_ite(v.shape[0] > 2, 5, 7)")
+    module = refimpl.trace(function, (rows(8, 4), first(3))).module()
+    for live in (2, 3):
+        assert_same(module(rows(8, 4), first(live)), function(rows(8, 4), first(live)))
+    with pytest.raises(refimpl.TraceError, match="needs the value"):
+        source = "x[: len(range(torch.sym_ite(v.shape[0] > 2, 5, 7)))]"
+        refimpl.trace(program_of(source), (rows(8, 4), first(3)))
 
 
 def test_a_checked_condition_decides_later_branches():
