@@ -3,14 +3,21 @@ VENV ?= .venv
 REQUIREMENTS ?= -r requirements-dev.txt
 LIBTPU ?= libtpu==0.0.42.1
 MACHINE ?= $(shell uname -n)
+PCI ?= /sys/bus/pci/devices
+# Not empty on a TPU VM: Google's vendor ID, with the device ID of a v2 to a v7.
+TPU ?= $(shell grep -Els 'v00001AE0d000000(27|5E|62|63|6F|76)' $(PCI)/*/modalias)
 BIN := $(VENV)/bin
 ASV := $(BIN)/asv
+# A TPU serves one process at a time, and the suite wants many, with float64 and eight devices.
+ON_CPU := JAX_PLATFORMS=cpu
+ON_TPU := JAX_PLATFORMS=tpu,cpu
 # The suite's programs are tiny, so two workers of one thread each beat one of two.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
+PYTEST := $(ON_CPU) OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
+OLDEST := torch==2.11.0 jax==0.10.2 jaxlib==0.10.2 transformers==5.27.1
 # libtpu stays off the import path: loaded by a plain jax.devices(), it looks for a cloud server.
 INSTALL_COMPILER := $(BIN)/pip install --quiet --upgrade --no-deps --target $(VENV)/libtpu '$(LIBTPU)'
 
-.PHONY: setup tpu-compiler demo test sweep lint test-newest test-versions
+.PHONY: setup tpu-compiler demo test sweep lint test-oldest test-newest test-versions
 .PHONY: bench-machine bench bench-once bench-check bench-compare bench-report
 
 setup: $(VENV)/installed
@@ -18,6 +25,7 @@ setup: $(VENV)/installed
 $(VENV)/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet $(REQUIREMENTS)
+	$(if $(TPU),$(BIN)/pip install --quiet -e '.[tpu]')
 ifeq ($(REFIMPL_REQUIRE_TPU_COMPILER),1)
 	$(INSTALL_COMPILER)
 else
@@ -34,21 +42,25 @@ demo: setup
 
 test: setup
 	$(PYTEST)
+	$(if $(TPU),$(ON_TPU) $(BIN)/pytest tests/frontends/test_straight_programs.py)
 
 sweep: setup
 	$(PYTEST) -m sweep
-	$(BIN)/python -m tests.sweeps.tracing
-	$(BIN)/python -m tests.sweeps.lowering
+	$(ON_CPU) $(BIN)/python -m tests.sweeps.tracing
+	$(ON_CPU) $(BIN)/python -m tests.sweeps.lowering
 
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+test-oldest:
+	$(MAKE) test PYTHON=python3.13 VENV=.venv-oldest REQUIREMENTS="$(OLDEST) -e '.[dev]'"
+
 test-newest:
 	$(MAKE) test PYTHON=python3.12 VENV=.venv-newest REQUIREMENTS="-e '.[dev]'" LIBTPU=libtpu
 
-test-versions: test test-newest
+test-versions: test test-oldest test-newest
 
 bench-machine: setup
 	$(ASV) machine --yes --machine $(MACHINE) > /dev/null
@@ -60,8 +72,8 @@ bench-once: bench-machine
 	REFIMPL_BENCH_QUICK=1 $(ASV) run -m $(MACHINE) --python=same --show-stderr --quick --dry-run $(ARGS)
 
 bench-check: setup
-	$(BIN)/python -m bench.tpu.record --check
-	$(BIN)/python -m bench.record --check
+	$(ON_CPU) $(BIN)/python -m bench.tpu.record --check
+	$(ON_CPU) $(BIN)/python -m bench.record --check
 
 bench-compare: bench-machine
 	$(ASV) continuous -m $(MACHINE) --show-stderr --factor 1.2 $(ARGS) HEAD~1 HEAD

@@ -22,14 +22,20 @@ jobs:
           python-version: "3.11"
       - run: .ci/run
 
-  newest:
+  versions:
     runs-on: ubuntu-latest
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { target: test-oldest, python: "3.13" }
+          - { target: test-newest, python: "3.12" }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.12"
-      - run: make test-newest
+          python-version: ${{ matrix.python }}
+      - run: make ${{ matrix.target }}
 
   asv:
     if: github.event_name == 'push'

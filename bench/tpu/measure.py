@@ -59,7 +59,7 @@ def main() -> None:
     if device.platform != "tpu":
         sys.exit(
             f"There is no TPU to measure: JAX runs on {device.platform} here. On a TPU machine, "
-            'install "jax[tpu]". For modelled figures, run: python -m bench.tpu.tables'
+            'install ".[tpu]". For modelled figures, run: python -m bench.tpu.tables'
         )
     seconds: dict[Entry, float] = {}
     for case in cases:
