@@ -165,14 +165,34 @@ _register_quantile(aten.quantile, skips_nan=False)
 _register_quantile(aten.nanquantile, skips_nan=True)
 
 
+def _with_integer_indices(values: Tensor, *indices: Tensor) -> tuple[Tensor, ...]:
+    """Some releases of torch give the inverse and the counts the dtype of the values."""
+    return values, *(each.new_empty(each.shape, dtype=torch.int64) for each in indices)
+
+
+@shape_rule(aten._unique2.default)
+def unique_shape(x: Tensor, *options: bool) -> Any:
+    return _with_integer_indices(*aten._unique2.default(x, *options))
+
+
 @shape_rule(aten.unique_dim.default)
 def unique_slices_shape(x: Tensor, dim: int, *options: bool) -> Any:
     """Torch's rule, which is right only for a dimension that is counted from the front."""
-    return aten.unique_dim.default(x, wrap_dim(dim, x.ndim), *options)
+    return _with_integer_indices(*aten.unique_dim.default(x, wrap_dim(dim, x.ndim), *options))
 
 
 @shape_rule(aten.unique_consecutive.default)
 def unique_runs_shape(
     x: Tensor, inverse: bool = False, counts: bool = False, dim: int | None = None
 ) -> Any:
-    return aten.unique_consecutive.default(x, inverse, counts, dim and wrap_dim(dim, x.ndim))
+    dim = dim and wrap_dim(dim, x.ndim)
+    return _with_integer_indices(*aten.unique_consecutive.default(x, inverse, counts, dim))
+
+
+@shape_rule(aten.bincount.default)
+def bincount_shape(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    """Some releases of torch give the result the dtype of `x`, whatever the weights."""
+    shape = aten.bincount.default(x, weights, minlength).shape
+    if weights is None:
+        return x.new_empty(shape, dtype=torch.int64)
+    return weights.new_empty(shape, dtype=None if weights.dtype == torch.float32 else torch.float64)

@@ -20,6 +20,7 @@ from tests.harness import (
     torch_gradients,
 )
 from tests.kernels.common import needs_tpu_compiler
+from tests.tracing.control_flow_in_python import control_flow_in_python
 
 NAMES = programs("straight")
 QUICK_ON_PALLAS = {"batch_norm_training_points", "matmul_dynamic_inner", "reflect_rotations"}
@@ -59,7 +60,8 @@ def check_serialised(name, kernels):
         model, args = source.build(), source.inputs(seed)
         outputs, effects = run(*state, *to_jax_args(args))
         effects.check()
-        expected = model(*args)
+        with control_flow_in_python():
+            expected = model(*args)
         if name == "label_histogram":
             # Eager's weighted bincount turns int64 when it is empty. A graph has one dtype.
             expected = expected[0], expected[1].float()
@@ -102,6 +104,14 @@ def python_while_loop(condition, body, state):
     return state
 
 
+def python_scan(step, state, xs):
+    history = []
+    for x in xs:
+        state, y = step(state, x)
+        history.append(y)
+    return state, torch.stack(history)
+
+
 def eager_gradients(model, args, monkeypatch):
     """In float64: in float32, eager's own rounding exceeds the tolerance at two rows."""
     model = copy.deepcopy(model).double()
@@ -109,6 +119,7 @@ def eager_gradients(model, args, monkeypatch):
     with monkeypatch.context() as patch:
         # torch's own backward skips a carry that starts out not requiring gradients.
         patch.setattr(torch, "while_loop", python_while_loop)
+        patch.setattr("tests.programs.straight.scan_selected_channels.scan", python_scan)
         torch.set_default_dtype(torch.float64)
         try:
             outputs, gradients = torch_gradients(model, args, model.parameters())
