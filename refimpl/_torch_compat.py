@@ -146,9 +146,18 @@ def _choose_without_guessing(original: Any, condition: SymNode, *sides: SymNode)
     return chosen
 
 
-corrections: list[Swap] = (
-    [(SymNode, "sym_ite", _choose_without_guessing)] if _RELEASE < (2, 12) else []
-)
+def _with_bools_as_ints(original: Any, *operands: SymNode) -> SymNode:
+    """Before torch 2.13, `size - True` hands sympy a truth value, which it can't subtract."""
+    return original(
+        *(x.wrap_int(int(x.constant)) if type(x.constant) is bool else x for x in operands)
+    )
+
+
+corrections: list[Swap] = []
+if _RELEASE < (2, 12):
+    corrections += [(SymNode, "sym_ite", _choose_without_guessing)]
+if _RELEASE < (2, 13):
+    corrections += [(SymNode, name, _with_bools_as_ints) for name in ("add", "sub", "mul")]
 
 __all__ = [
     "HAS_CHOLESKY",

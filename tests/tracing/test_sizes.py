@@ -94,6 +94,12 @@ def test_an_assertion_that_shapes_differ_is_no_check_that_a_size_is_equal():
         refimpl.trace(program_of("assert v.shape != (3, 5); v.sum()"), (rows(8, 4), first(3)))
 
 
+def test_a_bool_counts_as_a_number_beside_a_size():
+    function = program_of("n = v.shape[0]; x * (n + True), x * (True - n), x * (n * False)")
+    module = refimpl.trace(function, (rows(8, 4), first(3))).module()
+    assert_same(module(rows(8, 4), first(5)), function(rows(8, 4), first(5)))
+
+
 def test_a_choice_between_numbers_follows_the_data():
     function = program_of("x * torch.sym_ite(v.shape[0] > 2, 5, 7)")
     module = refimpl.trace(function, (rows(8, 4), first(3))).module()
