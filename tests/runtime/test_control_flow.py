@@ -7,7 +7,8 @@ from torch._higher_order_ops.scan import scan
 import refimpl
 from tests.harness import assert_matches_eager, scattered, torch_gradients
 
-X = torch.rand(6, 3) + 0.5
+# Seeded, since the repeated sine below is chaotic for about one draw in 25.
+X = torch.rand(6, 3, generator=torch.Generator().manual_seed(0)) + 0.5
 
 
 def scanned(v):
