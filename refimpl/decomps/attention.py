@@ -49,11 +49,12 @@ def scaled_dot_product_attention(
     check(min(query.ndim, key.ndim, value.ndim) >= 2, "attention: expected at least 2 dimensions")
     check(query.shape[-1] == key.shape[-1], "attention: queries and keys differ in width")
     check(key.shape[-2] == value.shape[-2], "attention: the numbers of keys and values differ")
-    dtype = query.dtype
-    query, key, value = widen(query), widen(key), widen(value)
     if enable_gqa:
         key, value = (_share_heads(each, query.shape[-3]) for each in (key, value))
-    scores = (query * (_default_scale(query) if scale is None else scale)) @ key.transpose(-2, -1)
+    wide, columns = widen(query), key.transpose(-2, -1)
+    factor = _default_scale(wide) if scale is None else scale
+    # Half operands that are widened right at a product reach a matrix unit as they were.
+    scores = (query * factor) @ columns if wide is query else (wide @ widen(columns)) * factor
     if is_causal:
         earlier = positions(key.shape[-2], key) <= positions(query.shape[-2], key).unsqueeze(1)
         scores = torch.where(earlier, scores, -math.inf)
@@ -63,7 +64,8 @@ def scaled_dot_product_attention(
         weights = aten._safe_softmax(torch.where(attn_mask, scores, -math.inf), -1)
     else:
         weights = aten._safe_softmax(scores + attn_mask, -1)
-    return (torch.dropout(weights, dropout_p, True) @ value).to(dtype)
+    weights = torch.dropout(weights, dropout_p, True).to(value.dtype)
+    return (widen(weights) @ widen(value)).to(value.dtype)
 
 
 def _default_scale(query: Tensor) -> Tensor | float:

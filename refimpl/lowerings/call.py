@@ -54,6 +54,12 @@ class Call(Protocol):
     def result(self, index: int) -> Layout:
         """The layout of one of several results."""
 
+    def is_part_of(self, *functions: str) -> bool:
+        """Whether the user's line called one of these, and its transcription used this op."""
+
+    def widened_from(self) -> jnp.dtype | None:
+        """The half dtype from which this op's own transcription has just widened its operands."""
+
     def storage(self) -> tuple[list[Extent], Extent]:
         """The first operand's strides and storage offset in eager's memory."""
 

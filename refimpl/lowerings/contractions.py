@@ -1,6 +1,7 @@
 """Matrix products. The kernel sees to padded rows, columns and inner lengths by itself."""
 
 import math
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from refimpl import kernels
 from refimpl.kernels._dispatch import supports
 from refimpl.lowerings.call import Call
 from refimpl.lowerings.dtypes import cast
+from refimpl.lowerings.precision import Family, at_precision
 from refimpl.lowerings.registry import lowers
 from refimpl.padded import Extent, Padded, broadcast, filled, is_static, live_count, resized
 
@@ -22,14 +24,19 @@ def _extent(size: Extent) -> Extent | None:
 
 
 def product(
-    call: Call, a: Padded, b: Padded, bias: jax.Array | None = None, transpose_b: bool = False
+    call: Call,
+    a: Padded,
+    b: Padded,
+    bias: jax.Array | None = None,
+    transpose_b: bool = False,
+    out_dtype: jnp.dtype | None = None,
 ) -> Padded:
     """`a @ b + bias` for operands of two dimensions or more, whose batch dimensions broadcast."""
     if a.ndim > 2 and b.ndim == 2 and all(map(is_static, a.sizes[1:-1])):
         # The live rows of all the matrices are adjacent, so they make one tall matrix.
         rows = a.data.reshape(math.prod(a.shape[:-1]), a.shape[-1])
         tall = Padded(rows, (live_count(a, range(a.ndim - 1)), a.sizes[-1]))
-        result = product(call, tall, b, bias, transpose_b)
+        result = product(call, tall, b, bias, transpose_b, out_dtype)
         data = result.data.reshape(*a.shape[:-1], result.shape[-1])
         return Padded(data, (*a.sizes[:-1], result.sizes[-1]))
 
@@ -49,19 +56,20 @@ def product(
         # A shared operand's gradient adds up over the batch, padded matrices included.
         return resized(filled(x, 0, range(x.ndim - 2)).data, shape)
 
-    data = kernels.matmul(
-        operand(a, -1),
-        operand(b, inner),
+    multiply = partial(
+        kernels.matmul,
         m=_extent(a.sizes[-2]),
         k=None if is_static(b.sizes[inner]) else _extent(a.sizes[-1]),
         n=_extent(b.sizes[columns]),
         bias=bias,
         transpose_b=transpose_b,
-        precision=call.options.precision,
-        out_dtype=a.dtype,
+        out_dtype=a.dtype if out_dtype is None else out_dtype,
         zero_padding=False,
         kernels=call.options.kernels if supports("matmul", a.dtype) else "xla",
     )
+    family: Family = "rnn" if call.is_part_of("lstm", "gru", "rnn_tanh", "rnn_relu") else "matmul"
+    operands = operand(a, -1), operand(b, inner)
+    data = at_precision(multiply, family, call.options.flags, a.dtype, *operands)
     result = Padded(data, (*(size for _, size in batch), a.sizes[-2], b.sizes[columns]))
     return filled(result, 0, range(len(batch)))
 
@@ -79,7 +87,9 @@ def _as_row(x: Padded) -> Padded:
     padding="carried",
 )
 def matmul(call: Call, a: Padded, b: Padded) -> jax.Array:
-    data = product(call, _as_row(a), _as_row(b), transpose_b=b.ndim == 1).data
+    if (half := call.widened_from()) is not None:
+        a, b = (Padded(x.data.astype(half), x.sizes) for x in (a, b))
+    data = product(call, _as_row(a), _as_row(b), None, b.ndim == 1, call.dtype).data
     return data.squeeze([dim for dim, x in ((-2, a), (-1, b)) if x.ndim == 1])
 
 

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -11,10 +12,12 @@ import torch
 from jax import lax
 
 from refimpl.decomps.operands import per_dimension
+from refimpl.kernels._half import accumulated
 from refimpl.kernels._matmul.reference import PRECISIONS
 from refimpl.lowerings._groups import join_groups, split_groups
 from refimpl.lowerings.call import Call
 from refimpl.lowerings.dtypes import computation_dtype
+from refimpl.lowerings.precision import at_precision
 from refimpl.lowerings.registry import lowers
 from refimpl.padded import Extent, Padded, is_static, resized, window
 
@@ -60,15 +63,13 @@ def convolution(
         if transposed:
             filters = Padded(filters.data.swapaxes(1, 2), _swapped(filters.sizes))
         depth = min(images.shape[2], filters.shape[2])
-        # A product of bfloat16 values is exact in one pass, and widening them keeps its sum so.
-        precision = "medium" if call.dtype == jnp.bfloat16 else call.options.precision
-        y = _convolve(
-            images[:, :, :depth].reshape(x.shape[0], -1, *x.shape[2:]).astype(dtype),
-            filters.data[:, :, :depth].reshape(-1, depth, *weight.shape[2:]).astype(dtype),
-            axes,
-            transposed,
-            room,
-            PRECISIONS[precision],
+        y = at_precision(
+            partial(_convolve, axes=axes, transposed=transposed, groups=room),
+            "conv",
+            call.options.flags,
+            call.dtype,
+            images[:, :, :depth].reshape(x.shape[0], -1, *x.shape[2:]).astype(call.dtype),
+            filters.data[:, :, :depth].reshape(-1, depth, *weight.shape[2:]).astype(call.dtype),
         )
         y = y.reshape(y.shape[0], room, filters.shape[1], *y.shape[2:])
         grouped = Padded(y, (y.shape[0], *filters.sizes[:2], *y.shape[3:]))
@@ -103,7 +104,7 @@ def _convolve(
     axes: Sequence[_Axis],
     transposed: bool,
     groups: int,
-    precision: lax.Precision,
+    precision: str,
 ) -> jax.Array:
     """Takes and gives PyTorch's layouts, but computes with the channels last."""
     spatial = range(2, images.ndim)
@@ -123,22 +124,23 @@ def _convolve(
 
     def directly(images: jax.Array, filters: jax.Array) -> jax.Array:
         letters, strides = "DHW"[-len(axes) :], [axis.stride for axis in axes]
-        return lax.conv_general_dilated(
-            images,
-            (jnp.flip(filters, spatial) if transposed else filters).transpose(*spatial, 1, 0),
+        convolve = partial(
+            lax.conv_general_dilated,
             window_strides=[1] * len(axes) if transposed else strides,
             padding=edges,
             lhs_dilation=strides if transposed else None,
             rhs_dilation=[axis.dilation for axis in axes],
             dimension_numbers=(f"N{letters}C", f"{letters}IO", f"N{letters}C"),
             feature_group_count=groups,
-            precision=precision,
+            precision=PRECISIONS[precision],
         )
+        filters = (jnp.flip(filters, spatial) if transposed else filters).transpose(*spatial, 1, 0)
+        return accumulated(convolve, images, filters, widen_on_cpu=True)
 
     def by_patches(images: jax.Array, filters: jax.Array) -> jax.Array:
         patches = _patches(jnp.pad(images, [(0, 0), *edges, (0, 0)]), filters.shape[2:], axes)
-        matrix = filters.reshape(len(filters), -1)
-        return jnp.einsum("...k,nk->...n", patches, matrix, precision=precision)
+        multiply = partial(jnp.einsum, "...k,nk->...n", precision=PRECISIONS[precision])
+        return accumulated(multiply, patches, filters.reshape(len(filters), -1), widen_on_cpu=True)
 
     images = jnp.moveaxis(images, 1, -1)
     taps = math.prod(filters.shape[2:])

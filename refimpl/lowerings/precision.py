@@ -1,6 +1,12 @@
 """PyTorch's flags for float32 products, and what they mean on each platform."""
 
-from typing import Literal
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import lax
 
 from refimpl._torch_compat import fp32_precision_of
 
@@ -30,3 +36,18 @@ def precision_on(platform: str, family: Family, flags: Flags) -> str:
     place = 2 * _FAMILIES.index(family)
     allowed = flags[place : place + (1 if platform == "cuda" else 2)]
     return "medium" if "bf16" in allowed else "high" if "tf32" in allowed else "highest"
+
+
+def at_precision(
+    function: Callable[..., jax.Array], family: Family, flags: Flags, dtype: Any, *operands: Any
+) -> jax.Array:
+    """`function(*operands, precision=...)` on each platform. XLA's CPU ignores the precision."""
+    if dtype not in (jnp.float32, jnp.complex64):
+        return function(*operands, precision="highest")
+    tpu, cuda = (precision_on(platform, family, flags) for platform in ("tpu", "cuda"))
+    # To a GPU, both of the lower precisions are TF32.
+    if (tpu == "highest") == (cuda == "highest"):
+        return function(*operands, precision=tpu)
+    return lax.platform_dependent(
+        *operands, cuda=partial(function, precision=cuda), default=partial(function, precision=tpu)
+    )

@@ -9,6 +9,7 @@ import torch
 from torch.fx import Node
 
 from refimpl.errors import RefimplError, UnsupportedError
+from refimpl.kernels._half import is_half
 from refimpl.lowerings.call import Layout
 from refimpl.lowerings.dtypes import jax_dtype
 from refimpl.padded import Extent
@@ -56,6 +57,20 @@ class NodeCall:
         # Tracing knows this size already, as it does for a second selection by the same mask.
         room = max(self.shape, default=0)
         return room if at_most is None else min(room, at_most)
+
+    def is_part_of(self, *functions: str) -> bool:
+        return origin_of(self._node).op in functions
+
+    def widened_from(self) -> jnp.dtype | None:
+        sources = set()
+        for operand in self._node.all_input_nodes:
+            # A user's own `.float()` asks for float32 gradients too, so that one doesn't count.
+            same_call = operand.meta.get("torch_fn") == self._node.meta.get("torch_fn", ())
+            if operand.target is not torch.ops.aten._to_copy.default or not same_call:
+                return None
+            sources.add(jax_dtype(traced_values(operand.all_input_nodes[0])[0].dtype))
+        half = sources.pop()
+        return half if is_half(half) and not sources and self.dtype == jnp.float32 else None
 
     def storage(self) -> tuple[list[Extent], Extent]:
         operand = self._node.all_input_nodes[0].meta["val"]

@@ -1,12 +1,10 @@
 from functools import partial
 
-import jax
 import pytest
 import torch
 import torch.nn.functional as F
 
-import refimpl
-from tests.harness import assert_matches_eager, to_jax_args
+from tests.harness import assert_matches_eager
 from tests.lowerings.layer_checks import assert_layer_matches, randn
 
 sweep = partial(pytest.param, marks=pytest.mark.sweep)
@@ -73,15 +71,3 @@ def test_more_filters_than_pixels(settings):
 
 def test_integers():
     assert_matches_eager(F.conv1d, ((randn(1, 2, 5) * 9).long(), (randn(3, 2, 2) * 9).long()))
-
-
-@pytest.mark.parametrize(("setting", "precision"), [("highest", "HIGHEST"), ("high", "HIGH")])
-def test_precision_follows_torch(setting, precision):
-    args = randn(1, 2, 5), randn(3, 2, 2)
-    torch.set_float32_matmul_precision(setting)
-    try:
-        net = refimpl.to_jax(F.conv1d, args)
-    finally:
-        torch.set_float32_matmul_precision("highest")
-    text = jax.jit(net.apply).lower(net.params, net.buffers, *to_jax_args(args)).as_text()
-    assert f"precision {precision}>" in text

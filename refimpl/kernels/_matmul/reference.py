@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from refimpl.kernels._extents import Extent, keep_live
+from refimpl.kernels._half import accumulated
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
@@ -102,11 +103,13 @@ def _contract(a: jax.Array, b: jax.Array, product: Product) -> jax.Array:
 
     left = named(a.shape) + ("km" if product.transpose_a else "mk")
     right = named(b.shape) + ("nk" if product.transpose_b else "kn")
-    total = jnp.einsum(
+    multiply = partial(
+        jnp.einsum,
         f"{left},{right}->{named(product.batch)}mn",
-        squeezed(a),
-        squeezed(b),
         precision=PRECISIONS[product.precision],
         preferred_element_type=accumulator(a.dtype),
     )
+    # A CPU multiplies float32 faster. Half operands pay off there as weights, which it reads once.
+    widen = product.out_dtype != a.dtype
+    total = accumulated(multiply, squeezed(a), squeezed(b), widen_on_cpu=widen)
     return total.reshape(*product.batch, product.m, product.n)

@@ -6,10 +6,11 @@ from typing import Any
 import jax
 from jax.extend.core import Jaxpr, Var
 
+from refimpl.kernels._half import half_product_p
 from refimpl.lowerings.dtypes import is_inexact
 
 # A product that may run on a kernel is a `cond` on the platform, or has a derivative of its own.
-_PRODUCTS = ("dot_general", "conv_general_dilated", "cond", "custom_vjp_call")
+_PRODUCTS = ("dot_general", "conv_general_dilated", "cond", "custom_vjp_call", half_product_p.name)
 
 
 def products(jaxpr: Jaxpr) -> list[Any]:
