@@ -59,7 +59,7 @@ def grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners:
     terms = []
     for corner in itertools.product(*taps):
         wanted = [at for at, _ in corner]
-        index = [at.long().clamp(0, size - 1) for at, size in zip(wanted, image, strict=True)]
+        index = [at.int().clamp(0, size - 1) for at, size in zip(wanted, image, strict=True)]
         inside = torch.stack([i == at for i, at in zip(index, wanted, strict=True)], -1)
         values = torch.where(inside.all(-1, True), aten.index(pixels, [batch, *index]), 0)
         terms.append(values * math.prod(weight.unsqueeze(-1) for _, weight in corner))

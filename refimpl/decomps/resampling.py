@@ -61,7 +61,7 @@ class Axis:
         return output * step if self.align_corners else (output + 0.5) * step - 0.5
 
     def take(self, index: Tensor) -> Tensor:
-        return self.x.index_select(self.dim, index.long().clamp(0, self.size - 1))
+        return self.x.index_select(self.dim, index.int().clamp(0, self.size - 1))
 
     def weigh(self, index: Tensor, weight: Tensor) -> Tensor:
         return self.take(index) * along(weight, self.dim, self.x.ndim)
@@ -122,7 +122,7 @@ def antialiased(axis: Axis, kernel: Callable[[Tensor], Tensor], radius: int) -> 
     inside = taps < (centre + radius * stretch + 0.5).trunc().clamp(max=axis.size)
     weights = torch.where(inside, kernel((taps - centre + 0.5) / stretch), 0)
     weights = weights / weights.sum(1, keepdim=True)
-    index = torch.where(inside, taps, first).long()
+    index = torch.where(inside, taps, first).int()
     windows = aten.index(axis.x.movedim(axis.dim, -1), [None] * (axis.x.ndim - 1) + [index])
     return (windows * weights).sum(-1).movedim(-1, axis.dim).contiguous()
 

@@ -88,8 +88,8 @@ def histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
     values = merge(x.detach())
     low, high = _outer_edges(values, None if min == max else (min, max), 1)
     inside = (values >= low) & (values <= high)
-    slot = torch.where(inside, (values - low) * bins / (high - low), 0).long().clamp(max=bins - 1)
-    return x.new_zeros(bins).scatter_add(0, slot, inside.to(x.dtype))
+    slot = torch.where(inside, (values - low) * bins / (high - low), 0).int().clamp(max=bins - 1)
+    return x.new_zeros(bins).scatter_add(0, slot.long(), inside.to(x.dtype))
 
 
 def _even_edges(values: Tensor, bins: int, given: Sequence[float] | None) -> Tensor:

@@ -4,14 +4,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import torch
 
 from refimpl.lowerings.call import Call
-from refimpl.lowerings.dtypes import cast, is_inexact
+from refimpl.lowerings.dtypes import cast, computation_dtype, is_inexact, jax_dtype
 from refimpl.lowerings.registry import lowers
 from refimpl.padded import Padded, broadcast
 
 aten = torch.ops.aten
+
+# Compile time grows with the size of a constant.
+_LONGEST_TABLE = 2**16
 
 
 def _full(call: Call, value: Any) -> jax.Array:
@@ -42,9 +46,21 @@ def empty(call: Call, *layout: Any, **placement: Any) -> jax.Array:
 
 @lowers(aten.arange.start_step, padding="carried")
 def arange(call: Call, start: Any, end: Any, step: Any = 1, **placement: Any) -> jax.Array:
-    # PyTorch computes in double precision, and rounds once.
-    dtype = jax.dtypes.canonicalize_dtype(float if is_inexact(call.dtype) else int)
-    return cast(start, dtype) + cast(step, dtype) * jnp.arange(call.shape[0], dtype=dtype)
+    """Eager computes floats in float64 on a CPU, as the table does, and float32 on a GPU."""
+    (count,) = call.shape
+    dtype = computation_dtype(call.dtype)
+    if not is_inexact(dtype) or all(_is_whole(x, count) for x in (start, step)):
+        dtype = jax_dtype(torch.int64)
+    elif isinstance(start + step, int | float) and count <= _LONGEST_TABLE:
+        return jnp.asarray((start + step * np.arange(count, dtype=float)).astype(dtype))
+    return cast(start, dtype) + cast(step, dtype) * jnp.arange(count, dtype=dtype)
+
+
+def _is_whole(number: Any, count: int) -> bool:
+    """Whether it is an integer, of which a sum of `count` can't overflow."""
+    if isinstance(number, int | float):
+        return number == int(number) and abs(number) * (count + 1) < 2**30
+    return not is_inexact(number.dtype)
 
 
 @lowers(

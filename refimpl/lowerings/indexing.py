@@ -18,6 +18,7 @@ from refimpl.padded import (
     broadcast,
     live_mask,
     padded_dims,
+    positions,
     resized,
     same_size,
     taken,
@@ -30,13 +31,20 @@ Indices = Sequence[Padded | None]
 
 def checked_index(call: Call, index: Padded, size: Extent, wraps: bool = False) -> jax.Array:
     """The index's buffer, after checking its live part against a dimension of `size`."""
-    data = index.data if index.dtype.itemsize >= 4 else index.data.astype(jnp.int32)
+    data, size = index.data, jnp.asarray(size, jnp.int32)
+    if data.dtype.itemsize > 4:
+        # What lies beyond 32 bits is still out of bounds at their ends.
+        data = lax.clamp(-(2**31), data.astype(int), 2**31 - 1)
+    data = data.astype(jnp.int32)
     if data.size:
         outside = ((data < (-size if wraps else 0)) | (data >= size)) & live_mask(index)
-        culprit = jnp.where(outside, data, jnp.iinfo(data.dtype).min).max()
+        first = jnp.where(outside.ravel(), positions([data.size], 0), data.size).min()
+        culprit = lax.dynamic_index_in_dim(
+            index.data.ravel(), first, 0, False, allow_negative_indices=False
+        )
         message = "index {0} is out of bounds for a dimension of size {1}"
-        call.check(~outside.any(), message, culprit, size)
-    return (jnp.where(data < 0, data + size, data) if wraps else data).astype(jnp.int32)
+        call.check(first == data.size, message, culprit, size)
+    return jnp.where(data < 0, data + size, data) if wraps else data
 
 
 def overwritten(x: jax.Array, where: Sequence[Any], values: jax.Array) -> jax.Array:

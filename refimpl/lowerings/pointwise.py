@@ -61,6 +61,10 @@ def _abs(x: jax.Array) -> jax.Array:
 
 
 def _clamp(x: jax.Array, low: Any = None, high: Any = None) -> jax.Array:
+    if not is_inexact(x.dtype):
+        # Unlike a selection, these show the result's range.
+        x = x if low is None else jnp.maximum(x, low)
+        return x if high is None else jnp.minimum(x, high)
     # On a limit the whole gradient goes to x, where jnp.clip would halve it.
     if low is not None:
         x = jnp.where((x < low) | (low != low), low, x)

@@ -40,7 +40,8 @@ class _Grid(NamedTuple):
 class _Windows:
     """Output `i` pools `range(start[i], stop[i], dilation)` of `dim`: `width` elements at most.
 
-    `start` may be negative, but `stop` is within the live extent.
+    `start` may be negative, but `stop` is within the live extent. Both are int32, as nothing
+    narrows a custom derivative.
     """
 
     dim: int
@@ -60,7 +61,7 @@ class _Windows:
 
     def elements(self, data: jax.Array) -> tuple[jax.Array, jax.Array]:
         """`data` with `dim` made (output, place in its window), and which of those count."""
-        source = self.start[:, None] + jnp.arange(self.width) * self.dilation
+        source = self.start[:, None] + jnp.arange(self.width, dtype=jnp.int32) * self.dilation
         counts = self.along((source >= 0) & (source < self.stop[:, None]), data.ndim)
         if self.grid is None or self.width > _MOST_SLICES:
             return taken(data, self.dim, source), counts
@@ -97,7 +98,9 @@ def _sliding(
 ) -> _Windows:
     start = jnp.arange(call.shape[dim]) * stride - padding
     stop = jnp.minimum(start + (width - 1) * gap + 1, x.sizes[dim])
-    return _Windows(dim, width, start, stop, gap, _Grid(stride, padding))
+    return _Windows(
+        dim, width, start.astype(jnp.int32), stop.astype(jnp.int32), gap, _Grid(stride, padding)
+    )
 
 
 def _adaptive(call: Call, x: Padded, dim: int) -> _Windows:
@@ -107,7 +110,7 @@ def _adaptive(call: Call, x: Padded, dim: int) -> _Windows:
     cell, cells = jnp.arange(call.shape[dim]), jnp.maximum(outputs, 1)
     start, stop = cell * size // cells, jnp.minimum(-(-(cell + 1) * size // cells), size)
     width = min(room // outputs + 2, room) if is_static(outputs) else room
-    return _Windows(dim, width, start, stop, 1, None)
+    return _Windows(dim, width, start.astype(jnp.int32), stop.astype(jnp.int32), 1, None)
 
 
 def _each_dimension(rank: int, x: Padded, *settings: Ints) -> list[tuple[Any, ...]]:

@@ -63,6 +63,9 @@ def _integers(call: Call, low: Extent, high: Extent, **options: Any) -> jax.Arra
     dtype = _index_dtype()
     call.check(low < high, "there is no integer from {0} up to {1}", low, high)
     key = _key(call, **options)
+    if is_static(low) and is_static(high) and -(2**31) <= low < high < 2**31:
+        # The clip changes nothing, but shows the range.
+        return jax.random.randint(key, call.shape, low, high, jnp.int32).clip(low, high - 1)
     if is_static(high) and high == jnp.iinfo(dtype).max + 1:
         # The limit itself doesn't fit the dtype, so the range is moved down by one.
         return jax.random.randint(key, call.shape, low - 1, high - 1, dtype) + 1

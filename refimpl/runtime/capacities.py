@@ -42,6 +42,7 @@ class Capacities:
                 high = self.choose(node, expr, size, at_most, dim)
                 self._sizes.limit(expr, Interval(-math.inf, high))
                 self.place(expr)
+                size = self._sizes.confine(size, high)
             if high > 0:
                 return int(high), size
             size = 0

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from torch.fx import Node
 
 from refimpl.effects import STATUS_LENGTH, Failure
@@ -58,8 +59,8 @@ class Ledger:
 
     def __init__(self, checks: list[Check]) -> None:
         self.checks = checks
-        self._statuses: list[jax.Array] = []
-        self._backstops: list[jax.Array] = []
+        self._statuses: list[Sequence[Extent]] = []
+        self._backstops: list[Sequence[Extent]] = []
 
     def add(
         self, ok: jax.Array | bool, check: Check, *observed: Extent, backstop: bool = False
@@ -69,12 +70,18 @@ class Ledger:
             return
         self.checks.append(check)
         fields = (jnp.where(ok, 0, len(self.checks)), *observed, 0, 0)[:STATUS_LENGTH]
-        status = jnp.stack([jnp.asarray(field).astype(int) for field in fields])
+        status = [jnp.asarray(field).astype(int) for field in fields]
         (self._backstops if backstop else self._statuses).append(status)
 
     def include(self, status: jax.Array) -> None:
         """Adds the outcome of an inner graph."""
-        self._statuses.append(status)
+        self._statuses.append(list(status))
 
     def status(self) -> jax.Array:
-        return first_failure(self._statuses + self._backstops)
+        """Field by field, so that an observed int64 leaves the other fields in 32 bits."""
+        fields = list(map(jnp.stack, zip(*self._statuses, *self._backstops, strict=True)))
+        if not fields:
+            return passed()
+        first = jnp.argmax(fields[0] != 0)
+        chosen = (lax.dynamic_index_in_dim(x, first, allow_negative_indices=False) for x in fields)
+        return jnp.concatenate(list(chosen))

@@ -22,6 +22,7 @@ from refimpl.runtime.capacities import Capacities
 from refimpl.runtime.checks import Check, Ledger, literal, located
 from refimpl.runtime.expressions import ANYTHING, Interval, uses_floats
 from refimpl.runtime.node_call import NodeCall
+from refimpl.runtime.platforms import NodeScope
 from refimpl.runtime.sizes import SizeTable
 from refimpl.runtime.symbols import SYMBOLIC, asserted, expr_of, new_symbols, symbols_of
 from refimpl.tracing.origin import origin_of
@@ -119,7 +120,7 @@ class Frame:
         if target in GRAPH_OPS:
             return self._finish(node, traced, GRAPH_OPS[target](self, node, *args, **kwargs), False)
         lowering = LOWERINGS[target]
-        with jax.named_scope(node.name):
+        with jax.named_scope(NodeScope.of(node)):
             result = lowering(NodeCall(self, node), *args, **kwargs)
             return self._finish(node, traced, result, lowering.masks_results)
 

@@ -5,12 +5,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.extend.core import ClosedJaxpr
 
 from refimpl.lowerings.dtypes import is_inexact
+from refimpl.runtime import narrowing
 
 # The backward pass keeps this many states, and recomputes those in between.
 _SNAPSHOTS = 16
+_NO_STEPS = np.int32(0)
 
 
 def closed(function: Callable[..., Any], *examples: Any) -> tuple[Callable[..., Any], Any, Any]:
@@ -18,7 +22,7 @@ def closed(function: Callable[..., Any], *examples: Any) -> tuple[Callable[..., 
     jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
 
     def run(captured: list[Any], *args: Any) -> Any:
-        results = jax.core.eval_jaxpr(jaxpr.jaxpr, captured, *jax.tree.leaves(args))
+        results = narrowing.evaluate(ClosedJaxpr(jaxpr.jaxpr, captured), *jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return run, [jnp.asarray(value) for value in jaxpr.consts], shapes
@@ -39,7 +43,7 @@ def differentiable_while(step: Callable[[Any], Any], go_on: jax.Array, state: An
             _, state, steps = loop
             return *run(captured, state), steps + 1
 
-        _, last, steps = lax.while_loop(lambda loop: loop[0], counted, (go_on, state, 0))
+        _, last, steps = lax.while_loop(lambda loop: loop[0], counted, (go_on, state, _NO_STEPS))
         return last, (captured, state, steps)
 
     def backward(residuals: Any, cotangent: Any) -> Any:
@@ -52,7 +56,7 @@ def differentiable_while(step: Callable[[Any], Any], go_on: jax.Array, state: An
         def snapshot(state: Any, start: jax.Array) -> tuple[Any, Any]:
             return advanced(state, jnp.clip(steps - start, 0, stride)), state
 
-        _, snapshots = lax.scan(snapshot, first, jnp.arange(_SNAPSHOTS) * stride)
+        _, snapshots = lax.scan(snapshot, first, jnp.arange(_SNAPSHOTS, dtype=jnp.int32) * stride)
 
         def step_back(done: jax.Array, gradients: Any) -> Any:
             slot, since = jnp.divmod(steps - 1 - done, jnp.maximum(stride, 1))

@@ -1,12 +1,15 @@
 """A traced graph as a JAX function of its placeholders."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import torch
+from jax.extend.core import ClosedJaxpr
+from jax.interpreters.partial_eval import dce_jaxpr
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
@@ -15,11 +18,12 @@ from refimpl.errors import UnsupportedError
 from refimpl.lowerings.call import Options
 from refimpl.lowerings.registry import LOWERINGS
 from refimpl.padded import Padded, is_static, same_size
-from refimpl.runtime import control_flow, scalars  # noqa: F401 (registers the graph ops)
+from refimpl.runtime import control_flow, narrowing, scalars  # noqa: F401 (registers the graph ops)
 from refimpl.runtime.bounds import Bounds
 from refimpl.runtime.checks import Check
 from refimpl.runtime.expressions import Interval
 from refimpl.runtime.frame import GRAPH_OPS, Frame, Walk
+from refimpl.runtime.platforms import with_refusals
 from refimpl.runtime.regions import LiveFrame
 from refimpl.runtime.regions.rows import is_random
 from refimpl.runtime.symbols import expr_of
@@ -61,9 +65,13 @@ class Program:
 
     def __call__(self, operands: Sequence[Any], key: jax.Array | None, bounds: Bounds) -> Outcome:
         frame = LiveFrame(Walk(self.options, bounds), key)
-        self._check_inputs(frame, operands)
-        results = frame.run(self.module, operands)
-        return Outcome(results, frame.ledger.status(), frame.walk)
+
+        def walk() -> tuple[list[Any], jax.Array]:
+            self._check_inputs(frame, operands)
+            return frame.run(self.module, operands), frame.ledger.status()
+
+        results, status = _suited_to_hardware(walk)
+        return Outcome(results, status, frame.walk)
 
     def _check_inputs(self, frame: Frame, operands: Sequence[Any]) -> None:
         """Binds the dynamic dimensions, and checks what tracing took as given of each input."""
@@ -86,7 +94,9 @@ class Program:
                     what = "a live extent of {0} doesn't fit a buffer of {1}"
                     require((actual >= 0) & (actual <= room), what, actual, room)
                 if not frame.sizes.knows(expr):
-                    frame.sizes.bind(expr, actual, Interval(0, room))
+                    # The clip changes only a size that has failed, and shows narrowing its range.
+                    known = actual if is_static(actual) else jnp.clip(actual, 0, room)
+                    frame.sizes.bind(expr, known, Interval(0, room))
                     if expr in self._ranges:
                         low, high = self._ranges[expr]
                         what = f"its size is {{0}}, outside the declared range of {low} to {high}"
@@ -97,6 +107,23 @@ class Program:
                         require(
                             actual == expected, "its size is {0}, and must be {1}", actual, expected
                         )
+
+
+def _suited_to_hardware(function: Callable[[], Any]) -> Any:
+    """`function()`, by way of a jaxpr that is narrowed, and refuses what a platform can't run."""
+    leaves: list[Any] = []
+    structure: Any = None
+
+    def arrays() -> list[jax.Array]:
+        nonlocal leaves, structure
+        leaves, structure = jax.tree.flatten(function())
+        return [x for x in leaves if isinstance(x, jax.Array)]
+
+    traced = jax.make_jaxpr(arrays)()
+    live, _ = dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=True)
+    results = map(jnp.asarray, narrowing.evaluate(ClosedJaxpr(with_refusals(live), traced.consts)))
+    merged = [next(results) if isinstance(x, jax.Array) else x for x in leaves]
+    return jax.tree.unflatten(structure, merged)
 
 
 def _reject_missing_ops(module: GraphModule) -> None:

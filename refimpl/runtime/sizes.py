@@ -92,6 +92,12 @@ class SizeTable:
             for fact in {fact for symbol in expr.free_symbols for fact in self._facts[symbol]}:
                 self._apply(fact)
 
+    def confine(self, size: jax.Array, room: int) -> jax.Array:
+        """Clips a size that has been checked against its room, so that narrowing sees its range."""
+        clipped = jnp.clip(size, -room, room)
+        self._replace(size, clipped)
+        return clipped
+
     def assume(self, condition: sympy.Basic) -> None:
         if isinstance(condition, sympy.And):
             for part in condition.args:
@@ -115,9 +121,11 @@ class SizeTable:
         """Gives equal sizes one value, so that lowerings can tell that they are equal."""
         source, target = (b, a) if a.is_Symbol else (a, b)
         if self.knows(source) and self.knows(target) and target.free_symbols:
-            old, new = self.value(target), self.value(source)
-            for table in () if is_static(old) else (self._bound, self._derived):
-                table.update({expr: new for expr, value in table.items() if value is old})
+            self._replace(self.value(target), self.value(source))
+
+    def _replace(self, old: Extent, new: Extent) -> None:
+        for table in () if is_static(old) else (self._bound, self._derived):
+            table.update({expr: new for expr, value in table.items() if value is old})
 
     def _apply(self, fact: sympy.Rel) -> None:
         if fact.rel_op == "==":

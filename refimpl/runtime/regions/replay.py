@@ -13,6 +13,7 @@ from refimpl.runtime.bounds import Bounds
 from refimpl.runtime.expressions import Interval
 from refimpl.runtime.frame import Frame, Walk
 from refimpl.runtime.node_call import NodeCall
+from refimpl.runtime.platforms import NodeScope
 from refimpl.runtime.regions.rows import Rows, run_time_sizes
 
 
@@ -83,7 +84,7 @@ class Replay(Frame):
     def lower(self, node: Node, *args: Any) -> Any:
         """What a node's lowering returns for `args`, before the runtime fits it to the node."""
         kwargs: Any = map_arg(node.kwargs, self.read)
-        with jax.named_scope(node.name):
+        with jax.named_scope(NodeScope.of(node)):
             return LOWERINGS[node.target](NodeCall(self, node), *args, **kwargs)
 
     def _place(self, node: Node) -> None:
