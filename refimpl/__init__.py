@@ -8,8 +8,10 @@ from refimpl.errors import BoundError, CheckError, RefimplError, TraceError, Uns
 if _TYPE_CHECKING:
     from refimpl import kernels
     from refimpl.decomps import decomposition_table, transcribes
+    from refimpl.frontends.boundary import count_transfers
     from refimpl.frontends.compiled import compile
-    from refimpl.frontends.net import to_jax
+    from refimpl.frontends.device.placing import to_device
+    from refimpl.frontends.pure.net import to_jax
     from refimpl.lowerings import lowers
     from refimpl.padded import Padded
     from refimpl.tracing import trace
@@ -22,9 +24,11 @@ __all__ = [
     "TraceError",
     "UnsupportedError",
     "compile",
+    "count_transfers",
     "decomposition_table",
     "kernels",
     "lowers",
+    "to_device",
     "to_jax",
     "trace",
     "transcribes",
@@ -35,9 +39,11 @@ _HOMES = {
     # Through effects, which registers all that a deserialised program returns.
     "Padded": "refimpl.effects",
     "compile": "refimpl.frontends.compiled",
+    "count_transfers": "refimpl.frontends.boundary",
     "decomposition_table": "refimpl.decomps",
     "lowers": "refimpl.lowerings",
-    "to_jax": "refimpl.frontends.net",
+    "to_device": "refimpl.frontends.device.placing",
+    "to_jax": "refimpl.frontends.pure.net",
     "trace": "refimpl.tracing",
     "transcribes": "refimpl.decomps",
 }

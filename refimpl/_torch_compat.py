@@ -26,7 +26,7 @@ if not _OLDEST <= _RELEASE <= _NEWEST:
 
 try:
     from torch import _refs as refs
-    from torch._C import DisableTorchFunction, DispatchKey
+    from torch._C import DisableTorchFunction, DispatchKey, DispatchKeySet
     from torch._C import _AutoDispatchBelowADInplaceOrView as below_autograd
     from torch._C import _dispatch_get_registrations_for_dispatch_key as ops_with_kernel
     from torch._C import _dispatch_has_kernel as has_kernel
@@ -159,6 +159,87 @@ if _RELEASE < (2, 12):
 if _RELEASE < (2, 13):
     corrections += [(SymNode, name, _with_bools_as_ints) for name in ("add", "sub", "mul")]
 
+# No kernel has this key, and it lies below the Python one. `plain.data = tensor` copies every key
+# but that one, and calls no hook: with this key, ops on such a tensor raise rather than read it.
+_NO_KERNEL = DispatchKeySet(torch._C._dispatch_key_parse("CustomRNGKeyId"))
+_ABOVE_KERNELS = (
+    _NO_KERNEL | DispatchKeySet(DispatchKey.Python) | DispatchKeySet(DispatchKey.ADInplaceOrView)
+)
+no_torch_function = torch._C._disabled_torch_function_impl
+
+
+def on_storage() -> Any:
+    """A context in which ops on a tensor subclass run torch's own kernels on its storage."""
+    return torch._C._ExcludeDispatchKeyGuard(_ABOVE_KERNELS)
+
+
+def subclass_over(cls: Any, plain: torch.Tensor) -> Any:
+    """An instance of `cls`, which has a `__torch_dispatch__`, over the storage of `plain`."""
+    tensor = torch.Tensor._make_wrapper_subclass(
+        cls, (), dtype=plain.dtype, _extra_dispatch_keys=_NO_KERNEL
+    )
+    with on_storage():
+        tensor.set_(plain.untyped_storage(), plain.storage_offset(), plain.shape, plain.stride())
+    return with_bits_of(plain, tensor)
+
+
+def subclass_view(cls: Any, view: torch.Tensor) -> Any:
+    """The same for a view that was taken of such an instance `on_storage`, and so has its keys."""
+    return torch.Tensor._make_subclass(cls, view)
+
+
+def with_bits_of(model: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor`, lazily conjugated or negated if `model` is."""
+    if model.is_conj() or model.is_neg():
+        torch._C._set_conj(tensor, model.is_conj())
+        torch._C._set_neg(tensor, model.is_neg())
+    return tensor
+
+
+def mark_as_parameter(tensor: torch.Tensor) -> None:
+    """`isinstance(tensor, nn.Parameter)` then holds, whatever its class."""
+    tensor._is_param = True
+
+
+def copy_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(source, name)) is not None:
+            setattr(target, name, hooks)
+
+
+def address_of(tensor: torch.Tensor) -> int:
+    """`data_ptr()` without its side effects, such as giving a lazy clone memory of its own."""
+    return storage_address(tensor) + int(tensor.storage_offset()) * tensor.element_size()
+
+
+def version_of(tensor: torch.Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+def tensors_sharing(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def run_composite(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    """Eager's own kernel, where `op.decompose` would prefer a restatement in Python."""
+    return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def arguments_of(op: OpOverload) -> list[Any]:
+    return op._schema.arguments
+
+
+def is_mutable(op: OpOverload) -> bool:
+    return op._schema.is_mutable
+
+
+def results_of(op: OpOverload) -> list[Any]:
+    return op._schema.returns
+
+
+lazy_clone = torch._lazy_clone
+storage_address = torch._C._data_address  # type: ignore[attr-defined]
+
 __all__ = [
     "HAS_CHOLESKY",
     "HAS_LANCZOS",
@@ -181,6 +262,8 @@ __all__ = [
     "TorchDispatchMode",
     "UnsupportedOperatorException",
     "ValueRanges",
+    "address_of",
+    "arguments_of",
     "associative_scans",
     "auto_functionalized",
     "below_autograd",
@@ -189,6 +272,7 @@ __all__ = [
     "combine_args",
     "constrain_size",
     "control_flow_without_dynamo",
+    "copy_gradient_hooks",
     "corrections",
     "enable_python_dispatcher",
     "fake_tensor_log",
@@ -198,15 +282,28 @@ __all__ = [
     "has_kernel_for",
     "int_oo",
     "is_alias_of",
+    "is_mutable",
+    "lazy_clone",
     "map_dynamic_shapes",
+    "mark_as_parameter",
     "masked_ops",
+    "no_torch_function",
+    "on_storage",
     "ops_with_kernel",
     "pytree",
     "redispatch_function",
     "refs",
+    "results_of",
+    "run_composite",
     "set_ctx_getter",
     "shape_broadcasters",
+    "storage_address",
+    "subclass_over",
+    "subclass_view",
     "sympy_functions",
+    "tensors_sharing",
     "upstream_decompositions",
+    "version_of",
+    "with_bits_of",
     "without_dispatch_modes",
 ]

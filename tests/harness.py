@@ -10,7 +10,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import refimpl
-from refimpl.frontends.tensors import to_numpy
+from refimpl.frontends.boundary import to_numpy
 
 SEEDS = range(10)
 

@@ -9,7 +9,7 @@ import jax
 import torch
 
 import refimpl
-from refimpl.frontends import executable
+from refimpl.frontends.compiled import autograd, executable
 from tests.harness import weighted_sum
 
 PLATFORMS = ("tpu", "cuda")
@@ -31,11 +31,11 @@ def jitted_calls(model, *args, options=None, **kwargs):
 
     def jit(self, original=executable.Executable._jit):
         original(self)
-        self._forward = spy("forward", self._forward)
+        self.forward = spy("forward", self.forward)
 
     with (
         mock.patch.object(executable.Executable, "_jit", jit),
-        mock.patch.object(executable, "_pull_back", spy("backward", executable._pull_back)),
+        mock.patch.object(autograd, "backward", spy("backward", executable.backward)),
         # It keeps the CPU's branch of each choice by platform.
         mock.patch.object(executable, "has_images_on_cpu", lambda module: False),
     ):

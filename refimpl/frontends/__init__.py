@@ -1,1 +1,1 @@
-"""The ways in: `compile`, `to_jax` and the `torch.compile` backend."""
+"""The ways in: `compile`, `to_jax`, `to_device` and the `torch.compile` backend."""

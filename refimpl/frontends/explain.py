@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import jax
 from jax.extend.core import jaxprs_in_params
@@ -14,11 +14,8 @@ from refimpl.runtime.frame import Walk
 from refimpl.runtime.symbols import traced_values
 from refimpl.tracing.origin import origin_of
 
-if TYPE_CHECKING:
-    from refimpl.frontends.executable import Executable
 
-
-def explain_program(module: GraphModule, walk: Walk, jaxpr: Any) -> str:
+def explain_program(module: GraphModule, walk: Walk, jaxpr: Any, devices: Iterable[Any]) -> str:
     sites = dict.fromkeys(
         (f'"{site.key}"', f"{site.capacity} ({site.source})", origin_of(site.node).source)
         for site in walk.sites
@@ -36,16 +33,24 @@ def explain_program(module: GraphModule, walk: Walk, jaxpr: Any) -> str:
     operands = sum(_bytes(each) for each in jaxpr.in_avals)
     return "\n\n".join(
         [
+            f"Device: {named(devices)}",
             _table(("bounds key", "capacity", "source line"), list(sites)) or "No run-time sizes.",
             *filter(None, [_table(("runs", "ops"), ops)]),
-            f"Memory: {_amount(operands)} of weights and inputs, and about "
-            f"{_amount(_peak(module, walk))} of intermediates before XLA fuses them.",
+            f"Memory: {amount(operands)} of weights and inputs, and about "
+            f"{amount(_peak(module, walk))} of intermediates before XLA fuses them.",
         ]
     )
 
 
-def explain_compiled(executables: Sequence["Executable"], recompiled: Sequence[str]) -> str:
-    parts = [text for executable in executables if (text := executable.explain())]
+def named(devices: Iterable[Any]) -> str:
+    first, *others = ordered = sorted(devices, key=lambda device: device.id)
+    count = f"{len(ordered)} x " * bool(others)
+    ids = ", ".join(f"{device.platform}:{device.id}" for device in ordered[:8])
+    return f"{count}{first.device_kind} ({ids}{', ...' * (len(ordered) > 8)})"
+
+
+def explain_compiled(programs: Iterable[str], recompiled: Sequence[str]) -> str:
+    parts = list(filter(None, programs))
     if len(parts) > 1:
         parts = [f"Trace {number}\n\n{text}" for number, text in enumerate(parts, 1)]
     reasons = [(str(number), why) for number, why in enumerate(recompiled, 2)]
@@ -89,7 +94,7 @@ def _bytes(buffer: Any) -> int:
     return 0 if is_key else math.prod(buffer.shape) * buffer.dtype.itemsize
 
 
-def _amount(size: int) -> str:
+def amount(size: int) -> str:
     power = min(max(size.bit_length() - 1, 0) // 10, 3)
     return f"{size / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB')[power]}"
 

@@ -19,6 +19,13 @@ from refimpl.runtime.program import Outcome, Program
 
 logger = logging.getLogger("refimpl")
 
+_LEAST_ROOM = 16
+
+
+def room_for(size: int) -> int:
+    """The next power of two, so that any run of sizes needs a logarithmic number of capacities."""
+    return max(_LEAST_ROOM, 1 << (size - 1).bit_length())
+
 
 @contextmanager
 def stage(name: str) -> Iterator[None]:

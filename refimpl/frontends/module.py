@@ -1,12 +1,12 @@
-"""The module that `compile` returns: the user's own in everything but the call."""
+"""The module that `compile` returns: the user's own in everything but the call.
+
+Pickles name this module and class, so both stay where they are.
+"""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
-
-if TYPE_CHECKING:
-    from refimpl.frontends.compiled import CompiledFunction
 
 _SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
 
@@ -15,9 +15,9 @@ class CompiledModule(nn.Module):
     """Shares the model's own tables of parameters and children, so that no name gains a prefix."""
 
     _original: nn.Module
-    _compiled: "CompiledFunction"
+    _compiled: Any
 
-    def __init__(self, model: nn.Module, compiled: "CompiledFunction") -> None:
+    def __init__(self, model: nn.Module, compiled: Any) -> None:
         own = vars(self)
         own.update(vars(nn.Module()), _original=model, _compiled=compiled)
         own.update({name: vars(model)[name] for name in _SHARED})

@@ -106,6 +106,8 @@ def _capture(
             change.undo()
         refusals = [_refusal(recorder, c) for c in changes if not _replaces_buffer(c)]
         written = program.mutations(recorder, inputs)
+    # A frame would keep the variables of all its callers alive for as long as the program.
+    recorder.outermost = None
     exported, state = program.export(recorder, inputs, written, results, spec)
     recorder.fakes.__class__ = FakeTensorMode  # type: ignore[assignment]
     fixed = tuple(name for name, size in inputs.dynamic if size.node.expr.is_number)

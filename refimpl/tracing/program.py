@@ -20,6 +20,7 @@ from torch.export.graph_signature import (
 )
 from torch.fx import GraphModule, Node
 
+from refimpl._torch_compat import address_of
 from refimpl.errors import TraceError
 from refimpl.tracing.graphs import finish
 from refimpl.tracing.inputs import Input, Inputs
@@ -59,10 +60,10 @@ def mutations(recorder: Recorder, inputs: Inputs) -> list[Mutation]:
 
 def _span(x: Tensor) -> range:
     """The addresses from the first element of `x` to its last."""
-    if not (x.numel() and x.data_ptr()):
+    if x.is_meta or not (x.numel() and (start := address_of(x))):
         return range(0)
     last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return range(x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size())
+    return range(start, start + (last + 1) * x.element_size())
 
 
 def export(

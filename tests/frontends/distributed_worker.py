@@ -1,6 +1,7 @@
 """One of two processes that train on loopback. Takes the coordinator's port, and its own rank."""
 
 import sys
+from functools import partial
 
 import jax
 import pytest
@@ -9,6 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import refimpl
+from tests.frontends.device.loops import assert_trains_on_device, batch
 from tests.harness import assert_close, scattered
 
 
@@ -47,6 +49,21 @@ def main(port, rank):
     keep[1] = False
     with pytest.raises(refimpl.CheckError, match="amax"):
         gradients(params, own_shard(x), own_shard(keep))[1].check()
+
+    for spec in (P(), P("data")):
+        train_from_torch(mesh, spec)
+
+
+def train_from_torch(mesh, weights):
+    def where(name, tensor):
+        return NamedSharding(mesh, weights if tensor.ndim else P())
+
+    place = partial(refimpl.to_device, where=NamedSharding(mesh, P("data")))
+    optimiser = partial(torch.optim.SGD, lr=0.1, momentum=0.9)
+    model, _ = assert_trains_on_device(optimiser, where, place=place, steps=2)
+    x, keep, _ = batch(0)
+    rows = refimpl.compile(lambda x, keep: model.first(x[keep]))(*place((x, keep)))
+    torch.testing.assert_close(rows, x[keep] @ torch.tensor(model.first.weight.tolist()).T)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import refimpl
-from refimpl.frontends.tensors import to_torch
+from refimpl.frontends.boundary import from_numpy
 from refimpl.lowerings.dtypes import exact_dtype, jax_dtype
 from tests import harness
 from tests.lowerings.poison import poisoned_padding
@@ -110,7 +110,7 @@ def _tensors(outputs, expected):
         array, dtype = harness.exact(next(outputs)), torch.as_tensor(wanted).dtype
         if array.dtype == jax_dtype(dtype):
             array = array.astype(exact_dtype(dtype))
-        tensors.append(to_torch(np.array(array), getattr(torch, array.dtype.name)))
+        tensors.append(from_numpy(np.array(array), getattr(torch, array.dtype.name)))
     return [*tensors, *(torch.from_numpy(harness.exact(extra).copy()) for extra in outputs)]
 
 

@@ -50,6 +50,14 @@ class Oracle:
     def _run(self, node: Node) -> Any:
         if node.op == "get_attr":
             return self._recorder.graphs.root.children[str(node.target)]
-        args: Any = map_arg(node.args, self._values.__getitem__)
+        args: Any = map_arg(node.args, self._read)
         assert callable(node.target)
-        return node.target(*args, **map_arg(node.kwargs, self._values.__getitem__))
+        return node.target(*args, **map_arg(node.kwargs, self._read))
+
+    def _read(self, node: Node) -> Any:
+        return as_plain(self._values[node])
+
+
+def as_plain(value: Any) -> Any:
+    """A tensor without its subclass, whose own ops might start a trace inside this one."""
+    return value.as_subclass(torch.Tensor) if isinstance(value, torch.Tensor) else value

@@ -10,18 +10,18 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from refimpl.effects import Effects
-from refimpl.frontends.arguments import (
+from refimpl.frontends.boundary import default_device, to_narrowed
+from refimpl.frontends.explain import explain_program
+from refimpl.frontends.lowered import Lowered, check_kernels, stage
+from refimpl.frontends.pure.arguments import (
     Arguments,
     checked_names,
     checked_tensor,
     reject_hidden_arrays,
-    to_array,
 )
-from refimpl.frontends.explain import explain_program
-from refimpl.frontends.lowered import Lowered, check_kernels, stage
-from refimpl.frontends.paths_joined import JoinedPaths, SameStructure
-from refimpl.frontends.results import kept_or_updated, to_jax_tree, to_output
-from refimpl.frontends.sharding import agreed, partitioned_by_xla
+from refimpl.frontends.pure.paths_joined import JoinedPaths, SameStructure
+from refimpl.frontends.pure.results import kept_or_updated, to_jax_tree, to_output
+from refimpl.frontends.pure.sharding import agreed, partitioned_by_xla
 from refimpl.runtime.bounds import DEFAULT_MEMORY_LIMIT, Bounds
 from refimpl.runtime.frame import Walk
 from refimpl.runtime.program import lowering_table
@@ -102,7 +102,8 @@ class Net:
 
     def explain(self) -> str:
         """The run-time sizes with their capacities and keys, how the ops run, and the memory."""
-        return explain_program(self._lowered.program.module, self._first_walk, self._jaxpr)
+        module = self._lowered.program.module
+        return explain_program(module, self._first_walk, self._jaxpr, [default_device()])
 
     def _collect_state(self) -> None:
         stored = self._lowered.stored
@@ -118,9 +119,9 @@ class Net:
             if name != spec.target:
                 continue
             if spec.kind == InputKind.PARAMETER:
-                self.params[name] = to_array(name, tensor)
+                self.params[name] = to_narrowed(name, tensor)
             elif spec.kind == InputKind.BUFFER or position in self._lowered.mutated:
-                self.buffers[name] = to_array(name, tensor)
+                self.buffers[name] = to_narrowed(name, tensor)
             else:
                 self._constants[name] = tensor.detach().clone()
 
@@ -131,7 +132,9 @@ class Net:
         self, params: dict[str, Any], buffers: dict[str, Any], inputs: list[Any], key: Any
     ) -> tuple[Any, Effects]:
         lowered = self._lowered
-        state = {name: to_array(name, x) for name, x in self._constants.items()} | params | buffers
+        state = (
+            {name: to_narrowed(name, x) for name, x in self._constants.items()} | params | buffers
+        )
         operands = [
             checked_tensor(name, state[name], node.meta["val"])
             for name, node in zip(self._state_names, lowered.placeholders, strict=False)

@@ -10,29 +10,18 @@ import numpy as np
 import torch
 
 from refimpl._torch_compat import pytree
-from refimpl.errors import RefimplError, TraceError, UnsupportedError
+from refimpl.errors import RefimplError, TraceError
+from refimpl.frontends.boundary import to_narrowed
 from refimpl.frontends.lowered import Lowered
-from refimpl.frontends.tensors import to_numpy
 from refimpl.lowerings.dtypes import jax_dtype
 from refimpl.padded import Padded, is_static
-
-
-def to_array(name: str, value: Any) -> jax.Array:
-    """A JAX copy of host data. JAX itself would drop the high bits of an int64 without a word."""
-    host = to_numpy(value) if isinstance(value, torch.Tensor) else np.asarray(value)
-    narrow = host.astype(jax.dtypes.canonicalize_dtype(host.dtype))
-    if host.dtype.kind in "iu" and not np.array_equal(host, narrow):
-        raise UnsupportedError(
-            f"{name} holds integers that need 64 bits: turn on jax_enable_x64, or use compile"
-        )
-    return jnp.asarray(narrow)
 
 
 def checked_tensor(name: str, value: Any, traced: torch.Tensor) -> Padded:
     if not isinstance(value, Padded):
         if not isinstance(value, jax.Array | np.ndarray | np.generic | torch.Tensor | int | float):
             raise RefimplError(f"{name} was traced as a tensor, but is a {type(value).__name__}")
-        value = Padded(value if isinstance(value, jax.Array) else to_array(name, value))
+        value = Padded(value if isinstance(value, jax.Array) else to_narrowed(name, value))
     dtype = jax_dtype(traced.dtype)
     # int32 stands for int64, and float32 for float64, in arrays made outside x64 mode.
     narrowed = traced.dtype.itemsize >= 8 and value.dtype.kind == dtype.kind

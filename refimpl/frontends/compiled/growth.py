@@ -5,17 +5,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+import jax
 import torch
 from torch.fx import GraphModule, Interpreter, Node
 
+from refimpl.frontends.lowered import room_for
 from refimpl.runtime.checks import Check
-
-_LEAST = 16
-
-
-def room_for(size: int) -> int:
-    """The next power of two, so that any run of sizes needs a logarithmic number of capacities."""
-    return max(_LEAST, 1 << (size - 1).bit_length())
+from refimpl.tracing.paths.oracle import as_plain
 
 
 class Growth(threading.local):
@@ -53,7 +49,9 @@ class Growth(threading.local):
                         shapes[node] = first.shape
                     return result
 
+            with jax.core.eval_context():
+                operands = list(map(as_plain, self.operands or ()))
             # If a check fails here, the compiled program will say so better.
             with torch.no_grad(), torch.random.fork_rng([]), suppress(RuntimeError, IndexError):
-                Measuring(self._module).run(*self.operands or ())
+                Measuring(self._module).run(*operands)
         return self._shapes

@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import refimpl
-from refimpl.frontends.variant import Variant
+from refimpl.frontends.compiled.entry import Entry
 from refimpl.tracing.paths.chooser import Chooser
 from tests.harness import (
     SEEDS,
@@ -24,7 +24,7 @@ from tests.harness import (
 from tests.tracing.paths import experts
 
 X = torch.arange(1.0, 5.0)
-EXPRESSIONS = (Path(__file__).parents[1] / "programs/expressions.txt").read_text().splitlines()
+EXPRESSIONS = (Path(__file__).parents[2] / "programs/expressions.txt").read_text().splitlines()
 MOST_COMPILATIONS = {
     "broadcast_one_or_many": 2,
     "early_exit_when_empty": 2,
@@ -187,7 +187,7 @@ def test_a_call_tries_the_likeliest_path_and_then_goes_straight_to_its_own(monke
     fast = refimpl.compile(lambda x, n: x * [2, 3, 5, 7][n])
     for n in (0, 1, 2, 3, 3, 3):
         fast(X, torch.tensor(n))
-    attempts = counting(monkeypatch, Variant, "attempt")
+    attempts = counting(monkeypatch, Entry, "run")
     for n, expected in ((3, 1), (2, 2), (0, 2)):
         attempts.clear()
         fast(X, torch.tensor(n))

@@ -1,0 +1,259 @@
+"""A cache entry: one traced path of a model, and the steps of an attempt to run it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from torch import Tensor
+
+from refimpl._torch_compat import address_of, storage_address
+from refimpl.errors import UnsupportedError
+from refimpl.frontends import boundary, failures
+from refimpl.frontends.compiled import autograd
+from refimpl.frontends.compiled.executable import Constant, Executable, buffer_of
+from refimpl.frontends.compiled.operands import Operands, Outcome
+from refimpl.frontends.compiled.watch import Watch
+from refimpl.frontends.compiled.weights import PlainWeights
+from refimpl.frontends.device import views
+from refimpl.frontends.device.operations import value_of
+from refimpl.frontends.device.tensor import DeviceTensor, device_tensor
+from refimpl.frontends.lowered import Lowered
+from refimpl.padded import Padded, is_static
+from refimpl.runtime.bounds import Bounds
+from refimpl.runtime.checks import Check
+from refimpl.runtime.symbols import expr_of
+from refimpl.tracing.arguments import unflatten
+from refimpl.tracing.paths.decisions import Path
+
+_UNLOCKED = nullcontext()
+
+
+class Call:
+    """The arguments and the Python state of one call, however many attempts it takes."""
+
+    _seed: np.ndarray | None = None
+
+    def __init__(self, args: Any, kwargs: Any, leaves: Sequence[Any], watch: Watch) -> None:
+        self.args, self.kwargs, self.leaves, self.watch = args, kwargs, leaves, watch
+
+    def seed(self) -> np.ndarray:
+        if self._seed is None:
+            words = torch.randint(2**32, (2,), device="cpu").to(torch.uint32)
+            self._seed = boundary.to_argument(words)
+        return self._seed
+
+
+class Failed(NamedTuple):
+    """An attempt that stopped at a check. It has had no effect."""
+
+    check: Check
+    observed: list[int]
+
+
+class Entry:
+    """`watched` are the tensors that the model could reach. Each call gives its own, in order."""
+
+    def __init__(
+        self,
+        path: Path,
+        watched: Sequence[Tensor],
+        weights: PlainWeights,
+        kernels: str,
+        bounds: Bounds,
+        recompiling: Callable[[str], None],
+    ) -> None:
+        self.path, self.score, self._weights = path, 0.0, weights
+        self.lowered = lowered = Lowered(path.capture.program, kernels)
+        self.executable = Executable(lowered, bounds, recompiling)
+        # Calls that read state and then write it back take turns, or one's update would be lost.
+        writes_state = not set(lowered.mutated) <= set(lowered.user_inputs)
+        self.turn: Any = weights.lock if writes_state else _UNLOCKED
+        self._out_spec = lowered.exported.call_spec.out_spec
+        self._traced_inputs = [lowered.placeholders[i].meta.get("val") for i in lowered.user_inputs]
+        self._dynamic = {
+            position: [not is_static(size) for size in _sizes(traced)]
+            for position, traced in zip(lowered.user_inputs, self._traced_inputs, strict=True)
+            if isinstance(traced, Tensor | torch.SymInt) and not all(map(is_static, _sizes(traced)))
+        }
+        places = {id(tensor): place for place, tensor in enumerate(watched)}
+        state = [lowered.stored[spec.target] for spec in lowered.specs if spec.target is not None]
+        self._state: list[Any] = [places.get(id(tensor), tensor) for tensor in state]
+        self._kinds = [
+            (x.dtype, boundary.HOST if x.is_cpu else x.device) if torch.is_tensor(x) else None
+            for x in lowered.traced_results
+        ]
+        self._kinds += [None] * self.executable.reach.conditions
+
+    def accepts(self, leaves: Sequence[Any]) -> bool:
+        """Whether inputs of the traced ranks fit the static sizes and the declared dynamic ones."""
+        values: dict[Any, Any] = {}
+        ranges = self.lowered.exported.range_constraints
+        for leaf, traced in zip(leaves, self._traced_inputs, strict=True):
+            if isinstance(leaf, Tensor) or type(leaf) is int:
+                for expr, size in zip(map(expr_of, _sizes(traced)), _sizes(leaf), strict=True):
+                    if values.setdefault(expr, size) != size:
+                        return False
+                    if expr in ranges and not ranges[expr].lower <= size <= ranges[expr].upper:
+                        return False
+        symbols = {expr: size for expr, size in values.items() if expr.is_Symbol}
+        solved = ((expr.subs(symbols), size) for expr, size in values.items())
+        return all(expr == size or expr.free_symbols for expr, size in solved)
+
+    def hand_over(self, call: Call) -> Operands:
+        watched = call.watch.tensors
+        tensors = [watched[place] if type(place) is int else place for place in self._state]
+        tensors += call.leaves
+        for position in self.lowered.mutated:
+            self._reject_aliases(tensors, position)
+        operands = Operands(tensors, len(self._state), self._dynamic, self._weights)
+        operands.assign_roles(self.executable.reach.operands, self.lowered.mutated)
+        return operands
+
+    def run(self, operands: Operands, call: Call) -> Outcome | Failed:
+        executable, roles = self.executable, operands.roles
+        seed = call.seed() if self.lowered.program.is_random else None
+        executable.growth.start(operands.tensors)
+        try:
+            if operands.values:
+                results, status, report, saved = self._run_on_device(operands, seed)
+            else:
+                results, status, report, saved = executable.forward(
+                    roles, operands.arrays, [], seed
+                )
+                if status is None:
+                    _wait_for(results)
+            number, *observed = (0,) if status is None else boundary.download(status).tolist()
+        except Exception as error:
+            self._explain(error, operands)
+            raise
+        finally:
+            executable.growth.start(None)
+        if number:
+            return Failed(report.walk.checks[number - 1], observed)
+        return Outcome(results, report, saved)
+
+    def commit(self, operands: Operands, outcome: Outcome, call: Call) -> Any:
+        """Writes the new state, records the call for autograd, and returns its outputs."""
+        take = _on_device if operands.values else _on_host
+        values = list(map(take, outcome.results, self._kinds))
+        if operands.roles.wanted:
+            autograd.record(self.executable, operands, outcome, values)
+        mutated = self.lowered.mutated
+        for position, value in zip(mutated, values, strict=False):
+            _write_back(operands.tensors[position], value, position in self.lowered.user_inputs)
+        if self._out_spec.is_leaf():
+            return values[len(mutated)]
+        outputs = values[len(mutated) : len(self.lowered.traced_results)]
+        return unflatten(outputs, self._out_spec, [*call.leaves, *call.watch.modules])
+
+    def _run_on_device(self, operands: Operands, seed: Any) -> Any:
+        """Donates the buffers that the call replaces, and gives their tensors the old values back.
+
+        A program that runs out of memory loses what it was given, so its first run gets copies.
+        """
+        executable, roles, arrays = self.executable, operands.roles, list(operands.arrays)
+        shapes = (
+            roles,
+            tuple([operands.layout(i)[0] for i in self._dynamic if self.lowered.is_tensor(i)]),
+        )
+        has_run = shapes in executable.has_run
+        given = [i for i in roles.donated if has_run and operands.is_only_holder(i)]
+        with boundary.own_settings():
+            donated = [arrays[i] if i in given else jnp.copy(arrays[i]) for i in roles.donated]
+            for position in roles.donated:
+                arrays[position] = None
+            results, status, report, saved = executable.forward(roles, arrays, donated, seed)
+            for position in roles.donated:
+                slot, value = self.lowered.mutated.index(position), operands.values[position]
+                results[slot] = jax.device_put(results[slot], value.sharding)
+                if position in given:
+                    value.settle(results[slot])
+        # A plain operand is read where it lies, and may be written to once the call returns.
+        if not has_run or any(
+            type(x) is not DeviceTensor and torch.is_tensor(x) for x in operands.tensors
+        ):
+            _wait_for(results)
+            executable.has_run.add(shapes)
+        executable.devices = next(iter(operands.values.values())).sharding.device_set
+        return results, status, report, saved
+
+    def _explain(self, error: Exception, operands: Operands) -> None:
+        """Raises an error in the model's terms, if the device's is one that we know."""
+        named = list(self._named(operands))
+        failures.reject_two_devices(
+            (name, x.sharding) for name, x in named if getattr(x, "committed", False)
+        )
+        if failures.is_out_of_memory(error):
+            raise failures.out_of_memory(error, [*named, *self.executable.buffers()]) from error
+
+    def _named(self, operands: Operands) -> Iterator[tuple[str, Any]]:
+        for spec, array in zip(self.lowered.specs, operands.arrays, strict=True):
+            if array is not None:
+                yield spec.target or spec.arg.name, buffer_of(array)
+
+    def _reject_aliases(self, tensors: Sequence[Any], mutated: int) -> None:
+        """The graph takes its operands to be distinct, so a write to one can't show in another."""
+        target, placeholders = tensors[mutated], self.lowered.placeholders
+        memory = storage_address(target)
+        for position, other in enumerate(tensors):
+            if (
+                position != mutated
+                and isinstance(other, Tensor)
+                and storage_address(other) == memory
+                and placeholders[position].users
+                and np.shares_memory(_addresses(target), _addresses(other))
+            ):
+                first, second = (placeholders[i].name for i in (mutated, position))
+                raise UnsupportedError(
+                    f"the model writes to {first}, which shares memory with {second}: "
+                    "pass a clone of one of them"
+                )
+
+
+def _addresses(tensor: Tensor) -> np.ndarray:
+    """An array with the tensor's layout in memory, which is never read."""
+    size = tensor.element_size()
+    first = boundary.bytes_at(address_of(tensor) or 1, size, owner=None).view(f"V{size}")
+    return np.lib.stride_tricks.as_strided(first, tensor.shape, [n * size for n in tensor.stride()])
+
+
+def _sizes(leaf: Any) -> Sequence[Any]:
+    return leaf.shape if isinstance(leaf, Tensor) else [leaf]
+
+
+def _wait_for(results: Sequence[Any]) -> None:
+    """A program's results are all ready at once, and so are its errors."""
+    for result in results:
+        if not isinstance(result, Constant):
+            buffer_of(result).block_until_ready()
+            return
+
+
+def _on_host(result: Any, kind: tuple[torch.dtype, torch.device] | None) -> Any:
+    if isinstance(result, Constant):
+        return result.value
+    if kind is None:
+        return boundary.download(result).item()
+    if isinstance(result, Padded):
+        return boundary.to_torch(result.data, boundary.live_sizes(result), *kind)
+    return boundary.to_torch(result, None, *kind)
+
+
+def _on_device(result: Any, kind: tuple[torch.dtype, torch.device] | None) -> Any:
+    if kind is None or kind[1] is not boundary.HOST:
+        return _on_host(result, kind)
+    return device_tensor(value_of(result), kind[0], is_state=False)
+
+
+def _write_back(target: Tensor, value: Tensor, is_input: bool) -> None:
+    if (is_input or value.requires_grad) and not (target.is_leaf and target.requires_grad):
+        target.copy_(value)
+    elif type(target) is DeviceTensor:
+        views.write(target, views.read(value))
+    else:
+        # Through .data, as eager's running statistics: a graph that saved the tensor stays valid.
+        target.data.copy_(value.detach())

@@ -1,0 +1,195 @@
+"""One traced path as jitted programs, forward and backward. It sees arrays, and never a tensor."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from refimpl.frontends.boundary import constrained, default_device
+from refimpl.frontends.compiled.growth import Growth
+from refimpl.frontends.compiled.layouts import has_images_on_cpu, with_lazy_transposes
+from refimpl.frontends.compiled.reach import Reach
+from refimpl.frontends.compiled.residuals import Linear, linearised, pull_back
+from refimpl.frontends.explain import explain_program
+from refimpl.frontends.lowered import Lowered, logger
+from refimpl.padded import Padded, padded_dims, resized
+from refimpl.runtime.bounds import Bounds, bounds_key
+from refimpl.runtime.checks import Check
+from refimpl.runtime.frame import Walk
+from refimpl.runtime.program import all_nodes
+from refimpl.tracing.origin import origin_of
+from refimpl.tracing.paths.decisions import decision_checked_by
+
+
+class Roles(NamedTuple):
+    """Positions of operands: those that get a gradient, that the backward pass may read, and that
+    are donated. The donated ones come back as they were if a check fails."""
+
+    wanted: tuple[int, ...] = ()
+    weights: tuple[int, ...] = ()
+    donated: tuple[int, ...] = ()
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True, eq=False)
+class Report:
+    """Rides out of `jit` with the results, so each compilation's status meets its own checks."""
+
+    walk: Walk
+    linear: Linear | None
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Constant:
+    """An output that tracing fixed, such as a string, which `jit` can't return as an array."""
+
+    value: Any
+
+
+class Executable:
+    """`forward(roles, arrays, donated, seed)` gives results, status, report and residuals."""
+
+    def __init__(
+        self, lowered: Lowered, bounds: Bounds, recompiling: Callable[[str], None]
+    ) -> None:
+        self.lowered = lowered
+        # A key of `bounds` that this path doesn't use may be meant for another.
+        checks = map(decision_checked_by, all_nodes(lowered.program.module))
+        self._is_only_path = all(index is None for index in checks)
+        self.reach = Reach(lowered.exported.graph_module)
+        self.growth = Growth(lowered.exported.graph_module, {})
+        self._bounds = replace(bounds, grow=self.growth.capacity)
+        self._recompiling = recompiling
+        self.latest: tuple[Any, ...] | None = None
+        self.devices: Any = None
+        self._walk: Walk | None = None
+        self._shown: dict[str, Any] = {}
+        self._outgrown = ""
+        self._jit()
+
+    def grow(self, check: Check, observed: Sequence[int]) -> None:
+        self.growth.outgrown(check, observed[0])
+        self._outgrown = f"{bounds_key(check.node)} needs {observed[0]}, and had {observed[1]}"
+        self._jit()
+
+    def explain(self) -> str:
+        """Describes the latest compilation, or gives "" before the first."""
+        if self.latest is None:
+            return ""
+        with jax.enable_x64(True):
+            traced = self.forward.trace(*self.latest)
+        walk, devices = traced.out_info[2].walk, self.devices or [default_device()]
+        return explain_program(self.lowered.program.module, walk, traced.jaxpr, devices)
+
+    def buffers(self) -> Iterator[tuple[str, Any]]:
+        """What each op of the latest compilation makes, if XLA doesn't fuse it away."""
+        for node, layouts in self._walk.buffers.items() if self._walk else ():
+            origin = origin_of(node)
+            yield from ((f"{origin.place}, {origin.source}", layout) for layout in layouts)
+
+    def _jit(self) -> None:
+        # A new partial each time, as JAX keys its cache on the function.
+        run: Callable[..., Any] = partial(self._run)
+        if has_images_on_cpu(self.lowered.program.module):
+            run = with_lazy_transposes(run)
+        self.forward = jax.jit(run, static_argnums=0, donate_argnums=2)
+        # The shapes with which `forward` has run to its end.
+        self.has_run: set[Any] = set()
+
+    def _run(self, roles: Roles, arrays: list[Any], donated: list[jax.Array], seed: Any) -> Any:
+        shapes = jax.tree.map(_abstract, (arrays, donated, seed))
+        key = None if seed is None else jax.random.wrap_key_data(seed, impl="threefry2x32")
+        arrays = _with_buffers(arrays, dict(zip(roles.donated, donated, strict=True)))
+        walks = []
+
+        def run(operands: list[Any], *varied: jax.Array) -> Any:
+            operands = _with_buffers(operands, dict(zip(roles.wanted, varied, strict=True)))
+            outcome = self.lowered.run(operands, key, self._bounds)
+            walks.append(outcome.walk)
+            results = list(map(_returnable, outcome.results))
+            buffers = [buffer_of(results[i]) for i in self.reach.results_of(roles.wanted)]
+            return buffers, (results, outcome.status if outcome.walk.checks else None)
+
+        def with_derivative(weights: dict[int, jax.Array]) -> Any:
+            operands = _with_buffers(arrays, weights)
+            varied = [buffer_of(operands[i]) for i in roles.wanted]
+            _, linear, rest = jax.linearize(partial(run, operands), *varied, has_aux=True)
+            return rest, linear
+
+        linear, saved = None, None
+        if roles.wanted:
+            weights = {i: arrays[i] for i in roles.weights}
+            (results, status), linear, saved = linearised(with_derivative, weights)
+        else:
+            results, status = run(arrays)[1]
+        for position, old in zip(roles.donated, donated, strict=True):
+            slot = self.lowered.mutated.index(position)
+            new = resized(buffer_of(results[slot]), old.shape)
+            new = new if status is None else jnp.where(status[0] == 0, new, old)
+            results = _with_buffers(results, {slot: new})
+        (self._walk,) = walks
+        if self._is_only_path:
+            self._bounds.reject_unused_keys({site.key for site in self._walk.sites})
+        self._note_compilation(roles, arrays)
+        self.latest = roles, *shapes
+        logger.info("handing the program to XLA to compile")
+        return results, status, Report(self._walk, linear), saved
+
+    def _note_compilation(self, roles: Roles, arrays: Sequence[Any]) -> None:
+        names = [node.name for node in self.lowered.placeholders]
+        now = {
+            self._outgrown: True,
+            "gradients are asked of other tensors": roles.wanted,
+            "the tensors that it writes to have moved": roles.donated,
+            **{
+                f"{names[i]} has a buffer of another shape": jnp.shape(buffer_of(arrays[i]))
+                for i in self.lowered.user_inputs
+                if self.lowered.is_tensor(i)
+            },
+        }
+        if self._shown:
+            changed = [why for why, value in now.items() if self._shown.get(why) != value]
+            self._recompiling(changed[0] if changed else "JAX's devices or settings changed")
+        self._shown = now
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def backward(
+    linear: Linear,
+    layouts: tuple[Any, ...],
+    shardings: tuple[Any, ...],
+    saved: list[jax.Array],
+    weights: list[jax.Array],
+    cotangents: dict[int, jax.Array],
+) -> list[jax.Array]:
+    """Each gradient is split over the devices as its tensor is."""
+    gradients = pull_back(linear(saved, weights), layouts, cotangents)
+    return list(map(constrained, gradients, shardings))
+
+
+def buffer_of(x: Any) -> Any:
+    return x.data if isinstance(x, Padded) else x
+
+
+def _with_buffers(values: Sequence[Any], buffers: dict[int, jax.Array]) -> list[Any]:
+    changed = list(values)
+    for place, data in buffers.items():
+        old = values[place]
+        changed[place] = Padded(data, old.sizes) if isinstance(old, Padded) else data
+    return changed
+
+
+def _returnable(result: Any) -> Any:
+    if isinstance(result, Padded):
+        return result if padded_dims(result) else result.data
+    return result if isinstance(result, jax.Array) else Constant(result)
+
+
+def _abstract(array: Any) -> jax.ShapeDtypeStruct:
+    mesh = jax.typeof(array).sharding.mesh
+    sharding = None if mesh.empty else jax.typeof(array).sharding
+    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)

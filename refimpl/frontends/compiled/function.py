@@ -1,0 +1,104 @@
+"""The way of a call: look it up, hand its tensors over, run it, and commit."""
+
+import functools
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import torch
+from torch import nn
+
+from refimpl.frontends.compiled.cache import Cache
+from refimpl.frontends.compiled.entry import Failed
+from refimpl.frontends.compiled.paths import Search
+from refimpl.frontends.compiled.watch import Unwatched
+from refimpl.frontends.explain import explain_compiled
+from refimpl.frontends.lowered import check_kernels
+from refimpl.frontends.module import CompiledModule
+from refimpl.runtime.bounds import DEFAULT_MEMORY_LIMIT, Bounds
+from refimpl.tracing.paths.tree import DEFAULT_MAX_PATHS, check_max_paths
+
+
+def compile(
+    model: Callable[..., Any],
+    *,
+    bounds: int | Mapping[str, int] | None = None,
+    dynamic_shapes: Any = None,
+    kernels: str = "auto",
+    memory_limit: int = DEFAULT_MEMORY_LIMIT,
+    max_paths: int = DEFAULT_MAX_PATHS,
+) -> Any:
+    """Returns a stand-in for a module or a function that runs it on JAX, with eager's results.
+
+    `bounds` caps run-time sizes, which otherwise get the room that their operands imply or grow on
+    demand. `dynamic_shapes` is `torch.export`'s. `kernels` is "auto", "pallas" or "xla". No padded
+    buffer may need more than `memory_limit` bytes. Calls of one kind may take at most `max_paths`
+    paths through the model's Python.
+    """
+    if not callable(model) or isinstance(model, torch.jit.ScriptModule):
+        raise TypeError(f"compile takes a module or a function, not {type(model).__name__}")
+    check_kernels(kernels)
+    check_max_paths(max_paths)
+    limits = Bounds(bounds, memory_limit)
+    function = CompiledFunction(model, limits, dynamic_shapes, kernels, max_paths)
+    if isinstance(model, nn.Module):
+        return CompiledModule(model, function)
+    return functools.update_wrapper(function, model, updated=())
+
+
+class CompiledFunction(Unwatched):
+    # Pickles name the class by this, and it is where the first release kept it.
+    __module__ = "refimpl.frontends.compiled"
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        bounds: Bounds,
+        dynamic_shapes: Any,
+        kernels: str,
+        max_paths: int,
+    ) -> None:
+        self._model, self._options = model, (bounds, dynamic_shapes, kernels, max_paths)
+        self._cache = Cache(model, *self._options)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_exporting():
+            return self._model(*args, **kwargs)
+        cache = self._cache
+        with jax.enable_x64(True):
+            call, paths = cache.look_up(args, kwargs)
+            entry, search = paths.likeliest, None
+            while True:
+                with entry.turn:
+                    operands = entry.hand_over(call)
+                    outcome = entry.run(operands, call)
+                    if not isinstance(outcome, Failed):
+                        if entry.path.raises is not None:
+                            raise cache.exception_of(entry, call)
+                        paths.credit(entry)
+                        return entry.commit(operands, outcome, call)
+                if outcome.check.site is not None:
+                    entry.executable.grow(outcome.check, outcome.observed)
+                else:
+                    search = search or Search()
+                    search.note(entry, outcome)
+                    entry = paths.best_for(search) or cache.trace_path(call, paths, search)
+
+    @property
+    def compilations(self) -> int:
+        """How many forward programs XLA has been asked to compile."""
+        return self._cache.compilations
+
+    def explain(self) -> str:
+        """The device, sizes, kernels and memory of each program, and why each was needed."""
+        programs = (entry.executable.explain() for entry in self._cache.entries())
+        return explain_compiled(programs, self._cache.recompiled)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        """As the decorator of a method, it binds `self` as a function would."""
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy follows a copy of the model, and compiles afresh."""
+        return CompiledFunction, (self._model, *self._options)

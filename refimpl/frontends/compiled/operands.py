@@ -1,0 +1,114 @@
+"""One attempt's tensors, handed over to JAX."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from refimpl.frontends import boundary
+from refimpl.frontends.compiled.executable import Report, Roles, buffer_of
+from refimpl.frontends.compiled.weights import PlainWeights, frozen
+from refimpl.frontends.device import views
+from refimpl.frontends.device.memory import memory_of
+from refimpl.frontends.device.tensor import DeviceTensor
+from refimpl.frontends.device.values import Held, Value, compute_waiting
+from refimpl.frontends.lowered import room_for
+from refimpl.padded import Padded
+
+_NO_ROLES = Roles()
+
+
+class Outcome(NamedTuple):
+    """A run whose checks have passed."""
+
+    results: list[Any]
+    report: Report
+    saved: list[jax.Array]
+
+
+class Operands:
+    """`tensors` are the model's state and then the leaves of the arguments.
+
+    `values` has those that are device tensors, by position. `dynamic` says, for an input whose
+    sizes vary, which of them do.
+    """
+
+    def __init__(
+        self,
+        tensors: list[Any],
+        state: int,
+        dynamic: Mapping[int, Sequence[bool]],
+        weights: PlainWeights,
+    ) -> None:
+        self.tensors = tensors
+        self.values: dict[int, Value] = {}
+        self.arrays: list[Any] = []
+        self.weights: list[int] = []
+        self.roles = _NO_ROLES
+        compute_waiting()
+        array: Any
+        for position, tensor in enumerate(tensors):
+            kind = type(tensor)
+            if position in dynamic:
+                array = self._padded(position, dynamic[position])
+            elif position < state or (kind is not Tensor and isinstance(tensor, nn.Parameter)):
+                self.weights.append(position)
+                array = self._read(position) if kind is DeviceTensor else weights.array(tensor)
+            elif kind is DeviceTensor:
+                array = self._read(position)
+            else:
+                array = boundary.to_argument(tensor) if isinstance(tensor, Tensor) else None
+            self.arrays.append(array)
+        if self.weights:
+            weights.keep_mostly([tensors[i] for i in self.weights if i not in self.values])
+
+    def assign_roles(self, reachable: Sequence[int], mutated: Sequence[int]) -> None:
+        wanted, weights, donated = _NO_ROLES
+        if torch.is_grad_enabled():
+            wanted = tuple([i for i in reachable if self.tensors[i].requires_grad])
+        if wanted:
+            weights = tuple([i for i in self.weights if i not in mutated])
+        if self.values:
+            donated = tuple(
+                [i for i in mutated if isinstance(self.arrays[i], jax.Array) and i in self.values]
+            )
+        if wanted or donated:
+            self.roles = Roles(wanted, weights, donated)
+
+    def layout(self, position: int) -> tuple[Any, Any]:
+        buffer = buffer_of(self.arrays[position])
+        return buffer.shape, buffer.dtype
+
+    def is_only_holder(self, position: int) -> bool:
+        """Whether nothing but this operand's own storage would miss its buffer."""
+        value, memory = self.values[position], memory_of(self.tensors[position])
+        assert memory is not None
+        return value.holders == (memory.value is value)
+
+    def as_they_are(self, positions: Sequence[int]) -> tuple[list[jax.Array], Any]:
+        """Arrays of weights that no write will change, for as long as the second result lives."""
+        pairs = [
+            (self.arrays[i], None) if i in self.values else frozen(self.tensors[i], self.arrays[i])
+            for i in positions
+        ]
+        held = Held([self.values[i] for i in positions if i in self.values])
+        return [array for array, _ in pairs], (held, pairs)
+
+    def _read(self, position: int, room: Sequence[int] | None = None) -> jax.Array:
+        value = self.values[position] = views.read(self.tensors[position], room)
+        return value.array()
+
+    def _padded(self, position: int, varies: Sequence[bool]) -> Any:
+        tensor = self.tensors[position]
+        if not isinstance(tensor, Tensor):
+            return np.int64(tensor)
+        dims = list(zip(tensor.shape, varies, strict=True))
+        room = [room_for(size) if is_dynamic else size for size, is_dynamic in dims]
+        sizes = [np.int64(size) if is_dynamic else size for size, is_dynamic in dims]
+        is_there = type(tensor) is DeviceTensor
+        return Padded(
+            self._read(position, room) if is_there else boundary.to_argument(tensor, room), sizes
+        )

@@ -1,0 +1,74 @@
+"""Chooses which of a model's compiled paths a call tries, from what its failed checks showed."""
+
+from dataclasses import dataclass, field
+
+from refimpl.errors import CheckError
+from refimpl.frontends.compiled.entry import Entry, Failed
+from refimpl.tracing.paths.decisions import Answer, Lessons, Path, Question, decision_checked_by
+from refimpl.tracing.paths.tree import too_many_paths
+
+# A path's score is its share of the recent calls, with a memory of about a hundred.
+_FADING = 0.99
+
+
+@dataclass
+class Search:
+    """Each failed attempt settles at least one more decision, so few paths are ever tried."""
+
+    tried: list[Entry] = field(default_factory=list)
+    known: dict[Question, Answer] = field(default_factory=dict)
+    doubtful: set[Question] = field(default_factory=set)
+    question: Question = field(init=False)
+
+    def note(self, entry: Entry, failed: Failed) -> None:
+        """Raises the failure, unless it only shows that the call takes another path."""
+        index = decision_checked_by(failed.check.node)
+        if index is None:
+            raise failed.check.failure.exception(failed.observed)
+        self.tried.append(entry)
+        *passed, wrong = entry.path.decisions[: index + 1]
+        self.doubtful |= {d.question for d in passed if d.in_block and d.question not in self.known}
+        self.doubtful.discard(wrong.question)
+        self.known |= entry.path.answers_up_to(index, failed.observed[0])
+        self.question = wrong.question
+
+    def allows(self, entry: Entry) -> bool:
+        return entry not in self.tried and not entry.path.is_ruled_out_by(self.known, self.doubtful)
+
+    def reject_if_tried(self, path: Path) -> None:
+        if any(path.answers == entry.path.answers for entry in self.tried):
+            raise CheckError(
+                "this line takes no one side: its condition changes from one step of a `map` "
+                "or loop op to the next, or with the rounding of a float\n"
+                f"  {self.question.line}\nWrite it with torch.where or torch.cond."
+            )
+
+
+class Paths:
+    """The paths that have been traced for one kind of call."""
+
+    def __init__(self, first: Entry) -> None:
+        self.entries, self.likeliest = [first], first
+
+    def best_for(self, search: Search) -> Entry | None:
+        allowed = filter(search.allows, self.entries)
+        return max(allowed, key=lambda each: (each.path.raises is None, each.score), default=None)
+
+    def add(self, entry: Entry, max_paths: int, lessons: Lessons) -> None:
+        """Paths that raise have a quota of their own, so bad inputs never crowd good ones out."""
+        raises = entry.path.raises is not None
+        alike = [each for each in self.entries if (each.path.raises is not None) == raises]
+        if len(alike) >= max_paths:
+            if not raises:
+                answers = (each.path.answers for each in (*alike, entry))
+                raise too_many_paths(answers, max_paths, lessons)
+            self.entries = [each for each in self.entries if each is not alike[0]]
+        self.entries = [*self.entries, entry]
+
+    def credit(self, entry: Entry) -> None:
+        if len(self.entries) > 1:
+            for each in self.entries:
+                each.score *= _FADING
+            entry.score += 1
+            if entry.score > self.likeliest.score:
+                self.likeliest = entry

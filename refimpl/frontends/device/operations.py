@@ -1,0 +1,187 @@
+"""Runs one eager op on the device. It is traced and lowered as a model of one line would be."""
+
+import math
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import torch
+from torch import Tensor
+from torch.export import Dim
+
+from refimpl._torch_compat import OpOverload, is_mutable, upstream_decompositions
+from refimpl.decomps.table import Table
+from refimpl.frontends import boundary
+from refimpl.frontends.device.values import Value, number
+from refimpl.frontends.failures import naming_buffers
+from refimpl.frontends.lowered import Lowered
+from refimpl.lowerings.dtypes import exact_dtype
+from refimpl.lowerings.precision import Flags
+from refimpl.padded import Padded, padded_dims
+from refimpl.runtime.bounds import Bounds
+from refimpl.runtime.program import lowering_table
+from refimpl.tracing import capture
+from refimpl.tracing.inputs import LeafDims
+
+Shape = tuple[int, ...]
+
+
+class Operand(NamedTuple):
+    """Stands for the tensor of this `index` in an op's arguments, or for a run-time number."""
+
+    index: int  # type: ignore[assignment]
+    is_number: bool = False
+
+
+class Constant(NamedTuple):
+    """`==` alone would take 1 for 1.0 and for True."""
+
+    kind: type
+    value: Any
+
+
+class Signature(NamedTuple):
+    """`dims` has each operand's shape, with names for sizes that vary, and `rooms` its buffer."""
+
+    op: OpOverload
+    args: tuple[Any, ...]
+    kwargs: tuple[tuple[str, Any], ...]
+    dtypes: tuple[torch.dtype, ...]
+    dims: tuple[tuple[int | str, ...], ...]
+    rooms: tuple[Shape, ...]
+    settings: tuple[Flags, torch.dtype]
+
+
+@lru_cache(maxsize=2048)
+def operation(signature: Signature) -> "Operation | None":
+    """None for an op that can't be lowered, or that eager rejects: the host then answers."""
+    try:
+        with boundary.own_settings():
+            return Operation(signature)
+    except Exception:
+        return None
+
+
+class Operation:
+    """Its results are the new values of the operands in `written`, and then the op's own."""
+
+    def __init__(self, signature: Signature) -> None:
+        self._name = signature.op.overloadpacket.__name__
+        self._lowered = lowered = Lowered(_traced(signature), "auto")
+        constants = (lowered.stored[x.target] for x in lowered.specs if x.target is not None)
+        self._constants = list(map(boundary.to_numpy, constants))
+        self.written = [position - len(self._constants) for position in lowered.mutated]
+        self.out_spec = lowered.exported.call_spec.out_spec
+        self.dtypes = [getattr(each, "dtype", None) for each in lowered.traced_results]
+        self._dims = signature.dims
+        self._names = sorted({x for dims in signature.dims for x in dims if isinstance(x, str)})
+        self._jitted = jax.jit(self._run, keep_unused=True)
+        operands = [
+            jax.ShapeDtypeStruct(room, exact_dtype(dtype))
+            for room, dtype in zip(signature.rooms, signature.dtypes, strict=True)
+        ]
+        sizes = [jax.ShapeDtypeStruct((), np.int32)] * len(self._names)
+        self._results, status = self._jitted.eval_shape(*operands, *sizes)
+        only = self._results[0] if len(self._results) == 1 and status is None else None
+        self._is_elementwise = isinstance(only, jax.ShapeDtypeStruct) and all(
+            room == only.shape or math.prod(room) == 1 for room in signature.rooms
+        )
+
+    def __call__(self, *arrays: jax.Array) -> jax.Array:
+        """The step of an elementwise op."""
+        return self._jitted(*arrays)[0][0]
+
+    def run(self, operands: list[Value], varying: Sequence[int]) -> list[Value | None] | None:
+        """None if a check fails. `varying` are the live sizes, in the order of their names."""
+        if self._is_elementwise and not varying:
+            (result,) = self._results
+            sharding = _sharding(operands, result.shape, self.written)
+            return [Value.of_step(self, operands, _like(result, sharding))]
+        sizes = [number(np.int32(size), operands[0].sharding) for size in varying]
+        arrays = [value.array() for value in (*operands, *sizes)]
+        buffers = [(f"a result of {self._name}", x) for x in jax.tree.leaves(self._results)]
+        with naming_buffers(buffers), boundary.own_settings():
+            results, status = self._jitted(*arrays)
+            if status is not None and boundary.download(status)[0]:
+                return None
+            for slot, index in enumerate(self.written):
+                if isinstance(results[slot], jax.Array):
+                    results[slot] = jax.device_put(results[slot], operands[index].sharding)
+            if self.written or not self._has_run:
+                jax.block_until_ready(results)
+            self._has_run = True
+            return [None if result is None else value_of(result) for result in results]
+
+    _has_run = False
+
+    def _run(self, *arrays: jax.Array) -> tuple[list[Any], jax.Array | None]:
+        count = len(self._dims)
+        live = dict(zip(self._names, arrays[count:], strict=True))
+        operands = [
+            Padded(array, [live[x].astype(int) if isinstance(x, str) else x for x in dims])
+            for array, dims in zip(arrays, self._dims, strict=False)
+        ]
+        outcome = self._lowered.run(
+            [*map(jax.numpy.asarray, self._constants), *operands], None, Bounds()
+        )
+        results = [x if x is None or padded_dims(x) else x.data for x in outcome.results]
+        return results, outcome.status if outcome.walk.checks else None
+
+
+def value_of(result: jax.Array | Padded) -> Value:
+    if isinstance(result, Padded):
+        return Value(result.data, boundary.live_sizes(result))
+    return Value(result)
+
+
+@lru_cache(maxsize=4096)
+def _like(result: jax.ShapeDtypeStruct, sharding: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(result.shape, result.dtype, sharding=sharding)
+
+
+def _sharding(operands: Sequence[Value], shape: Shape, written: Sequence[int]) -> Any:
+    """That of the operand that is written, or else of one that is split over the devices."""
+    if written:
+        return operands[written[0]].sharding
+    alike = [value.sharding for value in operands if value.room == shape]
+    split = (sharding for sharding in alike if not sharding.is_fully_replicated)
+    return next(split, alike[0] if alike else None)
+
+
+def _traced(signature: Signature) -> torch.export.ExportedProgram:
+    def eager_op(*tensors: Tensor) -> Any:
+        def filled(argument: Any) -> Any:
+            if isinstance(argument, Operand):
+                tensor = tensors[argument.index]
+                return tensor.item() if argument.is_number else tensor
+            return argument.value if isinstance(argument, Constant) else [*map(filled, argument)]
+
+        kwargs = {name: filled(argument) for name, argument in signature.kwargs}
+        result = signature.op(*map(filled, signature.args), **kwargs)
+        return () if is_mutable(signature.op) else result
+
+    names = {x: Dim(x) for dims in signature.dims for x in dims if isinstance(x, str)}
+    # Sizes that vary are told apart by their names, so they need no values of their own.
+    examples = tuple(
+        torch.empty(room, dtype=dtype, device=boundary.HOST)
+        for room, dtype in zip(signature.rooms, signature.dtypes, strict=True)
+    )
+    dynamic = LeafDims([names.get(x) for x in dims] for dims in signature.dims)  # type: ignore[arg-type]
+    captured = capture(
+        eager_op, examples, dynamic_shapes=dynamic, decompositions=_table(), grad=False
+    )
+    if captured.specialised:
+        raise NotImplementedError("the op takes only the example's size")
+    return captured.program
+
+
+@cache
+def _table() -> Table:
+    """Eager's autograd calls the backward ops, which a traced model never holds."""
+    forward: Any = lowering_table()
+    backward = {op: rule for op, rule in upstream_decompositions.items() if "backward" in str(op)}
+    table = Table(backward | forward)
+    table.kept = forward.kept
+    return table

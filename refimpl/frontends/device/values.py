@@ -1,0 +1,167 @@
+"""What a device tensor holds at one moment: an array, or an elementwise step that will give it.
+
+An optimiser takes about ten small ops for each parameter. Left to wait, they become one program
+that passes over the parameter once and reuses its buffers.
+"""
+
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from jax.sharding import Sharding
+
+from refimpl.frontends import boundary
+
+Step = Callable[..., jax.Array]
+# Each step with the places of its operands, among the inputs and then the earlier steps' results.
+_Plan = tuple[tuple[Step, tuple[int, ...]], ...]
+
+# A step that waits keeps its operands alive.
+_MOST_WAITING_STEPS = 32
+
+lock = threading.RLock()
+_waiting: "weakref.WeakKeyDictionary[Value, None]" = weakref.WeakKeyDictionary()
+
+
+class Value:
+    """`sizes` are live, and `room` is the buffer's shape. A value with no `holders` is donated."""
+
+    def __init__(self, array: Any, sizes: Sequence[int] | None = None) -> None:
+        self._array: Any = array
+        self._step: Step | None = None
+        self._operands: Sequence[Value] = ()
+        self._steps = self.holders = 0
+        self.room: tuple[int, ...] = array.shape
+        self.sizes = self.room if sizes is None else tuple(sizes)
+        self.dtype, self.sharding = array.dtype, array.sharding
+
+    @classmethod
+    def of_step(
+        cls,
+        step: Step,
+        operands: Sequence["Value"],
+        like: jax.ShapeDtypeStruct,
+        sizes: Sequence[int] | None = None,
+    ) -> "Value":
+        """The value of `step(*operands)`. With no sharding in `like`, XLA chooses one at once."""
+        value = cls(like, sizes)
+        with lock:
+            for operand in operands:
+                # Otherwise one coefficient would join the steps of every parameter in one program.
+                if operand._step is not None and operand.room != value.room:
+                    operand.array()
+                operand.holders += 1
+            value._step, value._operands = step, operands
+            value._steps = 1 + sum([operand._steps for operand in operands])
+            _waiting[value] = None
+        if value._steps > _MOST_WAITING_STEPS or value.sharding is None:
+            value.array()
+        return value
+
+    def __del__(self) -> None:
+        for operand in self._operands:
+            operand.holders -= 1
+
+    def array(self) -> jax.Array:
+        if self._step is not None:
+            with lock:
+                _compute(self)
+        return self._array
+
+    def settle(self, array: jax.Array) -> None:
+        """From now on `array` is this value."""
+        self._array, self.sharding = array, array.sharding
+
+    def _forget_step(self) -> None:
+        for operand in self._operands:
+            operand.holders -= 1
+        self._step, self._operands, self._steps = None, (), 0
+        _waiting.pop(self, None)
+
+
+class Held:
+    """Keeps values from being donated for as long as it lives."""
+
+    def __init__(self, values: Sequence[Value]) -> None:
+        self._values = values
+        for value in values:
+            value.holders += 1
+
+    def __del__(self) -> None:
+        for value in self._values:
+            value.holders -= 1
+
+
+def compute_waiting() -> None:
+    """Frees the operands of the steps that wait. The newest go first, as they include the rest."""
+    if _waiting:
+        with lock:
+            for reference in reversed(_waiting.keyrefs()):
+                if (value := reference()) is not None:
+                    value.array()
+
+
+def number(scalar: Any, sharding: Sharding) -> Value:
+    """One upload serves all the parameters that a learning rate is used for."""
+    return _number(scalar.tobytes(), scalar.dtype, sharding)
+
+
+@lru_cache(maxsize=256)
+def _number(bits: bytes, dtype: np.dtype, sharding: Sharding) -> Value:
+    tensor = torch.tensor(np.frombuffer(bits, dtype)).reshape(())
+    with boundary.own_settings():
+        value = Value(boundary.upload(tensor, boundary.replicated(sharding)))
+    value.holders += 1
+    return value
+
+
+def _count_uses(value: Value, uses: dict[Value, int]) -> dict[Value, int]:
+    """Adds `value` after all that it is computed from, each with the steps that read it."""
+    for operand in value._operands:
+        if operand not in uses:
+            _count_uses(operand, uses)
+        uses[operand] += 1
+    uses[value] = 0
+    return uses
+
+
+def _compute(wanted: Value) -> None:
+    uses = _count_uses(wanted, {})
+    inputs = [value for value in uses if value._step is None]
+    steps = [value for value in uses if value._step is not None]
+    if not steps:
+        return
+    places = {value: place for place, value in enumerate(inputs + steps)}
+    plan = tuple([(x._step, tuple([places[each] for each in x._operands])) for x in steps])
+    needed = [x for x in steps if x.holders > uses[x] or x is wanted]
+    reusable = Counter([(x.room, x.dtype, x.sharding) for x in needed])
+    donated = []
+    for value in inputs:
+        if value.holders == uses[value] and reusable[value.room, value.dtype, value.sharding]:
+            reusable[value.room, value.dtype, value.sharding] -= 1
+            donated.append(places[value])
+    program = _program(plan, tuple([(places[x], x.sharding) for x in needed]), tuple(donated))
+    with boundary.own_settings():
+        arrays = program(*[value._array for value in inputs])
+    for value in steps:
+        value._forget_step()
+    for value, array in zip(needed, arrays, strict=True):
+        value.settle(array)
+
+
+@lru_cache(maxsize=1024)
+def _program(plan: _Plan, results: tuple[tuple[int, Any], ...], donated: tuple[int, ...]) -> Any:
+    def eager_ops(*inputs: jax.Array) -> list[jax.Array]:
+        arrays = list(inputs)
+        for step, operands in plan:
+            arrays.append(step(*(arrays[place] for place in operands)))
+        return [boundary.constrained(arrays[place], sharding) for place, sharding in results]
+
+    # An operand whose values go unread, as that of `zeros_like`, still says which devices to use.
+    return jax.jit(eager_ops, donate_argnums=donated, keep_unused=True)

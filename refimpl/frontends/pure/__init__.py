@@ -1,0 +1,1 @@
+"""`refimpl.to_jax`: a model as a pure JAX function."""
