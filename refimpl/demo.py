@@ -1,4 +1,4 @@
-"""`python -m refimpl.demo`: two unedited models on the Pallas kernels, each compiled once."""
+"""`python -m refimpl.demo`: unedited models on the Pallas kernels, and one that trains."""
 
 import copy
 from collections.abc import Callable
@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 import refimpl
+from refimpl.frontends.boundary import default_device
+from refimpl.frontends.explain import named
 from refimpl.kernels._offline import CHIPS, compile_for_tpu, program
 
 ROWS = 512
@@ -35,6 +37,11 @@ class MaskedNetwork(nn.Module):
 
     def forward(self, x: Tensor, keep: Tensor) -> Tensor:
         return self.layers(x[keep])
+
+
+class Regression(MaskedNetwork):
+    def forward(self, x: Tensor, keep: Tensor) -> Tensor:
+        return (super().forward(x, keep) - 1).square().mean()
 
 
 def compare(run: Callable[..., Any], model: nn.Module, x: Tensor, keep: Tensor) -> str:
@@ -82,11 +89,42 @@ def show(title: str, model: nn.Module, x: Tensor) -> None:
     print(f"  compiled for: {tpu_report(net.apply, *args)}\n")
 
 
+def train(title: str, eager: nn.Module, x: Tensor) -> None:
+    print(title)
+    model = refimpl.to_device(copy.deepcopy(eager))
+    fast = refimpl.compile(model)
+    optimisers = [torch.optim.AdamW(each.parameters(), eps=1e-4) for each in (fast, eager)]
+
+    def step(run: nn.Module, optimiser: torch.optim.Optimizer, keep: Tensor) -> float:
+        loss = run(x, keep)
+        loss.backward()
+        nn.utils.clip_grad_norm_(run.parameters(), 1.0)
+        optimiser.step()
+        optimiser.zero_grad()
+        return loss.item()
+
+    for live in LIVE_ROWS[3:] * 2:
+        keep = torch.randperm(ROWS) < live
+        with refimpl.count_transfers() as moved:
+            loss = step(fast, optimisers[0], keep)
+        expected = step(eager, optimisers[1], keep)
+        np.testing.assert_allclose(loss, expected, rtol=0, atol=TOLERANCE)
+        beyond = moved.to_device + moved.to_host - x.nbytes - keep.nbytes
+        print(
+            f"  {live:3} of {ROWS} rows live: loss {loss:.4f}, eager {expected:.4f}; "
+            f"moved its batch and {beyond} bytes"
+        )
+    weights = sum(weight.nbytes for weight in model.parameters())
+    print(f"  {4 * weights:,} bytes of weights, gradients and optimiser state stayed on the device")
+
+
 def main() -> None:
     torch.manual_seed(0)
-    print(f"Running on {jax.default_backend()}. Off a TPU, the Pallas kernels are interpreted.\n")
+    device = named([default_device()])
+    print(f"Running on {device}. Off a TPU, the Pallas kernels are interpreted.\n")
     show("reflect @ R[keep] @ reflect", Reflect(), torch.randn(ROWS, 3, 3))
     show("Linear -> BatchNorm1d -> ReLU over x[keep]", MaskedNetwork(), torch.randn(ROWS, 128))
+    train("Training that network with AdamW, after to_device", Regression(), torch.randn(ROWS, 128))
 
 
 if __name__ == "__main__":

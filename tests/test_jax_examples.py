@@ -2,6 +2,7 @@ import contextlib
 import io
 import json
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -27,6 +28,12 @@ def demo_output():
 def test_the_demo_matches_eager_from_one_compilation(demo_output):
     assert demo_output.count("compilations: 1\n") == 2
     assert demo_output.count("error against eager") == 11
+
+
+def test_the_demo_names_its_device_and_trains_there(demo_output):
+    assert "Running on cpu (cpu:0)" in demo_output
+    beyond_the_batch = re.findall(r"moved its batch and (\d+) bytes", demo_output)
+    assert len(beyond_the_batch) == 6 and max(map(int, beyond_the_batch)) < 1024
 
 
 @needs_tpu_compiler
