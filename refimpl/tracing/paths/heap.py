@@ -19,6 +19,8 @@ from refimpl.tracing.paths.frames import is_users
 _OPAQUE = (
     *(type(None), int, float, str, bytes, CodeType, logging.Logger),
     *(torch.SymInt, torch.SymFloat, torch.SymBool, torch.Tensor),
+    # What `isinstance` remembers for an abstract class.
+    type(vars(Iterable)["_abc_impl"]),
 )
 _BUFFERS = (numpy.ndarray, bytearray, array)
 
