@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import torch
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
 from refimpl._torch_compat import address_of
 from refimpl.errors import UnsupportedError
@@ -90,7 +90,7 @@ def from_numpy(array: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
     """A tensor that takes over the memory of a result that nothing else holds."""
     if dtype in _BITS:
         return from_numpy(array.view(exact_dtype(_BITS[dtype])), _BITS[dtype]).view(dtype)
-    if not array.flags.c_contiguous or array.size < 1024:
+    if array.size < 1024 or not array.flags.c_contiguous:
         return torch.from_numpy(array.copy())
     # JAX marks its memory read-only, for which torch would warn.
     data = bytes_at(array.ctypes.data, array.nbytes, owner=array)
@@ -114,7 +114,7 @@ def to_argument(tensor: torch.Tensor, room: Sequence[int] | None = None) -> Any:
 
     It may be the tensor's own memory, so the call must end before the tensor is next written to.
     """
-    is_local = by_dlpack(tensor.device)
+    is_local = by_dlpack(HOST if tensor.is_cpu else tensor.device)
     if _counters and not is_local:
         _count(to_device=tensor.nbytes)
     if room is not None and tuple(room) != tensor.shape:
@@ -173,7 +173,8 @@ def to_torch(
 def download(array: jax.Array, sizes: Sequence[int] | None = None) -> np.ndarray:
     """Fetches only the leading corner of `sizes`. On a CPU, that is a view."""
     if not sizes or tuple(sizes) == array.shape:
-        host = np.asarray(array if array.is_fully_addressable else _piece(array, None, None))
+        is_here = type(array.sharding) is SingleDeviceSharding or array.is_fully_addressable
+        host = np.asarray(array if is_here else _piece(array, None, None))
     elif is_in_host_memory(array):
         host = np.asarray(array)[tuple(map(slice, sizes))]
     else:

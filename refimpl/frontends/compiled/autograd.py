@@ -18,9 +18,9 @@ from refimpl.frontends.device.values import Value, compute_waiting
 from refimpl.frontends.failures import naming_buffers
 
 
-def record(executable: Executable, operands: Operands, outcome: Outcome, values: list[Any]) -> None:
-    """Replaces those of `values` that have a gradient by tensors that autograd tracks."""
-    pass_back = _Backward(executable, operands, outcome, values)
+def record(executable: Executable, operands: Operands, outcome: Outcome) -> None:
+    """Replaces those of the values that have a gradient by tensors that autograd tracks."""
+    values, pass_back = outcome.values, _Backward(executable, operands, outcome)
     sources = [operands.tensors[i] for i in operands.roles.wanted]
     tracked = _CompiledCall.apply(pass_back, [values[i] for i in pass_back.outputs], *sources)
     for position, value in zip(pass_back.outputs, tracked, strict=True):
@@ -30,9 +30,7 @@ def record(executable: Executable, operands: Operands, outcome: Outcome, values:
 class _Backward:
     """Holds the residuals of one call, and the weights as that call read them."""
 
-    def __init__(
-        self, executable: Executable, operands: Operands, outcome: Outcome, values: Sequence[Any]
-    ) -> None:
+    def __init__(self, executable: Executable, operands: Operands, outcome: Outcome) -> None:
         reach, wanted = executable.reach, operands.roles.wanted
         assert outcome.report.linear is not None
         self._executable, self._wanted = executable, wanted
@@ -43,7 +41,7 @@ class _Backward:
             self._is_on_device and all(i in operands.values for i in self._linear.reads)
         )
         self.outputs = reach.results_of(wanted)
-        self._sources = reach.sources(values[len(values) - reach.conditions :])
+        self._sources = reach.sources(outcome.values[len(outcome.values) - reach.conditions :])
         self._rooms = [buffer_of(outcome.results[i]).shape for i in self.outputs]
         self._layouts = tuple([operands.layout(i) for i in wanted])
         self._originals = [_Original(operands.tensors[i], operands.values.get(i)) for i in wanted]

@@ -73,6 +73,7 @@ class Entry:
         writes_state = not set(lowered.mutated) <= set(lowered.user_inputs)
         self.turn: Any = weights.lock if writes_state else _UNLOCKED
         self._out_spec = lowered.exported.call_spec.out_spec
+        self._is_single = self._out_spec.is_leaf()
         self._traced_inputs = [lowered.placeholders[i].meta.get("val") for i in lowered.user_inputs]
         self._dynamic = {
             position: [not is_static(size) for size in _sizes(traced)]
@@ -110,7 +111,10 @@ class Entry:
         for position in self.lowered.mutated:
             self._reject_aliases(tensors, position)
         operands = Operands(tensors, len(self._state), self._dynamic, self._weights)
-        operands.assign_roles(self.executable.reach.operands, self.lowered.mutated)
+        reachable = self.executable.reach.operands if torch.is_grad_enabled() else ()
+        wanted = [i for i in reachable if tensors[i].requires_grad]
+        if wanted or operands.values:
+            operands.assign_roles(tuple(wanted), self.lowered.mutated)
         return operands
 
     def run(self, operands: Operands, call: Call) -> Outcome | Failed:
@@ -119,33 +123,28 @@ class Entry:
         executable.growth.start(operands.tensors)
         try:
             if operands.values:
-                results, status, report, saved = self._run_on_device(operands, seed)
+                take, ran = _on_device, self._run_on_device(operands, seed)
             else:
-                results, status, report, saved = executable.forward(
-                    roles, operands.arrays, [], seed
-                )
-                if status is None:
-                    _wait_for(results)
-            number, *observed = (0,) if status is None else boundary.download(status).tolist()
+                take, ran = _on_host, executable.forward(roles, operands.arrays, [], seed)
+            results, status, report, saved = ran
+            if status is not None and (numbers := boundary.download(status).tolist())[0]:
+                return Failed(report.walk.checks[numbers[0] - 1], numbers[1:])
+            return Outcome(list(map(take, results, self._kinds)), results, report, saved)
         except Exception as error:
             self._explain(error, operands)
             raise
         finally:
             executable.growth.start(None)
-        if number:
-            return Failed(report.walk.checks[number - 1], observed)
-        return Outcome(results, report, saved)
 
     def commit(self, operands: Operands, outcome: Outcome, call: Call) -> Any:
         """Writes the new state, records the call for autograd, and returns its outputs."""
-        take = _on_device if operands.values else _on_host
-        values = list(map(take, outcome.results, self._kinds))
+        values, mutated = outcome.values, self.lowered.mutated
         if operands.roles.wanted:
-            autograd.record(self.executable, operands, outcome, values)
-        mutated = self.lowered.mutated
-        for position, value in zip(mutated, values, strict=False):
-            _write_back(operands.tensors[position], value, position in self.lowered.user_inputs)
-        if self._out_spec.is_leaf():
+            autograd.record(self.executable, operands, outcome)
+        for slot, position in enumerate(mutated):
+            is_input = position in self.lowered.user_inputs
+            _write_back(operands.tensors[position], values[slot], is_input)
+        if self._is_single:
             return values[len(mutated)]
         outputs = values[len(mutated) : len(self.lowered.traced_results)]
         return unflatten(outputs, self._out_spec, [*call.leaves, *call.watch.modules])
@@ -234,11 +233,9 @@ def _wait_for(results: Sequence[Any]) -> None:
 
 
 def _on_host(result: Any, kind: tuple[torch.dtype, torch.device] | None) -> Any:
-    if isinstance(result, Constant):
-        return result.value
     if kind is None:
-        return boundary.download(result).item()
-    if isinstance(result, Padded):
+        return result.value if type(result) is Constant else boundary.download(result).item()
+    if type(result) is Padded:
         return boundary.to_torch(result.data, boundary.live_sizes(result), *kind)
     return boundary.to_torch(result, None, *kind)
 

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from refimpl.frontends import boundary
@@ -18,12 +17,11 @@ from refimpl.frontends.device.values import Held, Value, compute_waiting
 from refimpl.frontends.lowered import room_for
 from refimpl.padded import Padded
 
-_NO_ROLES = Roles()
-
 
 class Outcome(NamedTuple):
-    """A run whose checks have passed."""
+    """A run whose checks have passed. `values` are its `results` as torch and Python see them."""
 
+    values: list[Any]
     results: list[Any]
     report: Report
     saved: list[jax.Array]
@@ -36,6 +34,8 @@ class Operands:
     sizes vary, which of them do.
     """
 
+    roles = Roles()
+
     def __init__(
         self,
         tensors: list[Any],
@@ -47,7 +47,6 @@ class Operands:
         self.values: dict[int, Value] = {}
         self.arrays: list[Any] = []
         self.weights: list[int] = []
-        self.roles = _NO_ROLES
         compute_waiting()
         array: Any
         for position, tensor in enumerate(tensors):
@@ -57,6 +56,8 @@ class Operands:
             elif position < state or (kind is not Tensor and isinstance(tensor, nn.Parameter)):
                 self.weights.append(position)
                 array = self._read(position) if kind is DeviceTensor else weights.array(tensor)
+            elif kind is Tensor:
+                array = boundary.to_argument(tensor)
             elif kind is DeviceTensor:
                 array = self._read(position)
             else:
@@ -65,18 +66,10 @@ class Operands:
         if self.weights:
             weights.keep_mostly([tensors[i] for i in self.weights if i not in self.values])
 
-    def assign_roles(self, reachable: Sequence[int], mutated: Sequence[int]) -> None:
-        wanted, weights, donated = _NO_ROLES
-        if torch.is_grad_enabled():
-            wanted = tuple([i for i in reachable if self.tensors[i].requires_grad])
-        if wanted:
-            weights = tuple([i for i in self.weights if i not in mutated])
-        if self.values:
-            donated = tuple(
-                [i for i in mutated if isinstance(self.arrays[i], jax.Array) and i in self.values]
-            )
-        if wanted or donated:
-            self.roles = Roles(wanted, weights, donated)
+    def assign_roles(self, wanted: tuple[int, ...], mutated: Sequence[int]) -> None:
+        weights = [i for i in self.weights if i not in mutated] if wanted else []
+        donated = [i for i in mutated if i in self.values and type(self.arrays[i]) is not Padded]
+        self.roles = Roles(wanted, tuple(weights), tuple(donated))
 
     def layout(self, position: int) -> tuple[Any, Any]:
         buffer = buffer_of(self.arrays[position])

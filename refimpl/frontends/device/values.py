@@ -26,7 +26,7 @@ _Plan = tuple[tuple[Step, tuple[int, ...]], ...]
 _MOST_WAITING_STEPS = 32
 
 lock = threading.RLock()
-_waiting: "weakref.WeakKeyDictionary[Value, None]" = weakref.WeakKeyDictionary()
+_waiting: dict[int, "weakref.ref[Value]"] = {}
 
 
 class Value:
@@ -59,14 +59,14 @@ class Value:
                 operand.holders += 1
             value._step, value._operands = step, operands
             value._steps = 1 + sum([operand._steps for operand in operands])
-            _waiting[value] = None
+            _waiting[id(value)] = weakref.ref(value)
         if value._steps > _MOST_WAITING_STEPS or value.sharding is None:
             value.array()
         return value
 
     def __del__(self) -> None:
-        for operand in self._operands:
-            operand.holders -= 1
+        if self._step is not None:
+            self._forget_step()
 
     def array(self) -> jax.Array:
         if self._step is not None:
@@ -82,7 +82,7 @@ class Value:
         for operand in self._operands:
             operand.holders -= 1
         self._step, self._operands, self._steps = None, (), 0
-        _waiting.pop(self, None)
+        _waiting.pop(id(self), None)
 
 
 class Held:
@@ -102,7 +102,7 @@ def compute_waiting() -> None:
     """Frees the operands of the steps that wait. The newest go first, as they include the rest."""
     if _waiting:
         with lock:
-            for reference in reversed(_waiting.keyrefs()):
+            for reference in reversed(list(_waiting.values())):
                 if (value := reference()) is not None:
                     value.array()
 
