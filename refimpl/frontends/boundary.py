@@ -150,6 +150,12 @@ def share(tensor: torch.Tensor) -> jax.Array | None:
     return array
 
 
+def await_writes(tensors: Sequence[torch.Tensor]) -> None:
+    """An array that was shared in an earlier call knows nothing of torch's later kernels."""
+    for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
+        torch.cuda.current_stream(device).synchronize()
+
+
 def upload(
     tensor: torch.Tensor, sharding: Sharding | None = None, room: Sequence[int] | None = None
 ) -> jax.Array:

@@ -64,7 +64,7 @@ class Operands:
                 array = boundary.to_argument(tensor) if isinstance(tensor, Tensor) else None
             self.arrays.append(array)
         if self.weights:
-            weights.keep_mostly([tensors[i] for i in self.weights if i not in self.values])
+            weights.prepare([tensors[i] for i in self.weights if i not in self.values])
 
     def assign_roles(self, wanted: tuple[int, ...], mutated: Sequence[int]) -> None:
         weights = [i for i in self.weights if i not in mutated] if wanted else []

@@ -45,8 +45,9 @@ class PlainWeights:
             entry = self._entries[id(tensor)] = _handed_over(tensor)
         return entry.array
 
-    def keep_mostly(self, tensors: list[Tensor]) -> None:
-        """Drops the others once they are the most, so that calls which differ share a few."""
+    def prepare(self, tensors: list[Tensor]) -> None:
+        """Readies the arrays of a call's weights, and drops the others once they are the most."""
+        boundary.await_writes(tensors)
         if len(self._entries) > 2 * len(tensors):
             self.keep_only(tensors)
 
@@ -68,7 +69,9 @@ def frozen(tensor: Tensor, array: jax.Array) -> tuple[jax.Array, Any]:
 
 
 def _place(tensor: Tensor) -> tuple[object, ...]:
-    return address_of(tensor), tensor.shape, tensor.stride(), tensor.dtype, version_of(tensor)
+    """With the version, a CPU counts the uploads that an accelerator would need."""
+    version = version_of(tensor) if tensor.is_cpu else None
+    return address_of(tensor), tensor.shape, tensor.stride(), tensor.dtype, version
 
 
 def _bits(tensor: Tensor) -> Tensor:
