@@ -18,7 +18,7 @@ from refimpl.frontends.device import views
 from refimpl.frontends.device.memory import Memory, attach, borrowed, holding, memory_of, storage_of
 from refimpl.frontends.device.operations import Constant, Operand, Signature, operation
 from refimpl.frontends.device.values import Value, number
-from refimpl.frontends.failures import reject_two_devices
+from refimpl.frontends.failures import devices_of, reject_two_devices
 from refimpl.frontends.lowered import room_for
 from refimpl.lowerings.precision import current_precision
 
@@ -106,10 +106,17 @@ class Call:
             self.tensors.append((argument, memory_of(argument) if is_dense else None))
             if name in self.facts.written:
                 self.written.append(argument)
-        elif name not in self.facts.numbers or type(argument) not in (int, float):
-            return Constant(type(argument), argument)
+        elif name not in self.facts.numbers or not self._may_vary(argument):
+            return Constant(repr(argument), argument)
         self.operands.append(argument)
         return Operand(len(self.operands) - 1, not isinstance(argument, Tensor))
+
+    def _may_vary(self, argument: Any) -> bool:
+        """Whether it is a number that fits the first dtype. Eager may refuse any other."""
+        if type(argument) not in (int, float) or not self.tensors:
+            return False
+        lowest, highest = _range_of(self.tensors[0][0].dtype)
+        return lowest <= argument <= highest
 
     def _suits_device(self) -> bool:
         kwargs = self.kwargs
@@ -215,9 +222,9 @@ class Call:
 
     def _signature(self, varying: Sequence[int]) -> Signature:
         # A float64 would be emulated on a TPU, and eager rounds it to the tensors' type anyway.
-        is_wide = any(
-            tensor.dtype in (torch.float64, torch.complex128) for tensor, _ in self.tensors
-        )
+        default = torch.get_default_dtype()
+        used = {default, self.kwargs.get("dtype"), *(tensor.dtype for tensor, _ in self.tensors)}
+        is_wide = torch.float64 in used or torch.complex128 in used
         kinds = {int: torch.int64, float: torch.float64 if is_wide else torch.float32}
         dtypes = tuple([kinds.get(type(x)) or x.dtype for x in self.operands])
         dims = rooms = tuple([tuple(getattr(x, "shape", ())) for x in self.operands])
@@ -225,7 +232,7 @@ class Call:
             rooms = tuple(tuple(room_for(n) if n in varying else n for n in x) for x in dims)
             names = {size: f"size_{place}" for place, size in enumerate(varying)}
             dims = tuple(tuple(names.get(n, n) for n in shape) for shape in dims)
-        settings = current_precision(), torch.get_default_dtype()
+        settings = devices_of(self.memories[0].sharding)[0].platform, current_precision(), default
         return Signature(self.op, self._args, self._kwargs, dtypes, dims, rooms, settings)
 
     def _value(self, operand: Any, room: tuple[int, ...], dtype: torch.dtype) -> Value:
@@ -281,6 +288,16 @@ class Call:
     def _sharding_for(self, result: Tensor) -> Any:
         alike = (memory.sharding for memory in self.memories if memory.shape == result.shape)
         return next(alike, None) or replicated(self.memories[0].sharding)
+
+
+@cache
+def _range_of(dtype: torch.dtype) -> tuple[float, float]:
+    if dtype is torch.bool:
+        return 0, 1
+    limits = (
+        torch.finfo(dtype) if dtype.is_floating_point or dtype.is_complex else torch.iinfo(dtype)
+    )
+    return max(limits.min, -(2**62)), min(limits.max, 2**62)
 
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:

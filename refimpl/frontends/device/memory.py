@@ -13,6 +13,7 @@ from torch import Tensor, UntypedStorage
 from refimpl._torch_compat import on_storage, tensors_sharing, with_bits_of
 from refimpl.frontends import boundary
 from refimpl.frontends.device.values import Value, lock
+from refimpl.frontends.failures import naming_buffers
 
 storage_of = Tensor.untyped_storage
 
@@ -68,7 +69,9 @@ class Memory:
         if not self.is_on_host:
             with lock:
                 assert self.value is not None
-                live = boundary.to_torch(self.value.array(), self.value.sizes, self.dtype)
+                array = self.value.array()
+                with naming_buffers([(self.name or "a result", array)]):
+                    live = boundary.to_torch(array, self.value.sizes, self.dtype)
                 with on_storage():
                     self._whole(storage).copy_(live)
                 self.is_on_host = self._is_touched = True

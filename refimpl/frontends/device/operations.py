@@ -16,7 +16,7 @@ from refimpl.decomps.table import Table
 from refimpl.frontends import boundary
 from refimpl.frontends.device.values import Value, number
 from refimpl.frontends.failures import naming_buffers
-from refimpl.frontends.lowered import Lowered
+from refimpl.frontends.lowered import Lowered, logger
 from refimpl.lowerings.dtypes import exact_dtype
 from refimpl.lowerings.precision import Flags
 from refimpl.padded import Padded, padded_dims
@@ -36,9 +36,9 @@ class Operand(NamedTuple):
 
 
 class Constant(NamedTuple):
-    """`==` alone would take 1 for 1.0 and for True."""
+    """`==` alone would take 1 for 1.0 and for True, and 0.0 for -0.0."""
 
-    kind: type
+    text: str
     value: Any
 
 
@@ -51,7 +51,7 @@ class Signature(NamedTuple):
     dtypes: tuple[torch.dtype, ...]
     dims: tuple[tuple[int | str, ...], ...]
     rooms: tuple[Shape, ...]
-    settings: tuple[Flags, torch.dtype]
+    settings: tuple[str, Flags, torch.dtype]
 
 
 @lru_cache(maxsize=2048)
@@ -60,7 +60,8 @@ def operation(signature: Signature) -> "Operation | None":
     try:
         with boundary.own_settings():
             return Operation(signature)
-    except Exception:
+    except Exception as error:
+        logger.info("%s runs on the host: %s", signature.op, error)
         return None
 
 
@@ -83,7 +84,12 @@ class Operation:
             for room, dtype in zip(signature.rooms, signature.dtypes, strict=True)
         ]
         sizes = [jax.ShapeDtypeStruct((), np.int32)] * len(self._names)
+        traced = self._jitted.trace(*operands, *sizes)
+        if (platform := signature.settings[0]) != "cpu":
+            # A step that waits must not be refused later, when the host can no longer take it.
+            traced.lower(lowering_platforms=("cuda" if platform == "gpu" else platform,))
         self._results, status = self._jitted.eval_shape(*operands, *sizes)
+        self._has_run = False
         only = self._results[0] if len(self._results) == 1 and status is None else None
         self._is_elementwise = isinstance(only, jax.ShapeDtypeStruct) and all(
             room == only.shape or math.prod(room) == 1 for room in signature.rooms
@@ -113,8 +119,6 @@ class Operation:
                 jax.block_until_ready(results)
             self._has_run = True
             return [None if result is None else value_of(result) for result in results]
-
-    _has_run = False
 
     def _run(self, *arrays: jax.Array) -> tuple[list[Any], jax.Array | None]:
         count = len(self._dims)

@@ -17,6 +17,7 @@ import torch
 from jax.sharding import Sharding
 
 from refimpl.frontends import boundary
+from refimpl.frontends.failures import naming_buffers
 
 Step = Callable[..., jax.Array]
 # Each step with the places of its operands, among the inputs and then the earlier steps' results.
@@ -147,7 +148,8 @@ def _compute(wanted: Value) -> None:
             reusable[value.room, value.dtype, value.sharding] -= 1
             donated.append(places[value])
     program = _program(plan, tuple([(places[x], x.sharding) for x in needed]), tuple(donated))
-    with boundary.own_settings():
+    buffers = (("an eager op's operand", value._array) for value in inputs)
+    with naming_buffers(buffers), boundary.own_settings():
         arrays = program(*[value._array for value in inputs])
     for value in steps:
         value._forget_step()
