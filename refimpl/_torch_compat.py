@@ -207,6 +207,10 @@ def copy_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
             setattr(target, name, hooks)
 
 
+def convert_tensors(module: torch.nn.Module, convert: Callable[[Any], Any]) -> None:
+    module._apply(convert)
+
+
 def address_of(tensor: torch.Tensor) -> int:
     """`data_ptr()` without its side effects, such as giving a lazy clone memory of its own."""
     return storage_address(tensor) + int(tensor.storage_offset()) * tensor.element_size()
@@ -272,6 +276,7 @@ __all__ = [
     "combine_args",
     "constrain_size",
     "control_flow_without_dynamo",
+    "convert_tensors",
     "copy_gradient_hooks",
     "corrections",
     "enable_python_dispatcher",

@@ -48,7 +48,7 @@ def mutations(recorder: Recorder, inputs: Inputs) -> list[Mutation]:
     given += [leaf for leaf in inputs.leaves if leaf.first is not None]
     now = {each: aliases.read(aliases.slot(each.value).root) for each in given}
     written = [each for each in given if now[each] is not each.first]
-    spans = {each: _span(each.example) for each in given} if written else {}
+    spans = {each: span_of(each.example) for each in given} if written else {}
     for a, b in product(written, given):
         if a is not b and spans[a].start < spans[b].stop and spans[b].start < spans[a].stop:
             raise TraceError(
@@ -58,7 +58,7 @@ def mutations(recorder: Recorder, inputs: Inputs) -> list[Mutation]:
     return [(each.node, now[each]) for each in written]
 
 
-def _span(x: Tensor) -> range:
+def span_of(x: Tensor) -> range:
     """The addresses from the first element of `x` to its last."""
     if x.is_meta or not (x.numel() and (start := address_of(x))):
         return range(0)

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import torch
+from jax.sharding import Sharding
 from torch import Tensor
 
 from refimpl.errors import UnsupportedError
@@ -37,6 +38,7 @@ class _Backward:
         self._linear, self._saved = outcome.report.linear, outcome.saved
         self._weights, self._held = operands.as_they_are(self._linear.reads)
         self._is_on_device = bool(operands.values)
+        self._home = operands.home if operands.values else None
         self._may_run_ahead = len(operands.values) == len(operands.tensors) or (
             self._is_on_device and all(i in operands.values for i in self._linear.reads)
         )
@@ -64,7 +66,7 @@ class _Backward:
                 jax.block_until_ready(gradients)
                 has_run.add(self._linear)
             return [
-                original.gradient(array, self._is_on_device) if position in reached else None
+                original.gradient(array, self._home) if position in reached else None
                 for position, array, original in zip(
                     self._wanted, gradients, self._originals, strict=True
                 )
@@ -87,8 +89,10 @@ class _Original:
         self._memory = memory and (memory.is_state, memory.name and f"{memory.name}.grad")
         self.sharding = None if value is None else value.sharding
 
-    def gradient(self, array: jax.Array, is_on_device: bool) -> Tensor:
-        if is_on_device and self._device is boundary.HOST:
+    def gradient(self, array: jax.Array, home: Sharding | None) -> Tensor:
+        if home is not None and self._device is boundary.HOST:
+            if array.sharding.device_set != home.device_set:
+                array = jax.device_put(array, self.sharding or home)
             is_state, name = self._memory or (False, "")
             return device_tensor(Value(array, self._shape), self._dtype, is_state, name)
         return boundary.to_torch(array, self._shape, self._dtype, self._device)

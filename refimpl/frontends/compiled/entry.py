@@ -159,6 +159,7 @@ class Entry:
             roles,
             tuple([operands.layout(i)[0] for i in self._dynamic if self.lowered.is_tensor(i)]),
         )
+        home = operands.home
         has_run = shapes in executable.has_run
         given = [i for i in roles.donated if has_run and operands.is_only_holder(i)]
         with boundary.own_settings():
@@ -166,6 +167,10 @@ class Entry:
             for position in roles.donated:
                 arrays[position] = None
             results, status, report, saved = executable.forward(roles, arrays, donated, seed)
+            # jit drops the operands whose values go unread, and with them their devices.
+            first = next((buffer_of(x) for x in results if type(x) is not Constant), None)
+            if first is not None and first.sharding.device_set != home.device_set:
+                results = jax.device_put(results, home)
             for position in roles.donated:
                 slot, value = self.lowered.mutated.index(position), operands.values[position]
                 results[slot] = jax.device_put(results[slot], value.sharding)
@@ -177,7 +182,7 @@ class Entry:
         ):
             _wait_for(results)
             executable.has_run.add(shapes)
-        executable.devices = next(iter(operands.values.values())).sharding.device_set
+        executable.devices = home.device_set
         return results, status, report, saved
 
     def _explain(self, error: Exception, operands: Operands) -> None:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Sharding
 from torch import Tensor, nn
 
 from refimpl.frontends import boundary
@@ -70,6 +71,11 @@ class Operands:
         weights = [i for i in self.weights if i not in mutated] if wanted else []
         donated = [i for i in mutated if i in self.values and type(self.arrays[i]) is not Padded]
         self.roles = Roles(wanted, tuple(weights), tuple(donated))
+
+    @property
+    def home(self) -> Sharding:
+        """All of a tensor on each device that the call runs on."""
+        return boundary.replicated(next(iter(self.values.values())).sharding)
 
     def layout(self, position: int) -> tuple[Any, Any]:
         buffer = buffer_of(self.arrays[position])

@@ -31,6 +31,7 @@ _FORMATS = (None, torch.preserve_format, torch.contiguous_format)
 # Their results depend on the exact value of a number, or are cheaper for some.
 _FIXED_NUMBERS = (aten.pow, aten.pow_, aten.float_power, aten.float_power_)
 _NUMBERS = {torch.int64: np.int64, torch.float32: np.float32, torch.float64: np.float64}
+_SIZES = ("size", "input_sizes")
 _SCALAR_WRITERS = (aten.fill_, aten.masked_fill_, aten.masked_fill, aten.full_like)
 
 
@@ -99,6 +100,9 @@ class Call:
         return self._on_host() if result is NotImplemented else result
 
     def _marked(self, name: str, argument: Any) -> Any:
+        if name in _SIZES and isinstance(argument, list) and min(argument, default=0) > 0:
+            self.operands.append(torch.Size(argument))
+            return Operand(len(self.operands) - 1, "shape")
         if isinstance(argument, list | tuple):
             return tuple([self._marked(name, each) for each in argument])
         if isinstance(argument, Tensor):
@@ -109,7 +113,9 @@ class Call:
         elif name not in self.facts.numbers or not self._may_vary(argument):
             return Constant(repr(argument), argument)
         self.operands.append(argument)
-        return Operand(len(self.operands) - 1, not isinstance(argument, Tensor))
+        return Operand(
+            len(self.operands) - 1, "tensor" if isinstance(argument, Tensor) else "number"
+        )
 
     def _may_vary(self, argument: Any) -> bool:
         """Whether it is a number that fits the first dtype. Eager may refuse any other."""
@@ -126,9 +132,10 @@ class Call:
             return False
         if (device := kwargs.get("device")) is not None and device.type != "cpu":
             return False
-        is_worth_it = False
+        # The gradient of a small selection is as large as what it was selected from.
+        is_worth_it = any(type(x) is torch.Size and 4 * x.numel() > SMALL for x in self.operands)
         for tensor, memory in self.tensors:
-            if not tensor.numel() or not tensor.is_cpu:
+            if tensor.is_nested or not tensor.numel() or not tensor.is_cpu:
                 return False
             if memory is not None:
                 is_worth_it |= memory.is_state or tensor.nbytes > SMALL
@@ -210,7 +217,7 @@ class Call:
             return []
         padded = (memory.value for memory in self.memories if memory.value is not None)
         found = [n for x in padded for n, room in zip(x.sizes, x.room, strict=True) if n != room]
-        shapes = tuple([tensor.shape for tensor, _ in self.tensors])
+        shapes = tuple(map(_shape_of, self.operands))
         seen = _shapes_seen(self.op, self._args, self._kwargs, tuple(map(len, shapes)))
         if shapes not in seen:
             if len(seen) < _STATIC_SHAPES and not found:
@@ -225,9 +232,11 @@ class Call:
         default = torch.get_default_dtype()
         used = {default, self.kwargs.get("dtype"), *(tensor.dtype for tensor, _ in self.tensors)}
         is_wide = torch.float64 in used or torch.complex128 in used
-        kinds = {int: torch.int64, float: torch.float64 if is_wide else torch.float32}
+        kinds = {int: torch.int64, torch.Size: torch.bool, float: torch.float32}
+        if is_wide:
+            kinds[float] = torch.float64
         dtypes = tuple([kinds.get(type(x)) or x.dtype for x in self.operands])
-        dims = rooms = tuple([tuple(getattr(x, "shape", ())) for x in self.operands])
+        dims = rooms = tuple(map(_shape_of, self.operands))
         if varying:
             rooms = tuple(tuple(room_for(n) if n in varying else n for n in x) for x in dims)
             names = {size: f"size_{place}" for place, size in enumerate(varying)}
@@ -237,6 +246,8 @@ class Call:
 
     def _value(self, operand: Any, room: tuple[int, ...], dtype: torch.dtype) -> Value:
         sharding = self.memories[0].sharding
+        if type(operand) is torch.Size:
+            return number(np.False_, sharding)
         if not isinstance(operand, Tensor):
             return number(_NUMBERS[dtype](operand), sharding)
         if memory_of(operand) is None:
@@ -244,8 +255,10 @@ class Call:
         return views.read(operand, room)
 
     def _on_host(self) -> Any:
+        memories = {id(tensor): memory for tensor, memory in self.tensors}
+
         def on_host(tensor: Tensor) -> Tensor:
-            memory = memory_of(tensor) if tensor.layout == torch.strided else None
+            memory = memories[id(tensor)]
             if memory is None:
                 return tensor
             if self.facts.hides_writes:
@@ -300,6 +313,10 @@ def _range_of(dtype: torch.dtype) -> tuple[float, float]:
     return max(limits.min, -(2**62)), min(limits.max, 2**62)
 
 
+def _shape_of(operand: Any) -> tuple[Any, ...]:
+    return tuple(operand if type(operand) is torch.Size else getattr(operand, "shape", ()))
+
+
 def _layout(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.storage_offset(), tensor.shape, tensor.stride()
 
@@ -309,7 +326,7 @@ def _map_tensors(function: Callable[[Tensor], Tensor], arguments: Any) -> Any:
 
 
 @lru_cache(maxsize=2048)
-def _shapes_seen(*call: Any) -> list[tuple[torch.Size, ...]]:
+def _shapes_seen(*call: Any) -> list[tuple[Any, ...]]:
     return []
 
 

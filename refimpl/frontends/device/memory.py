@@ -4,6 +4,7 @@ import hashlib
 import math
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +17,19 @@ from refimpl.frontends.device.values import Value, lock
 from refimpl.frontends.failures import naming_buffers
 
 storage_of = Tensor.untyped_storage
+
+
+class _Storage(UntypedStorage):
+    """Code that saves tensors asks for this first, even of a plain one that took our `.data`."""
+
+    memory: "Memory"
+
+    def data_ptr(self) -> int:
+        return self.memory.lend(self).data_ptr()
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """A copy is a plain storage."""
+        return UntypedStorage(*args, **kwargs)
 
 
 class Memory:
@@ -45,13 +59,14 @@ class Memory:
         self._digest: bytes | None = None
         self._is_touched = False
         storage.memory = self  # type: ignore[attr-defined]
+        storage.__class__ = _Storage
 
     def __del__(self) -> None:
         self._hold(None)
 
-    @property
-    def is_current_on_device(self) -> bool:
-        return self.value is not None and self._digest is None
+    def sharding_for(self, shape: Sequence[int]) -> Sharding:
+        """That of another tensor on the same devices."""
+        return self.sharding if tuple(shape) == self.shape else boundary.replicated(self.sharding)
 
     def on_device(self, storage: UntypedStorage) -> Value:
         if self.value is not None and self._digest is None:
@@ -160,7 +175,7 @@ def _blank(dtype: torch.dtype) -> Tensor:
 def _bytes(storage: UntypedStorage) -> np.ndarray:
     if not storage.nbytes():
         return np.empty(0, "uint8")
-    return boundary.bytes_at(storage.data_ptr(), storage.nbytes(), owner=storage)
+    return boundary.bytes_at(UntypedStorage.data_ptr(storage), storage.nbytes(), owner=storage)
 
 
 def _digest(storage: UntypedStorage) -> bytes:

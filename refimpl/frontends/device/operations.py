@@ -3,9 +3,10 @@
 import math
 from collections.abc import Sequence
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import torch
 from torch import Tensor
@@ -29,10 +30,11 @@ Shape = tuple[int, ...]
 
 
 class Operand(NamedTuple):
-    """Stands for the tensor of this `index` in an op's arguments, or for a run-time number."""
+    """Stands for an argument that may vary. A number is passed as a 0-d tensor, and a list of sizes
+    as the shape of one whose values go unread."""
 
-    index: int  # type: ignore[assignment]
-    is_number: bool = False
+    place: int
+    kind: Literal["tensor", "number", "shape"]
 
 
 class Constant(NamedTuple):
@@ -76,7 +78,7 @@ class Operation:
         self.written = [position - len(self._constants) for position in lowered.mutated]
         self.out_spec = lowered.exported.call_spec.out_spec
         self.dtypes = [getattr(each, "dtype", None) for each in lowered.traced_results]
-        self._dims = signature.dims
+        self._dims, self._rooms = signature.dims, signature.rooms
         self._names = sorted({x for dims in signature.dims for x in dims if isinstance(x, str)})
         self._jitted = jax.jit(self._run, keep_unused=True)
         operands = [
@@ -124,12 +126,13 @@ class Operation:
         count = len(self._dims)
         live = dict(zip(self._names, arrays[count:], strict=True))
         operands = [
-            Padded(array, [live[x].astype(int) if isinstance(x, str) else x for x in dims])
-            for array, dims in zip(arrays, self._dims, strict=False)
+            Padded(
+                jnp.broadcast_to(array, room),
+                [live[x].astype(int) if isinstance(x, str) else x for x in dims],
+            )
+            for array, dims, room in zip(arrays, self._dims, self._rooms, strict=False)
         ]
-        outcome = self._lowered.run(
-            [*map(jax.numpy.asarray, self._constants), *operands], None, Bounds()
-        )
+        outcome = self._lowered.run([*map(jnp.asarray, self._constants), *operands], None, Bounds())
         results = [x if x is None or padded_dims(x) else x.data for x in outcome.results]
         return results, outcome.status if outcome.walk.checks else None
 
@@ -158,8 +161,10 @@ def _traced(signature: Signature) -> torch.export.ExportedProgram:
     def eager_op(*tensors: Tensor) -> Any:
         def filled(argument: Any) -> Any:
             if isinstance(argument, Operand):
-                tensor = tensors[argument.index]
-                return tensor.item() if argument.is_number else tensor
+                tensor = tensors[argument.place]
+                if argument.kind == "shape":
+                    return list(tensor.shape)
+                return tensor.item() if argument.kind == "number" else tensor
             return argument.value if isinstance(argument, Constant) else [*map(filled, argument)]
 
         kwargs = {name: filled(argument) for name, argument in signature.kwargs}

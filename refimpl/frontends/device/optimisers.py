@@ -46,6 +46,9 @@ def _each(packet: Any, names: list[str], in_place: bool, *args: Any, **kwargs: A
         return packet(*map(item, given.values()), **{name: item(x) for name, x in kwargs.items()})
 
     results = list(map(one, range(counts.pop())))
+    if in_place:
+        # The kernels of these ops count the write themselves, below autograd.
+        torch.autograd.graph.increment_version(args[0])
     return None if in_place else results
 
 

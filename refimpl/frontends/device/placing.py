@@ -1,6 +1,9 @@
 """`refimpl.to_device`: hands tensors to JAX, to stay there."""
 
-from collections.abc import Callable, Iterator
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import fields, is_dataclass
+from itertools import pairwise
 from typing import Any
 
 import jax
@@ -8,15 +11,20 @@ import torch
 from jax.sharding import AxisType, NamedSharding, Sharding, SingleDeviceSharding
 from torch import Tensor, nn
 
-from refimpl._torch_compat import copy_gradient_hooks, mark_as_parameter, pytree
+from refimpl._torch_compat import (
+    convert_tensors,
+    copy_gradient_hooks,
+    mark_as_parameter,
+    pytree,
+    subclass_over,
+)
 from refimpl.errors import RefimplError, UnsupportedError
 from refimpl.frontends import boundary
 from refimpl.frontends.device import views
-from refimpl.frontends.device.memory import memory_of, storage_of
-from refimpl.frontends.device.tensor import DeviceTensor, device_tensor
-from refimpl.frontends.device.values import Value
-from refimpl.frontends.failures import naming_buffers
-from refimpl.lowerings.dtypes import exact_dtype
+from refimpl.frontends.device.memory import over, storage_of
+from refimpl.frontends.device.optimiser_state import move_state
+from refimpl.frontends.device.tensor import DeviceTensor, moved_copy
+from refimpl.tracing.program import span_of
 
 Place = Any  # A `jax.Device`, a `Sharding`, or None for JAX's default device.
 Where = Place | Callable[[str, Tensor], Place]
@@ -37,17 +45,19 @@ def to_device(value: Any, where: Where = None) -> Any:
         _move_module(value, where)
         return value
     if isinstance(value, torch.optim.Optimizer):
-        _move_state(value, where)
+        if where is not None:
+            raise TypeError("an optimiser's state follows its parameters: give the module `where`")
+        move_state(moved_copy, value)
         return value
     leaves, spec = pytree.tree_flatten_with_path(value)
     moved: dict[int, Any] = {}
     for path, leaf in leaves:
-        name = pytree.keystr(path) or "the tensor"
+        name = pytree.keystr(path)
         if isinstance(leaf, Tensor) and id(leaf) not in moved:
             moved[id(leaf)] = _Move.apply(leaf, name, _sharding(where, name, leaf))
             if isinstance(leaf, nn.Parameter) or (leaf.is_leaf and leaf.requires_grad):
                 moved[id(leaf)] = _as_leaf(moved[id(leaf)].detach(), like=leaf)
-        elif isinstance(leaf, nn.Module | torch.optim.Optimizer) or hasattr(leaf, "items"):
+        elif isinstance(leaf, nn.Module | torch.optim.Optimizer) or _holds_tensors(leaf):
             moved[id(leaf)] = _move_inside(leaf, where)
     if spec.is_leaf() and not moved:
         raise TypeError(
@@ -57,11 +67,22 @@ def to_device(value: Any, where: Where = None) -> Any:
     return spec.unflatten([moved.get(id(leaf), leaf) for _, leaf in leaves])
 
 
+def _holds_tensors(leaf: Any) -> bool:
+    """A tokenizer's batch is a mapping that torch's pytrees don't know, and so is a dataclass."""
+    return isinstance(leaf, Mapping) or (is_dataclass(leaf) and not isinstance(leaf, type))
+
+
 def _move_inside(leaf: Any, where: Where) -> Any:
-    """A tokenizer's batch is a mapping that torch's pytrees don't know."""
     if isinstance(leaf, nn.Module | torch.optim.Optimizer):
         return to_device(leaf, where)
-    return type(leaf)(to_device(dict(leaf.items()), where))
+    twin = copy.copy(leaf)
+    if isinstance(leaf, Mapping):
+        twin.update(to_device(dict(leaf), where))
+    else:
+        parts = {field.name: getattr(leaf, field.name) for field in fields(leaf)}
+        for name, part in to_device(parts, where).items():
+            object.__setattr__(twin, name, part)
+    return twin
 
 
 class _Move(torch.autograd.Function):
@@ -70,7 +91,9 @@ class _Move(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, name: str, sharding: Sharding | None) -> Tensor:
         ctx.device = tensor.device
-        return _copy(tensor, name, sharding, is_state=tensor.is_leaf and tensor.requires_grad)
+        if sharding is None:
+            return tensor.clone()
+        return moved_copy(tensor, name, sharding, tensor.is_leaf and tensor.requires_grad)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
@@ -79,33 +102,67 @@ class _Move(torch.autograd.Function):
 
 
 def _move_module(module: nn.Module, where: Where) -> None:
-    tensors = dict(_tensors_of(module))
-    shardings = {name: _sharding(where, name, tensor) for name, tensor in tensors.items()}
-    copies: dict[Any, Tensor] = {}
-    pairs = []
-    for name, old in tensors.items():
-        if shardings[name] is None:
-            continue
-        # Two parameters over the same memory are tied as well.
-        place = storage_of(old), old.storage_offset(), old.shape, old.stride(), old.dtype
-        with torch.inference_mode(old.is_inference()):
-            if place not in copies:
-                copies[place] = _copy(old, name, shardings[name], is_state=True)
-            new = _as_leaf(copies[place].detach(), like=old)
-            if old.grad is not None:
-                new.grad = _copy(old.grad, f"{name}.grad", shardings[name], is_state=True)
-        copy_gradient_hooks(old, new)
-        pairs.append((name, old, new))
-    for count, (name, old, new) in enumerate(pairs):
-        try:
-            _swap(old, new)
-        except RuntimeError as error:
-            for _, done, original in pairs[:count]:
-                _swap(done, original)
-            raise RefimplError(
-                f"{name} can't be moved while a view of it, a weak reference or an autograd graph "
-                f"holds it: drop that first, such as a loss that is kept ({error})"
-            ) from None
+    tensors = {**dict(module.named_parameters()), **dict(module.named_buffers())}
+    shardings: dict[str, Any] = {
+        name: _sharding(where, name, tensor) for name, tensor in tensors.items()
+    }
+    groups: dict[Any, dict[str, Tensor]] = {}
+    for name, tensor in tensors.items():
+        if shardings[name] is not None:
+            groups.setdefault(storage_of(tensor), {})[name] = tensor
+    waiting = {}
+    for group in groups.values():
+        with torch.inference_mode(next(iter(group.values())).is_inference()):
+            for name, new in _copies(group, shardings).items():
+                old, new = tensors[name], _as_leaf(new.detach(), like=tensors[name])
+                if old.grad is not None:
+                    new.grad = moved_copy(old.grad, f"{name}.grad", shardings[name], True)
+                copy_gradient_hooks(old, new)
+                waiting[id(old)] = name, new
+    _swap_all(getattr(module, "_original", module), waiting)
+
+
+def _copies(group: dict[str, Tensor], shardings: dict[str, Any]) -> dict[str, Tensor]:
+    """Tensors of one storage stay views of one, unless they are only neighbours in it."""
+    spans = sorted(map(span_of, group.values()), key=lambda span: span.start)
+    if all(before.stop <= after.start for before, after in pairwise(spans)):
+        return {name: moved_copy(x, name, shardings[name], True) for name, x in group.items()}
+    name, widest = max(group.items(), key=lambda item: item[1].numel())
+    storage, sharding = storage_of(widest), shardings[name]
+    if not widest.is_contiguous() or widest.nbytes != storage.nbytes():
+        widest = widest.detach().as_strided([storage.nbytes() // widest.element_size()], [1], 0)
+        sharding = boundary.replicated(sharding)
+    base = storage_of(moved_copy(widest, name, sharding, True))
+    return {name: subclass_over(DeviceTensor, over(base, x)) for name, x in group.items()}
+
+
+def _swap_all(module: nn.Module, waiting: dict[int, tuple[str, Tensor]]) -> None:
+    """In the way that `.cuda()` converts tensors, so that a module drops what it caches of them."""
+    for inner in module.modules():
+        # `weight_norm` and `prune` leave a weight here, whose graph holds the parameters.
+        computed = {k: x for k, x in vars(inner).items() if torch.is_tensor(x) and x.grad_fn}
+        vars(inner).update({name: x.detach() for name, x in computed.items()})
+        del computed
+    done: dict[int, tuple[str, Tensor]] = {}
+    errors: list[str] = []
+
+    def swap(tensor: Tensor) -> Tensor:
+        if id(tensor) in waiting and not errors:
+            name, new = waiting.pop(id(tensor))
+            try:
+                _swap(tensor, new)
+                done[id(tensor)] = name, new
+            except RuntimeError as error:
+                errors.append(
+                    f"{name} can't be moved while a view of it, a weak reference or an autograd "
+                    f"graph holds it: drop that first, such as a loss that is kept ({error})"
+                )
+        return tensor
+
+    convert_tensors(module, swap)
+    if errors:
+        _swap_all(module, done)
+        raise RefimplError(errors[0])
 
 
 def _swap(old: Tensor, new: Tensor) -> None:
@@ -117,30 +174,6 @@ def _swap(old: Tensor, new: Tensor) -> None:
     new.data, new.grad = data, gradient
 
 
-def _tensors_of(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    yield from module.named_parameters()
-    yield from module.named_buffers()
-
-
-def _move_state(optimiser: torch.optim.Optimizer, where: Where) -> None:
-    """A count of steps stays on the host, where Python reads it."""
-    if where is not None:
-        raise TypeError("an optimiser's state follows its parameters: give `where` with the module")
-    moved = [
-        (state, key, _copy(tensor, f"{memory.name}'s {key}", _sharding_like(memory, tensor), True))
-        for parameter, state in optimiser.state.items()
-        if (memory := memory_of(parameter)) is not None
-        for key, tensor in state.items()
-        if isinstance(tensor, Tensor) and key != "step" and (tensor.ndim or not parameter.ndim)
-    ]
-    for state, key, tensor in moved:
-        state[key] = tensor
-
-
-def _sharding_like(memory: Any, tensor: Tensor) -> Sharding:
-    return memory.sharding if tensor.shape == memory.shape else boundary.replicated(memory.sharding)
-
-
 def _as_leaf(tensor: Tensor, like: Tensor) -> Tensor:
     vars(tensor).update(vars(like))
     if isinstance(like, nn.Parameter):
@@ -148,22 +181,10 @@ def _as_leaf(tensor: Tensor, like: Tensor) -> Tensor:
     return tensor.requires_grad_(like.requires_grad)
 
 
-def _copy(tensor: Tensor, name: str, sharding: Sharding | None, is_state: bool) -> Tensor:
-    if sharding is None:
-        return tensor.detach().clone()
-    like = jax.ShapeDtypeStruct(tensor.shape, exact_dtype(tensor.dtype))
-    with naming_buffers([(name, like)]), boundary.own_settings():
-        if memory_of(tensor) is None:
-            array = boundary.upload(tensor, sharding)
-        else:
-            array = jax.device_put(views.read(tensor).array(), sharding, may_alias=False)
-        return device_tensor(Value(array.block_until_ready()), tensor.dtype, is_state, name)
-
-
 def _sharding(where: Where, name: str, tensor: Tensor) -> Sharding | None:
     """None for a CUDA tensor that is on that device already, where torch's own ops serve it."""
-    _check_movable(name, tensor)
-    place = where(name, tensor) if callable(where) else where
+    _check_movable(name or "the tensor", tensor)
+    place, name = where(name, tensor) if callable(where) else where, name or "the tensor"
     if boundary.by_dlpack(tensor.device) and (place is None or place == _own_device(tensor)):
         return None
     if place is None:

@@ -5,7 +5,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import torch
+from jax.sharding import Sharding
 from torch import Tensor, nn
 
 from refimpl._torch_compat import (
@@ -19,7 +21,7 @@ from refimpl._torch_compat import (
     subclass_over,
     subclass_view,
 )
-from refimpl.frontends.boundary import replicated
+from refimpl.frontends.boundary import own_settings, upload
 from refimpl.frontends.device import views
 from refimpl.frontends.device.dispatch import Call
 from refimpl.frontends.device.memory import (
@@ -31,8 +33,11 @@ from refimpl.frontends.device.memory import (
     over,
     storage_of,
 )
+from refimpl.frontends.device.optimiser_state import follow_running_optimiser
 from refimpl.frontends.device.optimisers import restated
 from refimpl.frontends.device.values import Value
+from refimpl.frontends.failures import naming_buffers
+from refimpl.lowerings.dtypes import exact_dtype
 
 aten = torch.ops.aten
 
@@ -68,18 +73,31 @@ def _on(plain: Callable[[Tensor], Tensor], name: str) -> Any:
     return _unless_traced(method)
 
 
+def _blank_like(tensor: Tensor) -> Tensor:
+    return torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+
+
 class DeviceTensor(Tensor):
     """It reports the CPU as its device, so that it mixes with plain tensors in unedited code."""
 
     __torch_function__ = no_torch_function  # type: ignore[assignment]
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    @torch.compiler.disable
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if len(types) > 1:
             return NotImplemented
         return _handler(op)(*args, **(kwargs or {}))
 
     tolist = _on(views.host_copy, "tolist")
+    # `torch.tensor([loss, ...])` calls these with `__torch_dispatch__` switched off.
+    __bool__ = _on(views.host_copy, "__bool__")
+    __int__ = _on(views.host_copy, "__int__")
+    __index__ = _on(views.host_copy, "__index__")
+    __float__ = _on(views.host_copy, "__float__")
+    __complex__ = _on(views.host_copy, "__complex__")
+    new = _on(_blank_like, "new")
+    new_tensor = _on(_blank_like, "new_tensor")
     numpy = _on(borrowed, "numpy")
     data_ptr = _on(borrowed, "data_ptr")
     const_data_ptr = _on(borrowed, "const_data_ptr")
@@ -171,6 +189,16 @@ def device_tensor(value: Value, dtype: torch.dtype, is_state: bool, name: str = 
     return subclass_over(DeviceTensor, holding(value, dtype, is_state, name))
 
 
+def moved_copy(tensor: Tensor, name: str, sharding: Sharding, is_state: bool) -> Tensor:
+    like = jax.ShapeDtypeStruct(tensor.shape, exact_dtype(tensor.dtype))
+    with naming_buffers([(name, like)]), own_settings():
+        if memory_of(tensor) is None:
+            array = upload(tensor, sharding)
+        else:
+            array = jax.device_put(views.read(tensor).array(), sharding, may_alias=False)
+        return device_tensor(Value(array.block_until_ready()), tensor.dtype, is_state, name)
+
+
 @functools.cache
 def _handler(op: OpOverload) -> Callable[..., Any]:
     is_composite = has_kernel_for(op.name(), DispatchKey.CompositeImplicitAutograd)
@@ -213,7 +241,10 @@ def _change_layout(op: OpOverload, tensor: Tensor, /, *args: Any, **kwargs: Any)
 
 
 def _compute(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
-    results = Call(op, args, kwargs).run()
+    call = Call(op, args, kwargs)
+    if call.written and type(call.written[0]) is Tensor:
+        follow_running_optimiser(moved_copy)
+    results = call.run()
     return results if is_mutable(op) and isinstance(results, Tensor) else _wrapped(results)
 
 
@@ -235,5 +266,4 @@ def _adopted(value: Tensor, like: Tensor) -> Tensor:
 
 
 def _adopt(tensor: Tensor, old: Memory) -> None:
-    sharding = old.sharding if tensor.shape == old.shape else replicated(old.sharding)
-    attach(tensor, sharding, old.is_state, old.name).is_adopted = True
+    attach(tensor, old.sharding_for(tensor.shape), old.is_state, old.name).is_adopted = True

@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 
 import jax
 import pytest
@@ -35,6 +36,38 @@ def test_a_module_keeps_its_parameters_their_ties_gradients_and_hooks():
     assert type(plain) is torch.Tensor and type(output) is type(weight.grad) is DeviceTensor
     assert_close((output, weight.grad), (plain, 2 * gradient))
     assert len(seen) == 2 and fast.compilations == 1
+
+
+def test_views_of_one_storage_stay_tied():
+    model = nn.Sequential(nn.Linear(6, 4), nn.Linear(4, 6))
+    model[1].weight.data = model[0].weight.data.T
+    model.register_buffer("row", model[0].weight.data[1])
+    expected = model[0].weight.detach() + 1
+    refimpl.to_device(model)[0].weight.data.add_(1)
+    assert_close((model[1].weight.detach(), model.row), (expected.T, expected[1]))
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@pytest.mark.parametrize(
+    "build", [lambda: nn.GRU(6, 2), lambda: nn.utils.weight_norm(nn.Linear(6, 2))]
+)
+def test_a_module_that_caches_its_weights_is_moved(build):
+    model = build()
+    expected = model(X)[0].detach()
+    assert_close(refimpl.compile(refimpl.to_device(model))(X)[0], expected)
+    assert {type(weight) for weight in model.parameters()} == {DeviceTensor}
+
+
+def test_a_result_that_reads_no_operand_is_on_their_device():
+    layer = refimpl.to_device(nn.Linear(6, 4), jax.devices()[2])
+    assert_close(layer.bias + refimpl.compile(torch.zeros_like)(layer.bias), layer.bias)
+    refimpl.compile(lambda: layer.bias.sum())().backward(torch.tensor(1.0))
+    assert_close(layer.bias - layer.bias.grad, layer.bias - 1)
+
+
+def test_a_dataclass_is_given_anew():
+    batch = dataclasses.make_dataclass("Batch", ["x"], frozen=True)(X)
+    assert type(refimpl.to_device([batch])[0].x) is DeviceTensor and batch.x is X
 
 
 def test_a_pytree_is_given_anew_with_its_names():

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import load, save
 from torch import nn
 from torch.testing import assert_close
 
@@ -34,6 +35,12 @@ READS = {
     "asarray": lambda x: torch.tensor(np.asarray(x.T)),
     "tolist": lambda x: x[1:3, ::2].tolist(),
     "item": lambda x: (x[1, 2].item(), float(x[0, 1]), bool(x[0, 0]), f"{x[2, 2]:.3f}"),
+    "list of scalars": lambda x: (
+        torch.tensor([x.sum(), x[0, 1]]),
+        torch.tensor([x.argmax(), x.argmin()]),
+        x.new_tensor([x.max()]),
+        x.new([1, 2]),
+    ),
     "repr": lambda x: [ord(letter) for letter in repr(x) + str(x[0])],
     "dlpack": lambda x: (torch.from_dlpack(x), torch.tensor(np.from_dlpack(x))),
     "pointer": lambda x: list(ctypes.string_at(x[1].data_ptr(), 8)),
@@ -171,6 +178,39 @@ def test_a_plain_tensor_that_takes_its_data_raises_until_it_is_moved():
     with pytest.raises(refimpl.RefimplError, match=r"\.data.*to_device"):
         refimpl.compile(layer)(X)
     assert_close(refimpl.to_device(layer).weight.detach(), X)
+
+
+@pytest.mark.parametrize("reload", [saved_and_loaded, lambda state: load(save(state))])
+def test_such_a_tensor_is_saved_with_the_current_values(reload):
+    layer = nn.Linear(6, 4)
+    layer.weight.data = on_device(X) * 2
+    assert_close(reload(layer.state_dict())["weight"], X * 2)
+
+
+def test_a_write_to_a_list_of_tensors_invalidates_a_graph_that_saved_one():
+    x = on_device(X)
+    loss = (x * torch.ones(6, requires_grad=True)).sum()
+    torch._foreach_mul_([x], 2.0)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@torch.no_grad()
+def test_an_eager_encoder_takes_its_way_through_nested_tensors():
+    eager = nn.TransformerEncoder(nn.TransformerEncoderLayer(6, 2, 4, batch_first=True), 1).eval()
+    model, padding = refimpl.to_device(copy.deepcopy(eager)), torch.arange(4)[None] > 2
+    assert_close(*(each(X[None], src_key_padding_mask=padding) for each in (model, eager)))
+
+
+@pytest.mark.sweep
+def test_torch_compile_takes_a_model_that_is_on_the_device():
+    eager = nn.Linear(6, 4)
+    model = refimpl.to_device(copy.deepcopy(eager))
+    for run in (torch.compile(model, backend="refimpl"), eager):
+        run(X).square().sum().backward()
+    assert type(model.weight.grad) is DeviceTensor
+    assert_close(model.weight.grad, eager.weight.grad)
 
 
 def test_the_eager_model_still_trains():

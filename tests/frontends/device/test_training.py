@@ -93,15 +93,29 @@ def test_a_loss_outside_the_model_stays_on_the_device_whatever_the_live_size():
     assert_close(layer.weight.grad, twin.weight.grad)
 
 
-def test_an_optimiser_that_has_state_already_is_moved_after_its_model(compiled):
+@pytest.mark.parametrize("select", [lambda y: y[:, 0], lambda y: y.gather(1, y.argmax(1, True))])
+def test_the_gradient_of_a_small_selection_is_made_on_the_device(select):
+    eager, x = nn.Linear(4, 4096), torch.randn(4, 4)
+    layer = refimpl.to_device(copy.deepcopy(eager))
+    with refimpl.count_transfers() as moved:
+        for run in (refimpl.compile(layer), eager):
+            select(run(x)).square().sum().backward()
+    assert moved.to_device + moved.to_host < 1024
+    assert_close(layer.weight.grad, eager.weight.grad)
+
+
+@pytest.mark.parametrize("is_told", [True, False])
+def test_state_that_an_optimiser_has_already_follows_its_model(is_told, compiled):
     model = Classifier()
     optimiser = optim.SGD(model.parameters(), 0.1, momentum=0.9)
     train(model, model, optimiser, steps=1)
     twin, twins = copy.deepcopy((model, optimiser))
     refimpl.to_device(model)
-    assert refimpl.to_device(optimiser) is optimiser
-    losses, extra = train(partial(compiled, model), model, optimiser, steps=2)
-    assert_close(losses, train(twin, twin, twins, steps=2)[0], rtol=1e-4, atol=1e-5)
+    if is_told:
+        assert refimpl.to_device(optimiser) is optimiser
+    steps = 1 if is_told else 2
+    losses, extra = train(partial(compiled, model), model, optimiser, steps)
+    assert_close(losses, train(twin, twin, twins, steps)[0], rtol=1e-4, atol=1e-5)
     assert extra <= ALLOWANCE
 
 
