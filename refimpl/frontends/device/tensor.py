@@ -73,6 +73,13 @@ def _on(plain: Callable[[Tensor], Tensor], name: str) -> Any:
     return _unless_traced(method)
 
 
+def _only_element(tensor: Tensor) -> Tensor:
+    """Overloads are tried by converting their arguments, so a refusal must download nothing."""
+    if tensor.numel() == 1:
+        return views.host_copy(tensor)
+    return _blank_like(tensor).new_zeros(()).expand(tensor.shape)
+
+
 def _blank_like(tensor: Tensor) -> Tensor:
     return torch.empty(0, dtype=tensor.dtype, device=tensor.device)
 
@@ -91,11 +98,11 @@ class DeviceTensor(Tensor):
 
     tolist = _on(views.host_copy, "tolist")
     # `torch.tensor([loss, ...])` calls these with `__torch_dispatch__` switched off.
-    __bool__ = _on(views.host_copy, "__bool__")
-    __int__ = _on(views.host_copy, "__int__")
-    __index__ = _on(views.host_copy, "__index__")
-    __float__ = _on(views.host_copy, "__float__")
-    __complex__ = _on(views.host_copy, "__complex__")
+    __bool__ = _on(_only_element, "__bool__")
+    __int__ = _on(_only_element, "__int__")
+    __index__ = _on(_only_element, "__index__")
+    __float__ = _on(_only_element, "__float__")
+    __complex__ = _on(_only_element, "__complex__")
     new = _on(_blank_like, "new")
     new_tensor = _on(_blank_like, "new_tensor")
     numpy = _on(borrowed, "numpy")
