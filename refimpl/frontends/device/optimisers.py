@@ -12,10 +12,9 @@ from torch import Tensor
 
 from refimpl._torch_compat import OpOverload, arguments_of
 
-aten = torch.ops.aten
 Tensors = Sequence[Tensor]
 
-_RENAMED = {"norm": "linalg_vector_norm", "maximum": "clamp_min", "minimum": "clamp_max"}
+_RENAMED = {"maximum": "clamp_min", "minimum": "clamp_max"}
 
 
 @cache
@@ -25,13 +24,20 @@ def restated(op: OpOverload) -> Callable[..., Any] | None:
         return _FUSED[name]
     single = name.removeprefix("_foreach_")
     stem, in_place = single.rstrip("_"), "_" * single.endswith("_")
-    packet = getattr(aten, _RENAMED.get(stem, stem) + in_place, None)
-    if single == name or packet is None or any(x.name == "out" for x in arguments_of(op)):
+    # Not `torch.ops`, which prints, and so downloads, the arguments of each overload that it tries.
+    function = getattr(Tensor if in_place else torch, _RENAMED.get(stem, stem) + in_place, None)
+    if stem == "norm":
+        function = _norm
+    if single == name or function is None or any(x.name == "out" for x in arguments_of(op)):
         return None
-    return partial(_each, packet, [x.name for x in arguments_of(op)], bool(in_place))
+    return partial(_each, function, [x.name for x in arguments_of(op)], bool(in_place))
 
 
-def _each(packet: Any, names: list[str], in_place: bool, *args: Any, **kwargs: Any) -> Any:
+def _norm(tensor: Tensor, order: float = 2, dtype: torch.dtype | None = None) -> Tensor:
+    return torch.linalg.vector_norm(tensor, order, dtype=dtype)
+
+
+def _each(function: Any, names: list[str], in_place: bool, *args: Any, **kwargs: Any) -> Any:
     given = dict(zip(names, args, strict=False))
     if "tensor2" in given and (value := given.pop("scalars", given.pop("value", None))) is not None:
         kwargs["value"] = value.tolist() if isinstance(value, Tensor) else value
@@ -43,7 +49,7 @@ def _each(packet: Any, names: list[str], in_place: bool, *args: Any, **kwargs: A
         def item(argument: Any) -> Any:
             return argument[place] if isinstance(argument, list) else argument
 
-        return packet(*map(item, given.values()), **{name: item(x) for name, x in kwargs.items()})
+        return function(*map(item, given.values()), **{name: item(x) for name, x in kwargs.items()})
 
     results = list(map(one, range(counts.pop())))
     if in_place:

@@ -41,6 +41,13 @@ READS = {
         x.new_tensor([x.max()]),
         x.new([1, 2]),
     ),
+    "foreach": lambda x: (
+        torch._foreach_norm([x, x[0]], 1, dtype=torch.float64),
+        torch._foreach_pow(2.0, [x]),
+        torch._foreach_addcmul([x], [x], [x], torch.tensor([0.5])),
+        torch._foreach_maximum([x, x], [0.5, -1]),
+        torch._foreach_max([x]),
+    ),
     "repr": lambda x: [ord(letter) for letter in repr(x) + str(x[0])],
     "dlpack": lambda x: (torch.from_dlpack(x), torch.tensor(np.from_dlpack(x))),
     "pointer": lambda x: list(ctypes.string_at(x[1].data_ptr(), 8)),
