@@ -279,9 +279,15 @@ def _while(equation: JaxprEqn, operands: list[_Value]) -> list[_Value]:
     return list(map(_given, arrays))
 
 
+def _unstacked(outside: Sequence[Any], inside: Sequence[Any]) -> int:
+    return sum(x.aval.ndim == aval.ndim for x, aval in zip(outside, inside, strict=True))
+
+
 def _scan(equation: JaxprEqn, operands: list[_Value]) -> list[_Value]:
-    first, carried = equation.params["num_consts"], equation.params["num_carry"]
-    state = range(first, first + carried)
+    """The state is told by its rank, since JAX's releases count it in different parameters."""
+    carried = _unstacked(equation.outvars, equation.params["jaxpr"].out_avals)
+    end = _unstacked(equation.invars, equation.params["jaxpr"].in_avals)
+    state = range(end - carried, end)
     known = {place: x for place, x in enumerate(operands) if place not in state}
     body, bounds = _narrowed(equation.params["jaxpr"], known)
     stacked = range(carried, len(bounds))

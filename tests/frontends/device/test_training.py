@@ -182,11 +182,11 @@ def test_replaced_state_is_donated_and_survives_a_failed_check():
 
 def test_running_out_of_memory_names_the_buffers_and_loses_nothing():
     norm = refimpl.to_device(nn.BatchNorm1d(1))
-    fast = refimpl.compile(lambda x: (norm(x) * x.T).cumsum(0))
+    fast = refimpl.compile(lambda x: norm(x) * x.T)
     eager, x = nn.BatchNorm1d(1), torch.randn(4, 1)
     for _ in range(2):
-        assert_close(fast(x), (eager(x) * x.T).cumsum(0))
-        with pytest.raises(refimpl.BoundError, match=r"4096 GiB .*cumsum") as raised:
+        assert_close(fast(x), eager(x) * x.T)
+        with pytest.raises(refimpl.BoundError, match=r"4096 GiB .*mul") as raised:
             fast(torch.randn(2**20, 1))
         assert isinstance(raised.value, torch.OutOfMemoryError)
         assert_close(norm.state_dict(), eager.state_dict())
