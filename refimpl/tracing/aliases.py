@@ -7,64 +7,18 @@ they are next read.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from refimpl._torch_compat import FakeTensor, OpOverload, is_alias_of
-from refimpl.decomps.checks import known
-from refimpl.decomps.strides import is_dense
+from refimpl._torch_compat import FakeTensor, is_alias_of
 from refimpl.errors import TraceError
 from refimpl.tracing.fakes import is_symbolic
 from refimpl.tracing.graphs import Body, Graphs
+from refimpl.tracing.views import Reach, View, with_strides_of
 
 aten = torch.ops.aten
-
-
-@dataclass(frozen=True)
-class View:
-    """`op(base, *args, **kwargs)`, or item `index` of that."""
-
-    op: OpOverload
-    args: tuple[Any, ...] = ()
-    kwargs: dict[str, Any] = field(default_factory=dict)
-    index: int | None = None
-    grad_enabled: bool = True
-
-    @property
-    def detaches(self) -> bool:
-        return self.op is aten.detach.default or not self.grad_enabled
-
-    def take(self, base: Tensor) -> Tensor:
-        with torch.set_grad_enabled(self.grad_enabled):
-            result = self.op(base, *self.args, **self.kwargs)
-        return result if self.index is None else result[self.index]
-
-    def put(self, base: Tensor, value: Tensor) -> Tensor:
-        """`base`, with `value` in the place of this view."""
-        match self.op.overloadpacket:
-            case aten.view if self.op is aten.view.dtype:
-                return value.contiguous().view(base.dtype)
-            case aten.alias | aten.detach | aten.view | aten.squeeze | aten.unsqueeze:
-                return value.reshape(base.shape)
-            case aten.t | aten.transpose | aten._conj | aten._neg_view:
-                return self.op(value, *self.args)
-            case aten.permute:
-                dims = [dim % base.ndim for dim in self.args[0]]
-                return value.permute([dims.index(dim) for dim in range(base.ndim)])
-            case aten.slice:
-                return aten.slice_scatter(base, value, *self.args)
-            case aten.select:
-                return aten.select_scatter(base, value, *self.args)
-            case aten.view_as_real:
-                return torch.view_as_complex(value.contiguous())
-            case aten.view_as_complex:
-                return torch.view_as_real(value)
-        positions = torch.arange(base.numel(), device=base.device).view(base.shape)
-        covered = self.take(_with_strides_of(base, positions))
-        return base.reshape(-1).index_put([covered], value).reshape(base.shape)
 
 
 @dataclass(eq=False)
@@ -75,10 +29,28 @@ class Slot:
     view: View | None = None
     taken_from: Node | None = None
     pairs: list["Pair"] = field(default_factory=list)
+    is_rebound: bool = False  # An input or a weight that now has its base's memory.
 
     @property
     def root(self) -> "Slot":
-        return self.base.root if self.base else self
+        """The tensor that it views. A rebound one is its own, as the caller gets it back whole."""
+        return self.base.root if self.base and not self.is_rebound else self
+
+    @property
+    def overlaps(self) -> list[View]:
+        """The views on the way to its memory that may show one element twice."""
+        if self.base is None or self.view is None:
+            return []
+        own = self.view.may_overlap(self.base.node.meta["val"], self.node.meta["val"])
+        return [self.view] * own + self.base.overlaps
+
+    def is_all_of(self, other: "Slot") -> bool:
+        """Whether it is `other`, or a view of it with each element in the same place."""
+        if self is other or self.base is None or self.view is None:
+            return self is other
+        val, base = self.node.meta["val"], self.base.node.meta["val"]
+        in_order = self.view.op in (aten.alias.default, aten.detach.default, aten.view.default)
+        return in_order and str(val.shape) == str(base.shape) and self.base.is_all_of(other)
 
     @property
     def is_plain_view(self) -> bool:
@@ -108,6 +80,12 @@ class Aliases:
         self._graphs, self._lift = graphs, lift
         self._slots: dict[int, tuple[Tensor, Slot]] = {}
         self._first_nodes: dict[int, Node] = {}
+        # The slot in which each input and weight came.
+        self._homes: dict[int, Slot] = {}
+        # For a value that an untracked write made, the earlier one whose gradient it has.
+        self._histories: dict[Node, Node] = {}
+        self._copies: dict[Node, Node] = {}
+        self._handed_on: set[Node] = set()
 
     def slot(self, tensor: Tensor) -> Slot:
         if id(tensor) not in self._slots:
@@ -120,8 +98,16 @@ class Aliases:
         return self._slots[id(tensor)][1]
 
     def assign(self, tensor: Tensor, slot: Slot) -> Tensor:
+        is_new_root = id(tensor) not in self._slots and slot.base is None
+        if is_new_root and slot.node.op == "placeholder" and slot.body is self._graphs.root:
+            self._homes[id(tensor)] = slot
         self._slots[id(tensor)] = (tensor, slot)
         return tensor
+
+    def is_given(self, tensor: Tensor) -> bool:
+        """Whether it is an input or a weight, which outlives the call."""
+        self.slot(tensor)
+        return id(tensor) in self._homes
 
     def tensor(self, node: Node) -> Tensor:
         """A tensor of this value that shares memory with no other."""
@@ -130,7 +116,8 @@ class Aliases:
             val = self._graphs.fakes.like(val)
         else:
             self._first_nodes[id(val)] = node
-        return self.assign(val, Slot(node, self._graphs.body))
+        self._slots[id(val)] = (val, Slot(node, self._graphs.body))
+        return val
 
     def node(self, tensor: Tensor) -> Node:
         return self.read(self.slot(tensor))
@@ -140,16 +127,75 @@ class Aliases:
         parent = self.slot(base)
         if result is not base and self.slot(result).root is parent.root:
             return result
-        node = self.node(result)
+        node, whole = self.node(result), self.read(parent)
         result = self.tensor(node) if result is base else result
-        return self.assign(result, Slot(node, self._graphs.body, parent, view, self.read(parent)))
+        if whole in self._handed_on and view.op is aten.view.default:
+            self._handed_on.remove(whole)
+            node = whole if str(result.shape) == str(base.shape) else node
+        return self.assign(result, Slot(node, self._graphs.body, parent, view, whole))
+
+    def hand_on(self, tensor: Tensor) -> None:
+        """Lets the next view of all `tensor` have its gradient, even one taken under `no_grad`."""
+        self._handed_on.add(self.node(tensor))
 
     def become(self, tensor: Tensor, other: Tensor) -> None:
         """Gives `tensor` the shape and memory of `other`, as `squeeze_` or `out=` does."""
-        if (first := self._first_nodes.pop(id(tensor), None)) is not None:
-            first.meta["val"] = self._graphs.fakes.like(tensor)
-        self._graphs.fakes.run(setattr, tensor, "data", other)
+        self._lay_out(tensor, other)
         self.assign(tensor, self.slot(other))
+
+    def rebind(self, tensor: Tensor, other: Tensor, history: Node) -> None:
+        """Gives `tensor` the memory of `other` and the gradient of `history`, as `.data =` does.
+
+        Its views keep the old memory. An input or a weight keeps its layout.
+        """
+        old, source, home = self.slot(tensor), self.slot(other), self._homes.get(id(tensor))
+        if self._is_already(old, source, history):
+            return
+        value = self.read(source)
+        self._leave(old, is_home=old is home)
+        if home and self._is_already(home, source, history):
+            self._return_to(home)
+            self.assign(tensor, home)
+            return
+        new = self._keeping_history(history, self.tensor(value))
+        new = with_strides_of(tensor if home else other, new)
+        node, view = self.node(new), View(aten.detach.default)
+        self._histories[node] = self._histories.get(history, history)
+        if home is None:
+            self._lay_out(tensor, other)
+        slot = Slot(node, self._graphs.body, source, view, value, is_rebound=home is not None)
+        self.assign(tensor, slot)
+
+    def _is_already(self, slot: Slot, source: Slot, history: Node) -> bool:
+        return source.is_all_of(slot) and self._history(history) is self._history(self.read(slot))
+
+    def _leave(self, slot: Slot, is_home: bool) -> None:
+        """Moves the memory to a slot beneath, which also shows a merged block that it was left."""
+        node, memory = self.read(slot), Slot(slot.node, slot.body)
+        _move(slot, memory)
+        if is_home:
+            # The graph will write the new value over the old one, which may still be a result.
+            memory.node = self._graphs.call(aten.clone.default, (node,), {})
+            self._copies[memory.node] = node
+            self._histories[memory.node] = self._histories.get(node, node)
+        slot.base, slot.view, slot.taken_from = memory, View(aten.alias.default), node
+
+    def _return_to(self, home: Slot) -> None:
+        assert home.base is not None
+        _move(home.base, home)
+        home.node = self._copies.get(home.node, home.node)
+
+    def _history(self, node: Node) -> Node | None:
+        while node.target is aten.alias.default:
+            node = node.all_input_nodes[0]
+        node = self._histories.get(node, node)
+        return node if node in self._graphs.differentiable else None
+
+    def _lay_out(self, tensor: Tensor, other: Tensor) -> None:
+        fakes = self._graphs.fakes
+        if (first := self._first_nodes.pop(id(tensor), None)) is not None:
+            first.meta["val"] = fakes.like(tensor)
+        fakes.run(setattr, tensor, "data", other if fakes.is_our_fake(other) else fakes.like(other))
 
     def pair(self, copy: Tensor, source: Tensor, aliases: Callable[[], bool]) -> None:
         if id(copy) in self._slots and id(source) in self._slots:
@@ -166,15 +212,23 @@ class Aliases:
         if base is slot.taken_from:
             return slot.node
         taken = slot.view.take(self.tensor(base))
-        if slot.view.detaches:
-            taken = self._keeping_history(slot.node, taken)
-        node = self.node(taken)
+        if slot.is_rebound:
+            node = self._replacement(slot.node, taken, tracked=not slot.view.detaches)
+        else:
+            node = self.node(
+                self._keeping_history(slot.node, taken) if slot.view.detaches else taken
+            )
         if slot.body is self._graphs.body:
             slot.node, slot.taken_from = node, base
         return node
 
-    def write(self, slot: Slot, value: Tensor, *, tracked: bool) -> None:
-        """Stores `value`. A write that autograd doesn't track leaves the gradient as it was."""
+    def write(
+        self, slot: Slot, value: Tensor, *, tracked: bool, reach: Reach | None = None
+    ) -> None:
+        """Stores `value`. A write that autograd doesn't track leaves the gradient as it was.
+
+        A slot with `overlaps` needs the write's `reach`.
+        """
         with torch.enable_grad():
             old = self.read(slot)
             if slot.base is None or slot.view is None:
@@ -182,18 +236,23 @@ class Aliases:
                 for pair in slot.pairs:
                     pair.written = slot
                 return
-            whole = slot.view.put(self.tensor(self.read(slot.base)), value)
-            self.write(slot.base, whole, tracked=tracked and not slot.view.detaches)
+            base, overlaps = self.tensor(self.read(slot.base)), slot.overlaps
+            if reach is not None and overlaps:
+                whole, reach = slot.view.put_part(base, value, reach)
+            else:
+                whole = slot.view.put(base, value)
+            self.write(slot.base, whole, tracked=tracked and not slot.view.detaches, reach=reach)
             if slot.view.detaches:
                 slot.node = self._replacement(old, value, tracked)
-                slot.taken_from = self.read(slot.base)
+                slot.taken_from = None if overlaps else self.read(slot.base)
 
     def _replacement(self, old: Node, value: Tensor, tracked: bool) -> Node:
         if not tracked:
             value = self._keeping_history(old, value)
-        if not _same_strides(old.meta["val"], value):
-            value = _with_strides_of(self.tensor(old), value)
-        return self.node(value)
+        node = self.node(with_strides_of(self.tensor(old), value))
+        if not tracked:
+            self._histories[node] = self._histories.get(old, old)
+        return node
 
     def _keeping_history(self, old: Node, value: Tensor) -> Tensor:
         """`value`, with the gradient of `old`."""
@@ -201,7 +260,7 @@ class Aliases:
         if old not in self._graphs.differentiable:
             return value
         with torch.enable_grad():
-            before = self.tensor(old)
+            before = self.tensor(old).to(value.dtype)
             zero = before.detach() - before
             return value - torch.where(zero == 0, zero, 0)
 
@@ -216,17 +275,12 @@ class Aliases:
                 self.write(copy, self.tensor(copy.node), tracked=True)
 
 
-def _same_strides(a: Tensor, b: Tensor) -> bool:
-    layout = zip(a.shape, a.stride(), b.stride(), strict=True)
-    return all(known(size == 1) or known(ours == theirs) for size, ours, theirs in layout)
-
-
-def _with_strides_of(model: Tensor, value: Tensor) -> Tensor:
-    """Later views were taken from the old layout, so a new value must have it too."""
-    if _same_strides(model, value):
-        return value
-    if is_dense(model, range(model.ndim)):
-        return value.clone(memory_format=torch.contiguous_format)
-    if model.dtype != value.dtype:
-        model = torch.empty_like(model, dtype=value.dtype)
-    return aten.copy(model, value)
+def _move(slot: Slot, to: Slot) -> None:
+    """Lets `to` stand for the memory that `slot` stood for."""
+    vars(to).update(vars(slot))
+    slot.pairs = []
+    for pair in to.pairs:
+        if pair.copy is slot:
+            pair.copy = to
+        if pair.written is slot:
+            pair.written = to

@@ -38,7 +38,7 @@ class Functions(TorchFunctionMode):
             Tensor.__getitem__: indexing.getitem,
             Tensor.__setitem__: indexing.setitem,
             Tensor.__deepcopy__: lambda x, memo: x.detach().clone(),
-            Tensor.data.__set__: self._set_data,  # type: ignore[attr-defined]
+            Tensor.data.__set__: partial(mutation.rebind, recorder),  # type: ignore[attr-defined]
             Tensor.new_tensor: literals.new_tensor,
             Tensor.register_hook: partial(gradients.register_hook, recorder),
             Tensor.requires_grad.__get__: partial(gradients.requires_grad, recorder),  # type: ignore[attr-defined]
@@ -80,14 +80,6 @@ class Functions(TorchFunctionMode):
                 with self:
                     return redispatch_function(func, types, args, kwargs)
             return func(*args, **kwargs)
-
-    def _set_data(self, x: Tensor, value: Tensor) -> None:
-        if x.shape != value.shape or x.dtype != value.dtype:
-            raise self._recorder.refusal(
-                "assigning to .data changes a tensor's shape or dtype",
-                "Make the change before the trace, or use a new tensor.",
-            )
-        mutation.store(self._recorder, x.detach(), value.detach())
 
 
 def _tolist(x: Tensor) -> Any:

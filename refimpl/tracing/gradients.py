@@ -2,7 +2,7 @@
 
 import functools
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
@@ -13,40 +13,9 @@ from torch.utils.checkpoint import CheckpointFunction
 from torch.utils.hooks import RemovableHandle
 
 from refimpl._torch_compat import pytree
-from refimpl.errors import UnsupportedError
 from refimpl.tracing import mutation
-from refimpl.tracing.graphs import carries_gradient
+from refimpl.tracing.opaque import marked
 from refimpl.tracing.recorder import Recorder
-
-
-@torch.library.custom_op("refimpl::opaque_backward", mutates_args=())
-def opaque_backward(value: Tensor, inputs: Sequence[Tensor], name: str) -> Tensor:
-    """`value`, whose gradient with respect to `inputs` only the Python code `name` knows."""
-    return value.clone()
-
-
-def _remember_name(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.name = inputs[2]
-
-
-def _refuse(ctx: Any, gradient: Tensor) -> None:
-    raise UnsupportedError(f"the gradient of {ctx.name} is Python code that the trace doesn't hold")
-
-
-opaque_backward.register_fake(lambda value, inputs, name: torch.empty_like(value))
-opaque_backward.register_autograd(_refuse, setup_context=_remember_name)
-
-
-def marked(recorder: Recorder, outputs: Any, inputs: Any, name: str) -> Any:
-    """`outputs`, passed through `opaque_backward` if a gradient can flow to `inputs`."""
-    tensors = [x for x in pytree.tree_leaves(inputs) if isinstance(x, Tensor)]
-    sources = [x for x in tensors if recorder.aliases.node(x) in recorder.graphs.differentiable]
-    if not (sources and recorder.grad and torch.is_grad_enabled()):
-        return outputs
-    with recorder.calling(name):
-        return pytree.tree_map_only(
-            carries_gradient, lambda value: opaque_backward(value, sources, name), outputs
-        )
 
 
 def marking_forward(recorder: Recorder, function: type, forward: Callable[..., Any]) -> Any:
@@ -63,14 +32,22 @@ def marking_forward(recorder: Recorder, function: type, forward: Callable[..., A
             _, block, _, *inputs = args
             with torch.enable_grad():
                 return block(*inputs)
-        before = {id(x): recorder.aliases.node(x) for x in args if isinstance(x, Tensor)}
+        aliases, tensors = recorder.aliases, [x for x in args if isinstance(x, Tensor)]
+        before = {id(x): aliases.node(x) for x in tensors}
+        roots = [aliases.slot(x).root for x in tensors]
         outputs = forward(*args, **kwargs)
 
         def mark(output: Tensor) -> Tensor:
             result = marked(recorder, output, (args, kwargs), function.__name__)
-            if id(output) in before and before[id(output)] is not recorder.aliases.node(output):
-                mutation.store(recorder, output, result)
+            if result is output:
                 return output
+            if id(output) in before and before[id(output)] is not aliases.node(output):
+                # It may be marked dirty, so it must come back itself. If not, `apply` takes a view.
+                mutation.store(recorder, output, result)
+                aliases.hand_on(output)
+                return output
+            if aliases.slot(output).root in roots:
+                aliases.rebind(result, output, aliases.node(result))
             return result
 
         with torch.enable_grad():

@@ -16,22 +16,39 @@ from refimpl._torch_compat import (
 from refimpl.decomps.checks import check, known
 from refimpl.decomps.table import Decomposition
 from refimpl.tracing.functional import by_name, functional_variant, writes
+from refimpl.tracing.graphs import carries_gradient
+from refimpl.tracing.opaque import marked
+from refimpl.tracing.views import Reach
 
 if TYPE_CHECKING:
     from refimpl.tracing.recorder import Recorder
 
 aten = torch.ops.aten
 
+# Eager lets these write to an expanded tensor. Beside each: how many arguments say where.
+_FILLS: dict[Any, int] = {
+    aten.fill_.Scalar: 0,
+    aten.zero_: 0,
+    aten.masked_fill_: 1,
+    aten.index_put_: 1,
+    aten.index_fill_: 2,
+}
+
 
 def record(recorder: "Recorder", op: OpOverload, args: Any, kwargs: Any) -> Any:
     if op is aten.resize_.default or op is aten.resize_as_.default:
         return _resize(recorder, args[0], args[1] if op is aten.resize_.default else args[1].shape)
+    if op is aten.set_.source_Tensor and not _is_tracked(recorder):
+        return rebind(recorder, *args)
     if op is aten.set_.source_Tensor:
-        return _reshape_in_place(recorder, args[0], aten.alias(args[1]))
+        view = aten.alias(args[1])
+        recorder.aliases.slot(view).is_rebound = recorder.aliases.is_given(args[0])
+        return _reshape_in_place(recorder, args[0], view)
     if op is aten.copy_.default:
         # `aten.copy` would do, but torch can't differentiate it.
         target, source = args[:2]
-        store(recorder, target, source.to(target.device, target.dtype).expand(target.shape).clone())
+        value = source.to(target.device, target.dtype).expand(target.shape).clone()
+        store(recorder, target, value, _reach(recorder, op, args, kwargs))
         return target
     variant = functional_variant(op)
     if variant is None or op in recorder.table:
@@ -57,10 +74,11 @@ def record(recorder: "Recorder", op: OpOverload, args: Any, kwargs: Any) -> Any:
     returned = returned if outs else returned[:1]
     aside = [argument for argument in written if argument not in returned]
     own, updates = results[: len(results) - len(aside)], results[len(results) - len(aside) :]
+    reach = _reach(recorder, op, args, kwargs)
     for argument, value in zip(returned, own, strict=False):
         targets, values = pytree.tree_leaves(given[argument.name]), pytree.tree_leaves(value)
         for target, new in zip(targets, values, strict=True):
-            _store_result(recorder, target, new, resizes=argument.is_out)
+            _store_result(recorder, target, new, reach, resizes=argument.is_out)
     with torch.no_grad():
         for argument, value in zip(aside, updates, strict=True):
             store(recorder, given[argument.name], value)
@@ -68,17 +86,67 @@ def record(recorder: "Recorder", op: OpOverload, args: Any, kwargs: Any) -> Any:
     return None if not op._schema.returns else own[0] if len(own) == 1 else tuple(own)
 
 
-def store(recorder: "Recorder", target: Tensor, value: Tensor) -> None:
+def store(recorder: "Recorder", target: Tensor, value: Tensor, reach: Reach | None = None) -> None:
     slot = recorder.aliases.slot(target)
-    if slot.root.body is not recorder.graphs.body:
+    _check_is_local(recorder, target)
+    if reach is None and slot.overlaps:
+        reach = Reach(value.new_ones(value.shape, dtype=torch.bool), may_repeat=False)
+    recorder.aliases.write(slot, value, tracked=_is_tracked(recorder), reach=reach)
+
+
+def rebind(recorder: "Recorder", target: Tensor, source: Tensor) -> Tensor:
+    """`target.data = source`."""
+    aliases = recorder.aliases
+    _check_is_local(recorder, target)
+    history = aliases.node(target)
+    same_shape = target.ndim == source.ndim and all(
+        known(a == b) for a, b in zip(target.shape, source.shape, strict=True)
+    )
+    if aliases.is_given(target) and not (same_shape and target.dtype == source.dtype):
+        raise recorder.refusal(
+            "assigning to .data changes the shape or dtype of an input or a weight",
+            "Make the change before the trace, or use a new tensor.",
+        )
+    if not (same_shape and carries_gradient(source)):
+        with torch.enable_grad():
+            name = "a tensor whose .data changed shape"
+            history = aliases.node(marked(recorder, source.detach(), target, name))
+    aliases.rebind(target, source, history)
+    return target
+
+
+def _is_tracked(recorder: "Recorder") -> bool:
+    return torch.is_grad_enabled() or not recorder.grad
+
+
+def _reach(recorder: "Recorder", op: OpOverload, args: Any, kwargs: Any) -> Reach | None:
+    """The elements that `op` sets, if it may write to a tensor whose elements share memory."""
+    leading = _FILLS.get(op, _FILLS.get(op.overloadpacket))
+    if leading is None and op not in (aten.copy_.default, aten.fill_.Tensor):
+        return None
+    target = args[0]
+    if not (overlaps := recorder.aliases.slot(target).overlaps):
+        return None
+    if leading is None and any(view.op is aten.expand.default for view in overlaps):
+        return None
+    elements = target.new_full(target.shape, not leading, dtype=torch.bool)
+    if leading:
+        fill = getattr(aten, op.overloadpacket.__name__.removesuffix("_"))
+        elements = fill(elements, *args[1 : 1 + leading], elements.new_ones(()))
+    return Reach(elements, may_repeat=not by_name(op, args, kwargs).get("accumulate"))
+
+
+def _check_is_local(recorder: "Recorder", target: Tensor) -> None:
+    if recorder.aliases.slot(target).root.body is not recorder.graphs.body:
         raise recorder.refusal(
             f"{recorder.origin().place} writes, inside a branch or loop, to a tensor from outside",
             "Write to a clone, and return it from the body.",
         )
-    recorder.aliases.write(slot, value, tracked=torch.is_grad_enabled() or not recorder.grad)
 
 
-def _store_result(recorder: "Recorder", target: Tensor, value: Tensor, *, resizes: bool) -> None:
+def _store_result(
+    recorder: "Recorder", target: Tensor, value: Tensor, reach: Reach | None, *, resizes: bool
+) -> None:
     if not torch.can_cast(value.dtype, target.dtype):
         raise RuntimeError(f"a result of type {value.dtype} can't be written to {target.dtype}")
     value = value.to(target.dtype)
@@ -89,7 +157,7 @@ def _store_result(recorder: "Recorder", target: Tensor, value: Tensor, *, resize
     message = f"a result of shape {list(value.shape)} can't be written to {list(target.shape)}"
     for fits in (target.ndim == value.ndim, *(a == b for a, b in sizes)):
         check(fits, message)
-    store(recorder, target, value)
+    store(recorder, target, value, reach)
 
 
 def _reshape_in_place(recorder: "Recorder", target: Tensor, view: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import refimpl
+from tests.harness import assert_trains_like_eager, load_program
 from tests.tracing.checks import assert_same, assert_traces, first, program_of, rows
 
 WRITES = """
@@ -43,9 +44,27 @@ t = v.sum().long(); a = t.item(); t += 1; a, t.item()
 torch._foreach_mul_([v, x], 2); v
 y = v.T.reshape(-1).sum(); v.add_(1); y, v
 y = x[:, :2].contiguous(); y += 1; y
+old = v.data; v.data = old.sign(); w = v * 2; v.data = old; w, v, old
+old = x.data; x.data = old.sign(); x.add_(1); w = x * 2; x.data = old; w, x
+old, row = x.data, x[0]; x.data = old * 2; x.add_(1); old, row
+y = x * 2; x.data = y.view(4, 8).T; y[0] = 1; x[1] = 2; y, x
+w = x.clone(); row = w[0]; w.data = v.T; v.add_(1); w[0] = 3; w, v, row
+w = v.clone(); w.data = v.double(); w
+x.data += 1; x.data = x.data.clamp_(max=1); x
+y = x.clone(); z = y.data; y.data, x.data = x.data, y.data * 2; y.add_(1); y, z
+y = x.repeat(2, 1); x.set_(y[8:]); y.add_(1); x
+y = x[0].clone(); w = y.expand(v.shape[0] + 1, 4); w[0] = x[1]; w * 2, y
+y = x[0].clone(); w = y.expand(3, 4); w.data[1, 1:] += 1; w.T[0, 0] = 5; w * 2, y
+y = x[0].clone(); y.expand(v.shape[0], 4).add_(1); y
+y = x[0].clone(); y.expand(v.shape[0], 4).copy_(v); y
+y = x[0].clone(); y.expand(v.shape[0], 4)[:, 1].fill_(7); y
+y = x[0].clone(); y.expand(v.shape[0], 4).masked_fill_(v > 0, 7); y
+y = x[0].clone(); w = y.expand(8, 4); w[[0], [2]] = 7; w.index_fill_(1, keep[:1].long(), 3); y
+y = x[0].clone(); y.unfold(0, 2, 1)[0, 1] = 7; y.as_strided((2, 2), (1, 1))[0] += 1; y
 """
 
 
+@pytest.mark.filterwarnings("ignore:Use of .* on expanded tensors")
 @pytest.mark.parametrize("source", WRITES.strip().splitlines())
 def test_writes_match_eager(source):
     assert_traces(program_of(source), rows(8, 4))
@@ -61,6 +80,50 @@ def test_writes_match_eager(source):
 )
 def test_an_alias_that_exists_only_at_size_one_is_checked(source):
     assert_traces(program_of(source), rows(8, 4), assumes_not=[1])
+
+
+def test_arithmetic_on_windows_that_overlap_is_refused():
+    function = program_of("y = x[0].clone(); y.unfold(0, 2, 1).add_(1); y")
+    with pytest.raises(refimpl.CheckError, match="share one place in memory"):
+        refimpl.compile(function)(rows(8, 4), first(3))
+
+
+def test_data_that_is_put_back_is_not_written():
+    module = load_program("reported", "swap_weight_data_and_restore")
+    program = refimpl.trace(module.build(), module.inputs(0))
+    assert {spec.kind.name for spec in program.graph_signature.output_specs} == {"USER_OUTPUT"}
+
+
+@pytest.mark.parametrize("name", ["swap_weight_data_and_restore", "write_through_expanded"])
+def test_programs_that_alias_train_like_eager(name):
+    module = load_program("reported", name)
+    assert_trains_like_eager(module.build(), *map(module.inputs, range(4)))
+
+
+def test_data_assigned_under_a_branch_changes_only_there():
+    def function(x, keep):
+        y = x * 2
+        row = y[0]
+        if keep.any():
+            y.data = x + 1
+        y.add_(1)
+        return y, row
+
+    fast = refimpl.compile(function)
+    for live in (3, 0):
+        assert_same(fast(rows(8, 4), first(live)), function(rows(8, 4), first(live)))
+
+
+def test_a_buffer_takes_no_gradient_with_its_data():
+    def update(x, average):
+        average.data = average * 0.5 + x
+        return average * x
+
+    found, expected = torch.ones(4), torch.ones(4)
+    x = rows(4).requires_grad_()
+    results = refimpl.compile(update)(x, found), update(x, expected)
+    assert_same(*(torch.autograd.grad(y.sum(), x) for y in results))
+    assert_same((found, found.requires_grad), (expected, expected.requires_grad))
 
 
 def test_a_write_through_a_copy_that_nobody_can_see_assumes_nothing():

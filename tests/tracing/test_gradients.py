@@ -25,6 +25,9 @@ y = (x * 2).detach(); y[:] = x.sin(); y
 y = (x * 2).detach(); y.index_add_(0, keep.nonzero()[:, 0], v.sin()); y[1:] *= x[0]; y
 w = (v * 2).detach_(); w * v
 w = v * 2; w.data = v.exp(); w * v
+w = v * 2; u = v.sin(); w.data = u; u.data.add_(1); w.add_(v); w + u
+old = x.data; x.data = old.sign(); w = x * 3; x.data = old; w + x
+y = x[0] * 2; w = y.expand(3, 4); w[1, 1:] = x[1, 1:] * 3; w * x[:3]
 v * (2 if v.requires_grad else 3) * (5 if v.detach().requires_grad else 7)
 """
 
@@ -80,6 +83,19 @@ class Reverse(torch.autograd.Function):
         return -gradient
 
 
+class Fill(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, table, row, dirty):
+        table.data[0] = row
+        if dirty:
+            ctx.mark_dirty(table)
+        return table
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, gradient[0], None
+
+
 reverse = Reverse.apply
 hooked = nn.Sequential(nn.Tanh())
 hooked[0].register_full_backward_hook(lambda module, inputs, outputs: (inputs[0] * 2,))
@@ -97,6 +113,8 @@ def with_tensor_hook(x, keep):
     ("function", "name"),
     [
         (lambda x, keep: reverse(x[keep]) * 2, "Reverse"),
+        (lambda x, keep: Fill.apply(torch.zeros(8, 4), x[keep].sum(0), False) + x, "Fill"),
+        (lambda x, keep: Fill.apply(torch.zeros(8, 4), x[keep].sum(0), True) + x, "Fill"),
         (with_tensor_hook, "tensor hook neg"),
         (lambda x, keep: hooked(x[keep]), "backward hook of 0"),
     ],
@@ -106,6 +124,17 @@ def test_a_gradient_written_in_python_is_refused_by_name(function, name):
     assert_same(module(rows(8, 4), first(5)), function(rows(8, 4), first(5)))
     with pytest.raises(refimpl.UnsupportedError, match=name):
         gradient(module, 5)
+
+
+def test_a_custom_function_returns_the_memory_that_it_was_given():
+    def function(x, keep):
+        table = x[keep] * 2
+        same, filled = reverse(table), Fill.apply(table, x[0], False)
+        filled.data[1] = 5
+        return table, same, filled
+
+    module = refimpl.trace(function, (rows(8, 4), first(3))).module()
+    assert_same(module(rows(8, 4), first(5)), function(rows(8, 4), first(5)))
 
 
 def test_a_custom_function_under_no_grad_is_no_obstacle():
