@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from refimpl._torch_compat import (
     redispatch_function,
 )
 from refimpl.decomps.registry import REPLACEMENTS
-from refimpl.tracing import control_flow, gradients, indexing, literals, mutation
+from refimpl.tracing import control_flow, encoder, gradients, indexing, literals, mutation
 from refimpl.tracing.recorder import Recorder
 from refimpl.tracing.size_arguments import with_symbolic_sizes
 
@@ -34,6 +35,7 @@ class Functions(TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder = recorder
+        self._entries: list[ExitStack] = []
         self._handlers: dict[Any, Callable[..., Any]] = {
             Tensor.__getitem__: indexing.getitem,
             Tensor.__setitem__: indexing.setitem,
@@ -47,6 +49,17 @@ class Functions(TorchFunctionMode):
             torch.as_tensor: literals.tensor,
             torch.tensor: literals.tensor,
         }
+
+    def __enter__(self) -> "Functions":
+        self._entries.append(ExitStack())
+        if len(self._entries) == 1:
+            # It is this mode's presence that turns the encoder from eager's route.
+            self._entries[0].enter_context(encoder.zeroing_padding())
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self._entries.pop().close()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
