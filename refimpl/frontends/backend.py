@@ -1,5 +1,6 @@
 """The backend behind `torch.compile(model, backend="refimpl")`."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -28,10 +29,11 @@ def backend(
     module.graph.output_node().args = (tuple(computed),)
     # Dynamo's own module writes its code on its first call, which would count as a side effect.
     compiled = compile(GraphModule(module, module.graph), **settings)
-    interpreter = Interpreter(module)
+    interpreter, orders = Interpreter(module), [_dense_order(_example(x)) for x in computed]
 
     def run(*args: Any) -> Any:
-        values = dict(zip((*placeholders, *computed), (*args, *compiled(*args)), strict=True))
+        outputs = map(_laid_out, compiled(*args), orders)
+        values = dict(zip((*placeholders, *computed), (*args, *outputs), strict=True))
         for view, source in views.items():
             if _example(view) is _example(source):
                 values[view] = values[source]
@@ -58,13 +60,47 @@ def _shared_views(placeholders: Sequence[Node], results: Sequence[Node]) -> dict
     """The views that lead to a result that aliases an input or another result, with their sources.
 
     The code after a graph break may write through one, so torch takes these views after the call.
+    It also takes those whose strides leave gaps or repeat elements, which no copy would have.
     """
     holders = Counter(map(_memory, (*placeholders, *results)))
     views = {}
-    for node in (result for result in results if holders[_memory(result)] > 1):
+    for node in results:
+        is_sparse = torch.is_tensor(_example(node)) and _dense_order(_example(node)) is None
+        if holders[_memory(node)] == 1 and not is_sparse:
+            continue
         while sources := [x for x in node.all_input_nodes if _memory(x) is _memory(node)]:
             views[node], node = sources[0], sources[0]
     return dict(sorted(views.items(), key=lambda pair: pair[0]))
+
+
+def _dense_order(traced: Any) -> list[int] | None:
+    """The dimensions of a tensor that fills its memory, innermost first."""
+    if not isinstance(traced, torch.Tensor):
+        return None
+    shape, strides = (list(map(_typical, each)) for each in (traced.shape, traced.stride()))
+    order = sorted(range(traced.ndim), key=lambda dim: (strides[dim], shape[dim], -dim))
+    pairs = zip(shape, strides, _dense_strides(shape, order), strict=True)
+    return order if all(size <= 1 or ours == dense for size, ours, dense in pairs) else None
+
+
+def _typical(size: int | torch.SymInt) -> int:
+    """Its value if each symbol is large. Comparing the symbols themselves would add guards."""
+    if isinstance(size, int):
+        return size
+    expr = size.node.expr
+    return int(expr.subs(dict.fromkeys(expr.free_symbols, 2**12)))
+
+
+def _dense_strides(shape: Sequence[int], order: list[int]) -> tuple[int, ...]:
+    inner = (order[: order.index(dim)] for dim in range(len(order)))
+    return tuple(math.prod(max(shape[dim], 1) for dim in dims) for dims in inner)
+
+
+def _laid_out(value: Any, order: list[int] | None) -> Any:
+    """Dynamo traced the code after this graph for eager's strides, and its views rely on them."""
+    if order is None or (strides := _dense_strides(value.shape, order)) == value.stride():
+        return value
+    return value.new_empty_strided(value.shape, strides).copy_(value)
 
 
 def _dynamic_dims(traced: Any) -> Any:

@@ -48,3 +48,18 @@ def test_a_view_stays_a_view_across_a_graph_break():
     found, expected = torch.arange(3.0), torch.arange(3.0)
     fast = torch.compile(model, backend="refimpl", mode="reduce-overhead")
     torch.testing.assert_close((fast(found), found), (model(expected), expected))
+
+
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.sweep)])
+def test_results_have_eagers_strides(dynamic):
+    conv = nn.Conv2d(3, 4, 1).to(memory_format=torch.channels_last)
+
+    def model(x):
+        y = conv(x)
+        return y, y.mT * 2, (y + 1)[:, ::2], y.sum(0).expand(2, -1, -1, -1), y.mean((2, 3), True)
+
+    x = torch.randn(2, 3, 5, 6).to(memory_format=torch.channels_last)
+    found, expected = torch.compile(model, backend="refimpl", dynamic=dynamic)(x), model(x)
+    torch.testing.assert_close(found, expected, check_stride=True)
+    losses = (sum(y.square().sum() for y in outputs) for outputs in (found, expected))
+    torch.testing.assert_close(*(torch.autograd.grad(loss, conv.weight) for loss in losses))
