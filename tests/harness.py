@@ -67,9 +67,9 @@ def assert_close(outputs, expected, tolerance=1e-4):
 def assert_matches_eager(function, *calls, tolerance=1e-4, **options):
     """Runs each tuple of arguments in `calls` through one compilation of `to_jax`.
 
-    Where eager raises, `effects.check()` must raise too.
+    Where eager raises, `effects.check()` must raise too. Some call must give a value to compare.
     """
-    net = refimpl.to_jax(function, calls[0], **options)
+    net, compared = refimpl.to_jax(function, calls[0], **options), 0
     for args in calls:
         outputs, effects = net.apply(net.params, net.buffers, *to_jax_args(args))
         try:
@@ -79,6 +79,8 @@ def assert_matches_eager(function, *calls, tolerance=1e-4, **options):
             continue
         effects.check()
         assert_close(outputs, expected, tolerance)
+        compared += len(leaves(outputs))
+    assert compared, "nothing was compared: on every call eager raised, or returned nothing"
 
 
 def weighted_sum(outputs):
