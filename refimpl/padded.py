@@ -2,8 +2,8 @@
 
 import json
 import math
-from collections.abc import Iterable, Sequence
-from functools import reduce
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -153,7 +153,24 @@ def taken(data: jax.Array, dim: int, source: jax.Array) -> jax.Array:
     """Re-indexes `dim`. A source outside the buffer, as padding may ask for, reads its edge."""
     if data.shape[dim] == 0:
         data = resized(data, replaced(data.shape, dim, 1))
-    return jnp.take(data, source, axis=dim, mode="clip")
+    return copied(partial(jnp.take, axis=dim, mode="clip"), data, source)
+
+
+def copied(copy: Callable[..., jax.Array], data: jax.Array, *indices: Any) -> jax.Array:
+    """`copy(data, *indices)`, which may repeat elements. Their gradients add up in float32."""
+    if data.dtype not in (jnp.bfloat16, jnp.float16):
+        return copy(data, *indices)
+
+    @jax.custom_jvp
+    def narrow(data: jax.Array, indices: Any) -> jax.Array:
+        return copy(data, *indices)
+
+    @narrow.defjvp
+    def change(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+        wide = copy(tangents[0].astype(jnp.float32), *primals[1])
+        return narrow(*primals), wide.astype(primals[0].dtype)
+
+    return narrow(data, indices)
 
 
 def broadcast(x: Padded, shape: Sequence[int], sizes: Sequence[Extent]) -> Padded:
@@ -169,7 +186,8 @@ def broadcast(x: Padded, shape: Sequence[int], sizes: Sequence[Extent]) -> Padde
             data = resized(data, replaced(data.shape, dim, shape[dim]))
             if not is_static(old) and shape[dim]:
                 data = jnp.where(old == 1, lax.slice_in_dim(data, 0, 1, axis=dim), data)
-    result = Padded(jnp.broadcast_to(data, shape), sizes)
+    stretch = partial(jnp.broadcast_to, shape=tuple(shape))
+    result = Padded(data if data.shape == tuple(shape) else copied(stretch, data), sizes)
     # The gradient of a broadcast is a sum, which must not add up the cotangent's padding.
     return filled(result, 0, spread) if jnp.issubdtype(x.dtype, jnp.inexact) else result
 

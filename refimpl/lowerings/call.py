@@ -57,6 +57,9 @@ class Call(Protocol):
     def is_part_of(self, *functions: str) -> bool:
         """Whether the user's line called one of these, and its transcription used this op."""
 
+    def indexes_by_mask(self) -> bool:
+        """Whether the graph has a mask among this op's indices, so that none of them repeats."""
+
     def widened_from(self) -> jnp.dtype | None:
         """The half dtype from which this op's own transcription has just widened its operands."""
 

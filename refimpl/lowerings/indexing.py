@@ -9,13 +9,14 @@ import torch
 from jax import lax
 
 from refimpl.lowerings.call import Call
-from refimpl.lowerings.dtypes import cast, is_inexact
+from refimpl.lowerings.dtypes import cast, computation_dtype, is_inexact
 from refimpl.lowerings.registry import lowers
 from refimpl.lowerings.selection import broadcast_together, coordinates, live_true
 from refimpl.padded import (
     Extent,
     Padded,
     broadcast,
+    copied,
     live_mask,
     padded_dims,
     positions,
@@ -54,6 +55,10 @@ def overwritten(x: jax.Array, where: Sequence[Any], values: jax.Array) -> jax.Ar
 
 def _at(x: jax.Array, indices: Sequence[jax.Array | None]) -> Any:
     return x.at[tuple(slice(None) if part is None else part for part in indices)]
+
+
+def _read(x: jax.Array, indices: Sequence[jax.Array | None]) -> jax.Array:
+    return _at(x, indices).get(mode="clip", wrap_negative_indices=False)
 
 
 @jax.custom_jvp
@@ -123,9 +128,11 @@ def _arranged(whole: Sequence[Any], dims: Sequence[int], indexed: Sequence[Any])
 def index(call: Call, x: Padded, indices: Indices) -> Padded:
     by_dim = _resolved(call, x, indices, makes_size=True)
     data = resized(x.data, [max(room, dim in by_dim) for dim, room in enumerate(x.shape)])
-    where = tuple(by_dim[dim].data if dim in by_dim else slice(None) for dim in range(x.ndim))
+    where = [by_dim[dim].data if dim in by_dim else None for dim in range(x.ndim)]
     sizes = _arranged(x.sizes, list(by_dim), next(iter(by_dim.values())).sizes)
-    return Padded(data.at[where].get(mode="clip", wrap_negative_indices=False), sizes)
+    return Padded(
+        _read(data, where) if call.indexes_by_mask() else copied(_read, data, where), sizes
+    )
 
 
 @lowers(aten.index_put.default, aten._unsafe_index_put.default, padding="unread")
@@ -167,8 +174,10 @@ def index_put(
     update = broadcast(values, shape, sizes).data
     if not accumulate:
         return overwritten(x.data, where, update)
-    add = x.data.at[where].max if x.dtype == bool else x.data.at[where].add
-    return add(update, mode="drop", wrap_negative_indices=False)
+    wide = computation_dtype(x.dtype)
+    places = x.data.astype(wide).at[where]
+    add = places.max if x.dtype == bool else places.add
+    return add(update.astype(wide), mode="drop", wrap_negative_indices=False)
 
 
 @lowers(aten.index_select.default, padding="unread")
@@ -191,6 +200,10 @@ def embedding(
     frozen = lax.stop_gradient(rows)
     if scale_grad_by_freq:
         live = jnp.broadcast_to(live_mask(index), index.shape)
-        uses = jnp.zeros(weight.shape[0], rows.dtype).at[source].add(live, mode="drop")
+        uses = (
+            jnp.zeros(weight.shape[0], computation_dtype(rows.dtype))
+            .at[source]
+            .add(live, mode="drop")
+        )
         rows = frozen + (rows - frozen) / jnp.maximum(taken(uses, 0, source), 1)[..., None]
     return rows if padding_idx < 0 else jnp.where((source == padding_idx)[..., None], frozen, rows)

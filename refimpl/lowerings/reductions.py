@@ -10,10 +10,17 @@ import torch
 from jax import lax
 
 from refimpl.lowerings.call import Call
-from refimpl.lowerings.dtypes import cast, computation_dtype, is_complex
+from refimpl.lowerings.dtypes import (
+    cast,
+    computation_dtype,
+    highest,
+    is_complex,
+    is_inexact,
+    lowest,
+)
 from refimpl.lowerings.registry import Padding, lowers
 from refimpl.lowerings.rounding import quotient
-from refimpl.padded import Padded, broadcast, filled, live_count, resized
+from refimpl.padded import Padded, broadcast, filled, live_count, live_mask, resized
 
 aten = torch.ops.aten
 
@@ -30,26 +37,58 @@ def with_elements(call: Call, x: Padded, dims: tuple[int, ...]) -> jax.Array:
     return resized(x.data, [max(room, dim in dims) for dim, room in enumerate(x.shape)])
 
 
-def reduction(
-    ops: list[Any],
-    function: Callable[..., jax.Array],
-    padding: Padding,
-    needs_elements: bool = False,
-) -> None:
+def reduction(ops: list[Any], function: Callable[..., jax.Array], padding: Padding) -> None:
     @lowers(*ops, padding=padding)
     def lowering(
         call: Call, x: Padded, dim: Any = None, keepdim: bool = False, dtype: Any = None
     ) -> jax.Array:
-        dims = reduced_dims(x, dim)
-        data = with_elements(call, x, dims) if needs_elements else x.data
-        data = cast(cast(data, call.dtype), computation_dtype(call.dtype))
-        return function(data, axis=dims, keepdims=keepdim)
+        data = cast(cast(x.data, call.dtype), computation_dtype(call.dtype))
+        return function(data, axis=reduced_dims(x, dim), keepdims=keepdim)
 
 
 reduction([aten.sum.default, aten.sum.dim_IntList], jnp.sum, "zero")
 reduction([aten.prod.default, aten.prod.dim_int], jnp.prod, "one")
-reduction([aten.amax.default, aten.max.default], jnp.max, "lowest", needs_elements=True)
-reduction([aten.amin.default, aten.min.default], jnp.min, "highest", needs_elements=True)
+
+
+def extreme(name: str, data: jax.Array, counted: jax.Array, dims: tuple[int, ...]) -> jax.Array:
+    """`amax`, `amin`, `max` or `min` of the `counted` elements, kept. Ties share the gradient.
+
+    JAX would share it with the other elements too, where the extreme equals their filler.
+    """
+    find, filler = (jnp.max, lowest) if name.endswith("max") else (jnp.min, highest)
+
+    def value(data: jax.Array, counted: jax.Array) -> jax.Array:
+        data = jnp.where(counted, data, jnp.asarray(filler(data.dtype), data.dtype))
+        return find(data, dims, keepdims=True)
+
+    if not is_inexact(data.dtype):
+        return value(data, counted)
+    shared = jax.custom_jvp(value)
+
+    @shared.defjvp
+    def change(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+        (data, counted), found = primals, shared(*primals)
+        # At a NaN, eager's `amax` has no tie and so a NaN gradient, and its `max` takes the NaNs.
+        ties = (data == found) if name.startswith("a") else (data == found) | (data != data)
+        ties = (ties & counted).astype(data.dtype)
+        total = (jnp.where(counted, tangents[0], 0) * ties).sum(dims, keepdims=True)
+        return found, total / ties.sum(dims, keepdims=True)
+
+    return shared(data.astype(computation_dtype(data.dtype)), counted)
+
+
+def _lower_extreme(name: str) -> None:
+    @lowers(getattr(aten, name).default, padding="unread")
+    def lowering(call: Call, x: Padded, dim: Any = None, keepdim: bool = False) -> jax.Array:
+        dims = reduced_dims(x, dim)
+        data = with_elements(call, x, dims)
+        counted = live_mask(Padded(data, x.sizes))
+        return _dropped(extreme(name, data, counted, dims), dims, keepdim)
+
+
+EXTREMES = ("amax", "amin", "max", "min")
+for _name in EXTREMES:
+    _lower_extreme(_name)
 
 
 def _logical(op: Any, function: Callable[..., jax.Array], padding: Padding) -> None:

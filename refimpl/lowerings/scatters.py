@@ -1,5 +1,6 @@
 """`gather` and the scatters, whose index tensor has a position for every element that moves."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,10 +9,19 @@ import torch
 
 from refimpl.lowerings import dtypes
 from refimpl.lowerings.call import Call
-from refimpl.lowerings.dtypes import cast, is_inexact
+from refimpl.lowerings.dtypes import cast, computation_dtype, is_inexact
 from refimpl.lowerings.indexing import checked_index, overwritten
 from refimpl.lowerings.registry import lowers
-from refimpl.padded import Padded, broadcast, live_mask, positions, replaced, resized, same_size
+from refimpl.padded import (
+    Padded,
+    broadcast,
+    copied,
+    live_mask,
+    positions,
+    replaced,
+    resized,
+    same_size,
+)
 
 aten = torch.ops.aten
 
@@ -37,7 +47,8 @@ def gather(call: Call, x: Padded, dim: int, index: Padded, sparse_grad: bool = F
     x, index = _at_least_vector(x), _at_least_vector(index)
     _check_fits(call, index, x, dim % x.ndim)
     data = resized(x.data, replaced(index.shape, dim, max(x.shape[dim], 1)))
-    found = jnp.take_along_axis(data, checked_index(call, index, x.sizes[dim]), dim, mode="clip")
+    take = partial(jnp.take_along_axis, axis=dim, mode="clip")
+    found = copied(take, data, checked_index(call, index, x.sizes[dim]))
     return found if call.shape else found[0]
 
 
@@ -52,6 +63,8 @@ def _scattered(
         return overwritten(x, where, values)
     if x.dtype == bool:
         reduce = "amin" if reduce in ("prod", "amin") else "amax"
+    if reduce not in ("amax", "amin"):
+        x, values = (each.astype(computation_dtype(x.dtype)) for each in (x, values))
     if not include_self:
         x = x.at[where].set(_NEUTRAL.get(reduce, lambda dtype: 0)(x.dtype), mode="drop")
     if reduce == "prod":
@@ -148,7 +161,8 @@ def _scatter_slices(
 def index_add(
     call: Call, x: Padded, dim: int, index: Padded, source: Padded, alpha: Any = 1
 ) -> jax.Array:
-    scaled = Padded(source.data * cast(alpha, source.dtype), source.sizes)
+    wide = computation_dtype(source.dtype)
+    scaled = Padded(source.data.astype(wide) * cast(alpha, wide), source.sizes)
     return _scatter_slices(call, x, dim, index, scaled, "sum")
 
 

@@ -1,6 +1,7 @@
 """Ops that re-index: the live elements move, and end up in the buffer's leading corner again."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ from jax import lax
 
 from refimpl.lowerings.call import Call
 from refimpl.lowerings.registry import lowers
-from refimpl.padded import Padded, broadcast, is_static, replaced, reshaped, taken
+from refimpl.padded import Padded, broadcast, copied, is_static, replaced, reshaped, taken
 
 aten = torch.ops.aten
 
@@ -58,7 +59,7 @@ def repeat(call: Call, x: Padded, repeats: Sequence[Any]) -> jax.Array:
     data = x.data.reshape((1,) * added + x.shape)
     for dim, (size, times) in enumerate(zip((1,) * added + x.sizes, repeats, strict=True)):
         if is_static(times) and (is_static(size) or times == 1):
-            data = jnp.tile(data, replaced([1] * data.ndim, dim, times))
+            data = copied(partial(jnp.tile, reps=replaced([1] * data.ndim, dim, times)), data)
         else:
             data = taken(data, dim, jnp.arange(call.shape[dim]) % jnp.maximum(size, 1))
     return data

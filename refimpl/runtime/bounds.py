@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
 
 import sympy
 from torch.fx import Node
@@ -10,6 +12,8 @@ from refimpl.errors import BoundError
 from refimpl.tracing.origin import origin_of
 
 DEFAULT_MEMORY_LIMIT = 8 * 2**30
+# Positions along a dimension are 32-bit integers.
+LARGEST_SIZE = 2**31 - 1
 
 
 def bounds_key(node: Node) -> str:
@@ -44,8 +48,13 @@ class Bounds:
     grow: Callable[[str, Node, int | None], int] | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
+        limit: Any = self.memory_limit
+        if isinstance(limit, bool) or not (isinstance(limit, Real) and float(limit) > 0):
+            raise BoundError(f"memory_limit takes a positive number of bytes, not {limit!r}")
         if isinstance(self.given, Mapping):
-            sizes = {str(key).removeprefix(":"): size for key, size in self.given.items()}
+            if odd := [key for key in self.given if not isinstance(key, str)]:
+                raise BoundError(f'a key of bounds is a string, "module.path:op", not {odd[0]!r}')
+            sizes = {key.removeprefix(":"): size for key, size in self.given.items()}
             object.__setattr__(self, "given", sizes)
         else:
             sizes = {} if self.given is None else {"every size": self.given}
@@ -54,6 +63,10 @@ class Bounds:
                 raise BoundError(
                     f"the bound for {key} is {size!r}: bounds takes a non-negative int, "
                     'or a dict of them keyed by "module.path:op"'
+                )
+            if size > LARGEST_SIZE:
+                raise BoundError(
+                    f"the bound for {key} is {size}, and no size can pass {LARGEST_SIZE}"
                 )
 
     def named(self, node: Node) -> int | None:

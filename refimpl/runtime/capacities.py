@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from refimpl.errors import BoundError
 from refimpl.padded import Extent, is_static
-from refimpl.runtime.bounds import Bounds, Site, bounds_key, setting
+from refimpl.runtime.bounds import LARGEST_SIZE, Bounds, Site, bounds_key, setting
 from refimpl.runtime.checks import Check, Ledger, literal, located
 from refimpl.runtime.expressions import Interval
 from refimpl.runtime.sizes import SizeTable
@@ -19,6 +19,18 @@ from refimpl.tracing.origin import origin_of
 # A later check that allows more than this, as a table of 5,000 positions does, says little about
 # what calls need, and attention would pay for its square. Where capacities may grow, they do.
 _ROOMY = 256
+# XLA fuses many a static tensor away, so one is refused only where no device could hold it.
+_BEYOND_ANY_DEVICE = 2**40
+
+
+def reject_if_unindexable(node: Node, capacity: int) -> None:
+    if capacity > LARGEST_SIZE:
+        what = (
+            f"{origin_of(node).place} needs room for a size of {capacity}, "
+            f"and no size can pass {LARGEST_SIZE}"
+        )
+        way_out = f"Correct the inputs, or give its largest size: {setting(bounds_key(node), 4096)}"
+        raise BoundError(located(node, what, way_out))
 
 
 class Capacities:
@@ -78,6 +90,7 @@ class Capacities:
                 way_out += f"\nSo far nothing matches these keys in bounds: {', '.join(unused)}"
             raise BoundError(located(node, what, way_out))
         if check:
+            reject_if_unindexable(node, capacity)
             self._ledger.add(size <= capacity, check, size, capacity, backstop=source == "checked")
         self._sites.append(Site(node, expr, capacity, source))
         return capacity
@@ -90,16 +103,27 @@ class Capacities:
         sites = [site for site in self._sites if site.expr.free_symbols & symbols]
         largest = max(sites or self._sites, key=lambda site: site.capacity, default=None)
         if largest is not None:
-            what = (
-                f"{origin_of(node).place} needs a buffer of shape {tuple(shape)}, which is "
-                f"{needed / 2**30:.3g} GiB; the limit is {limit / 2**30:.3g} GiB"
-            )
             way_out = (
                 f"Tighten the bound, now {largest.capacity}, of the size made at\n"
                 f"  {origin_of(largest.node).source}\n"
                 f"with {setting(largest.key, '...')}, or raise memory_limit."
             )
-            raise BoundError(located(node, what, way_out))
+            raise BoundError(located(node, self._needs(node, shape, needed), way_out))
+
+    def reject_if_impossible(self, node: Node, traced: torch.Tensor) -> None:
+        """For a result of static shape."""
+        needed = math.prod(traced.shape) * traced.dtype.itemsize
+        if needed > self._bounds.memory_limit and (
+            needed > _BEYOND_ANY_DEVICE or max(traced.shape, default=0) > LARGEST_SIZE
+        ):
+            way_out = "Correct the size, or raise memory_limit."
+            raise BoundError(located(node, self._needs(node, traced.shape, needed), way_out))
+
+    def _needs(self, node: Node, shape: Any, needed: int) -> str:
+        return (
+            f"{origin_of(node).place} needs a buffer of shape {tuple(shape)}, which is "
+            f"{needed / 2**30:.3g} GiB; the limit is {self._bounds.memory_limit / 2**30:.3g} GiB"
+        )
 
     def _most_to_accept(self, site: str, node: Node, dim: int | None) -> float:
         """A bound that a later check implies is taken as the capacity if it is less than this."""

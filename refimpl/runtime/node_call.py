@@ -12,7 +12,7 @@ from refimpl.errors import RefimplError, UnsupportedError
 from refimpl.kernels._half import is_half
 from refimpl.lowerings.call import Layout
 from refimpl.lowerings.dtypes import jax_dtype
-from refimpl.padded import Extent
+from refimpl.padded import Extent, is_static
 from refimpl.runtime.checks import Check, located
 from refimpl.runtime.symbols import expr_of, traced_values
 from refimpl.tracing.origin import origin_of
@@ -25,6 +25,9 @@ class NodeCall:
     def __init__(self, frame: "Frame", node: Node) -> None:
         self._frame, self._node = frame, node
         self.options = frame.walk.options
+        for traced in traced_values(node):
+            if torch.is_tensor(traced) and all(map(is_static, traced.shape)):
+                frame.capacities.reject_if_impossible(node, traced)
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -60,6 +63,9 @@ class NodeCall:
 
     def is_part_of(self, *functions: str) -> bool:
         return origin_of(self._node).op in functions
+
+    def indexes_by_mask(self) -> bool:
+        return any(x.meta["val"].dtype == torch.bool for x in self._node.all_input_nodes[1:])
 
     def widened_from(self) -> jnp.dtype | None:
         sources = set()

@@ -68,6 +68,48 @@ def test_a_bound_is_a_count(bounds):
         refimpl.compile(Speech(), bounds=bounds)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"bounds": bounds} for bounds in (2**31, {KEY: 10**30}, {3: 4})),
+        *({"memory_limit": limit} for limit in (-1, 0, "8GB", None, True, float("nan"))),
+    ],
+    ids=str,
+)
+def test_an_impossible_option_is_refused_when_given(options):
+    with pytest.raises(refimpl.BoundError, match=next(iter(options)).removesuffix("s")):
+        refimpl.compile(Speech(), **options)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, n: x.repeat_interleave(10**12, 0),
+        lambda x, n: x.repeat(10**6, 10**6),
+        lambda x, n: x.repeat_interleave(n, 0),
+        lambda x, n: x.repeat_interleave(n // 1000, 0),
+        lambda x, n: torch.arange(n[0].item()),
+        lambda x, n: n.bincount(),
+    ],
+)
+def test_an_impossible_size_is_refused_before_anything_is_compiled(function, caplog):
+    with caplog.at_level("INFO", "refimpl"), pytest.raises(refimpl.BoundError):
+        refimpl.compile(function)(PHONES, torch.full((3,), 10**12))
+    assert "lowering to JAX" in caplog.text and "XLA" not in caplog.text
+
+
+def test_a_refused_size_leaves_nothing_behind():
+    fast = refimpl.compile(Speech(), memory_limit=4096)
+    expected = fast(*ARGS)
+    for count in (10**12, 1000):
+        assert fast.compilations == 1
+        with pytest.raises(refimpl.BoundError):
+            fast(PHONES, torch.full((3,), count))
+        torch.testing.assert_close(fast(*ARGS), expected)
+    larger = PHONES, torch.full((3,), 20)
+    torch.testing.assert_close(fast(*larger), Speech()(*larger))
+
+
 def test_a_key_tightens_a_derived_bound_and_an_int_does_not():
     x = torch.randn(8, 2)
     args = x, first(3, of=8)

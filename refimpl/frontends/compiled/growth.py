@@ -1,57 +1,116 @@
 """Capacities for sizes that nothing bounds: what the first call needs, and then double."""
 
+import math
+import sys
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import jax
+import sympy
 import torch
 from torch.fx import GraphModule, Interpreter, Node
 
 from refimpl.frontends.lowered import room_for
+from refimpl.runtime.capacities import reject_if_unindexable
 from refimpl.runtime.checks import Check
+from refimpl.runtime.symbols import expr_of
 from refimpl.tracing.paths.oracle import as_plain
+
+aten = torch.ops.aten
+
+# Measuring saves a compilation, which is not worth a tensor of more bytes than this.
+_MOST_TO_MEASURE = 2**30
 
 
 class Growth(threading.local):
-    """`operands` are those of this thread's call. The capacities are common to all threads."""
+    """`operands` are those of this thread's attempt. The capacities are common to all threads.
+
+    A larger capacity is this thread's alone until an attempt with it has ended without an error,
+    so a size that is refused leaves nothing behind.
+    """
 
     operands: Sequence[Any] | None = None
-    _shapes: dict[Node, torch.Size] | None = None
+    _shapes: dict[Node, Sequence[int]] | None = None
+    _handling: BaseException | None = None
 
     def __init__(self, module: GraphModule, capacities: dict[str, int]) -> None:
         self._module, self.capacities = module, capacities
+        self._asked: dict[str, int] = {}
+        self._tried: dict[str, int] = {}
 
     def start(self, operands: Sequence[Any] | None) -> None:
+        """Starts an attempt. None ends it, from a `finally` clause."""
+        if operands is None:
+            if sys.exception() is self._handling:
+                for site, room in self._tried.items():
+                    self.capacities[site] = max(self.capacities.get(site, 0), room)
+            self._asked, self._tried = {}, {}
         self.operands, self._shapes = operands, None
+        self._handling = None if operands is None else sys.exception()
 
     def capacity(self, site: str, node: Node, dim: int | None) -> int:
         shape = self._measured().get(node)
         needed = 0 if shape is None or dim is None else shape[dim]
-        self.capacities[site] = max(self.capacities.get(site, 0), room_for(needed))
-        return self.capacities[site]
+        earlier = self.capacities.get(site, 0), self._asked.get(site, 0)
+        self._tried[site] = max(room_for(needed), *earlier)
+        return self._tried[site]
 
     def outgrown(self, check: Check, size: int) -> None:
         assert check.site is not None
-        self.capacities[check.site] = max(self.capacities[check.site], room_for(size))
+        reject_if_unindexable(check.node, room_for(size))
+        self._asked[check.site] = room_for(size)
 
-    def _measured(self) -> dict[Node, torch.Size]:
+    def _measured(self) -> dict[Node, Sequence[int]]:
         """Runs the graph in torch for its sizes alone, which saves a compilation for each guess."""
         if self._shapes is None:
-            self._shapes = shapes = {}
-
-            class Measuring(Interpreter):
-                def run_node(self, node: Node) -> Any:
-                    result = super().run_node(node)
-                    first = result[0] if isinstance(result, tuple | list) and result else result
-                    if isinstance(first, torch.Tensor):
-                        shapes[node] = first.shape
-                    return result
-
+            measuring = _Measuring(self._module)
+            self._shapes = measuring.shapes
             with jax.core.eval_context():
                 operands = list(map(as_plain, self.operands or ()))
             # If a check fails here, the compiled program will say so better.
             with torch.no_grad(), torch.random.fork_rng([]), suppress(RuntimeError, IndexError):
-                Measuring(self._module).run(*operands)
+                measuring.run(*operands)
         return self._shapes
+
+
+class _Measuring(Interpreter):
+    """Notes each result's shape, and stops before a large one is allocated."""
+
+    def __init__(self, module: GraphModule) -> None:
+        super().__init__(module)
+        self.shapes: dict[Node, Sequence[int]] = {}
+        self._known: dict[sympy.Basic, int] = {}
+
+    def run_node(self, node: Node) -> Any:
+        traced = _first(node.meta.get("val"))
+        if node.op == "call_function" and (shape := self._foreseen(node, traced)) is not None:
+            self.shapes[node] = shape
+            if math.prod(shape) * traced.dtype.itemsize > _MOST_TO_MEASURE:
+                raise RuntimeError("too large to measure")
+        result = super().run_node(node)
+        first = _first(result)
+        if isinstance(first, torch.Tensor) and isinstance(traced, torch.Tensor):
+            self.shapes[node] = first.shape
+            self._known.update(zip(map(expr_of, traced.shape), first.shape, strict=True))
+        elif isinstance(traced, torch.SymInt):
+            self._known[expr_of(traced)] = first
+        return result
+
+    def _foreseen(self, node: Node, traced: Any) -> list[int] | None:
+        if not isinstance(traced, torch.Tensor):
+            return None
+        sizes = [sympy.sympify(expr_of(size).xreplace(self._known)) for size in traced.shape]
+        if all(size.is_Integer for size in sizes):
+            return list(map(int, sizes))
+        if node.target is aten.repeat_interleave.Tensor:
+            return [int(self.env[node.all_input_nodes[0]].sum(dtype=torch.float64))]
+        if node.target is aten.bincount.default:
+            bins = self.env[node.all_input_nodes[0]]
+            return [int(bins.max()) + 1] if bins.numel() else None
+        return None
+
+
+def _first(result: Any) -> Any:
+    return result[0] if isinstance(result, tuple | list) and result else result

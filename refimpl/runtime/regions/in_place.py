@@ -12,12 +12,30 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
+from refimpl.kernels._half import is_half
+
 _PASSED_THROUGH = ("broadcast_in_dim", "convert_element_type", "pvary")
 _SPARSE = ("scatter-add", "dynamic_update_slice", "pad", "jit")
 
 
-def producers(jaxpr: Jaxpr) -> dict[Any, JaxprEqn]:
+def _producers(jaxpr: Jaxpr) -> dict[Any, JaxprEqn]:
     return {variable: equation for equation in jaxpr.eqns for variable in equation.outvars}
+
+
+def only_places(jaxpr: Jaxpr, result: Any) -> bool:
+    """Whether a half-precision result is rows in a buffer of zeros, which other steps leave alone.
+
+    A scatter whose indices may repeat is in float32, and so doesn't count.
+    """
+    equation = None if isinstance(result, Literal) else _producers(jaxpr).get(result)
+    if equation is None:
+        return False
+    if equation.primitive.name == "add_any":
+        return all(only_places(jaxpr, x) for x in equation.invars)
+    if equation.primitive.name == "jit":
+        inner = equation.params["jaxpr"].jaxpr
+        return only_places(inner, inner.outvars[equation.outvars.index(result)])
+    return equation.primitive.name in ("scatter-add", "dynamic_update_slice")
 
 
 def add_results(jaxpr: Jaxpr, operands: Sequence[Any], totals: Sequence[Any]) -> list[jax.Array]:
@@ -29,7 +47,7 @@ class _Evaluation:
     """Holds every variable's value. XLA drops the large ones, as nothing reads them."""
 
     def __init__(self, jaxpr: Jaxpr, operands: Sequence[Any]) -> None:
-        self._producers = producers(jaxpr)
+        self._producers = _producers(jaxpr)
         used = [x for equation in jaxpr.eqns for x in equation.invars] + list(jaxpr.outvars)
         variables = list(dict.fromkeys(x for x in used if not isinstance(x, Literal)))
         values = jax.core.eval_jaxpr(jaxpr.replace(outvars=variables), [], *operands)
@@ -39,17 +57,23 @@ class _Evaluation:
         if self._is_zero(atom):
             return total
         equation = None if isinstance(atom, Literal) else self._producers.get(atom)
-        if equation is None or total.dtype != atom.aval.dtype:
+        if equation is None:
             return total + self._value(atom)
-        sources, params = equation.invars, equation.params
+        sources: list[Any] = equation.invars
+        params = equation.params
         values = list(map(self._value, sources))
         match equation.primitive.name:
+            case "convert_element_type" if is_half(atom.aval.dtype) and (
+                sources[0].aval.dtype == total.dtype
+            ):
+                return self.added(total, sources[0])
             case "add_any":
                 return self.added(self.added(total, sources[0]), sources[1])
             case "scatter-add":
                 total = self.added(total, sources[0])
                 numbers = params["dimension_numbers"]
-                return lax.scatter_add(total, values[1], values[2], numbers, mode=params["mode"])
+                rows = values[2].astype(total.dtype)
+                return lax.scatter_add(total, values[1], rows, numbers, mode=params["mode"])
             case "dynamic_update_slice" if self._is_zero(sources[0]):
                 return _added_at(total, values[1], values[2:])
             case "pad" if self._is_zero(sources[1]) and _only_extends(params["padding_config"]):

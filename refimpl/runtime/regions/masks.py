@@ -13,9 +13,9 @@ from torch.fx import Node, map_arg
 
 from refimpl.lowerings import dtypes
 from refimpl.lowerings.dtypes import cast, is_inexact
-from refimpl.lowerings.reductions import live_mean, spread, widened
+from refimpl.lowerings.reductions import EXTREMES, extreme, live_mean, spread, widened
 from refimpl.lowerings.selection import live_true
-from refimpl.padded import Padded, broadcast, live_count, resized
+from refimpl.padded import Padded, broadcast, live_count, live_mask, resized
 from refimpl.runtime.frame import Frame
 from refimpl.runtime.regions.replay import Replay
 from refimpl.runtime.regions.rows import (
@@ -36,8 +36,7 @@ PLACEMENT = "as a mask"
 _NEUTRAL: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(["sum", "any", "dot", "linalg_vector_norm"], lambda dtype: 0),
     **dict.fromkeys(["prod", "all"], lambda dtype: 1),
-    **dict.fromkeys(["amax", "max", "logsumexp"], dtypes.lowest),
-    **dict.fromkeys(["amin", "min"], dtypes.highest),
+    "logsumexp": dtypes.lowest,
 }
 _MOMENTS = ("mean", "var", "std", "var_mean")
 
@@ -73,7 +72,7 @@ class Masks:
             selection = self._selections.of(node)
             if selection and self._writes_in_place(node, *selection):
                 self.ends[node] = selection.mask
-        elif op_name(node) in (*_NEUTRAL, *_MOMENTS):
+        elif op_name(node) in (*_NEUTRAL, *_MOMENTS, *EXTREMES):
             masks = {self._links.get(operand) for operand in tensor_operands(node)}
             if len(masks) == 1 and (mask := masks.pop()) and self._reduces_rows(node, mask):
                 self.ends[node] = mask
@@ -124,6 +123,12 @@ class Masks:
             return self._write(node, chosen, replay, read)
         if op_name(node) in _MOMENTS:
             return self._moments(node, chosen, replay, read)
+        if op_name(node) in EXTREMES:
+            given, dims = arguments(node), tuple(named_dims(node))
+            x = replay.read(given["self"])
+            counted = self._along(given["self"], mask, chosen) & live_mask(x)
+            kept = extreme(op_name(node), x.data, counted, dims)
+            return kept if given.get("keepdim") else kept.squeeze(dims)
 
         def neutralised(operand: Node) -> Any:
             x = replay.read(operand)

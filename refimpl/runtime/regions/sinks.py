@@ -32,6 +32,13 @@ def nothing(shape: tuple[int, ...], dtype: Any) -> jax.Array:
     return jnp.full(shape, -0.0 if is_inexact(dtype) else 0, dtype)
 
 
+def summable(dtype: Any, repeats: bool) -> Any:
+    """The dtype in which terms of `dtype` add up, given whether several may meet in one place."""
+    if dtype == jnp.bool_:
+        return jnp.int32 if repeats else jnp.int8
+    return computation_dtype(dtype) if repeats else dtype
+
+
 def is_total(node: Node, rows: Rows) -> bool:
     """Whether it sums over the rows."""
     name = op_name(node)
@@ -85,7 +92,7 @@ def _written(node: Node) -> tuple[list[int], list[Node], Node]:
 
 def total(node: Node, whole: Replay, rows: Rows) -> Sink:
     dtype, shape, _ = whole.layout(node, tensors_of(node)[0])
-    initial = jnp.zeros(shape, computation_dtype(dtype))
+    initial = jnp.zeros(shape, summable(dtype, repeats=True))
     if op_name(node) not in ("sum", "mean"):
         return Sink(initial, lambda tile: cast(tile.replay.compute(node).data, initial.dtype))
     source, dims = node.all_input_nodes[0], tuple(named_dims(node))
@@ -111,6 +118,12 @@ def scatter(
     """`columns` are the coordinates of the true elements, if the node's index is a mask."""
     given = arguments(node)
     base = whole.read(given["self"])
+    dtype, adds = (
+        base.dtype,
+        op_name(node) in ("index_add", "scatter_add") or given.get("accumulate"),
+    )
+    repeats = selections.of(node) is None and bool(adds)
+    base = Padded(base.data.astype(summable(dtype, repeats)), base.sizes)
     if op_name(node) == "scatter_add":
 
         def scattered(tile: Any) -> jax.Array:
@@ -129,7 +142,7 @@ def scatter(
         for x, size, room in zip(columns, base.sizes[first:], rooms, strict=False)
     ]
     initial = base.data
-    if op_name(node) != "index_add" and not given.get("accumulate"):
+    if not adds:
         # Of several rows with one target, the last is kept.
         order = jnp.arange(len(live), dtype=jnp.int32)
         owner = jnp.full(rooms, -1, jnp.int32).at[tuple(targets)].max(order, mode="drop")
@@ -148,7 +161,8 @@ def scatter(
         after = slice(first + len(rooms), None)
         shape = (*base.shape[:first], tile.room, *base.shape[after])
         sizes = (*base.sizes[:first], tile.live, *base.sizes[after])
-        update = cast(broadcast(tile.replay.read(values), shape, sizes).data, base.dtype)
+        update = cast(broadcast(tile.replay.read(values), shape, sizes).data, dtype)
+        update = update.astype(base.dtype)
         if op_name(node) == "index_add":
             update = update * cast(
                 whole.read(a) if isinstance(a := given["alpha"], Node) else a, base.dtype

@@ -12,12 +12,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Jaxpr, Literal, Primitive
+from jax.extend.core import Jaxpr, Literal, Primitive, jaxprs_in_params
 from jax.interpreters import ad, batching, mlir
 
 from refimpl.kernels._dispatch import vary_together
+from refimpl.kernels._half import is_half
 from refimpl.lowerings.dtypes import computation_dtype, is_complex, is_inexact
-from refimpl.runtime.regions.in_place import add_results, producers
+from refimpl.runtime.regions.in_place import add_results, only_places
 from refimpl.runtime.regions.residuals import products, reading
 
 Step = Callable[[jax.Array], Sequence[jax.Array]]
@@ -81,13 +82,11 @@ def _results(body: Body, captured: Sequence[Any], changed: dict[int, Any], numbe
 def _run(*operands: Any, relays: int, **params: Any) -> list[jax.Array]:
     counts, initial, captured, bodies = _parts(operands, **params)
     first, _ = bodies[0]
-    made_by = producers(first)
 
     def widened(total: jax.Array, result: Any) -> jax.Array:
         """A weight's gradient would lose a half-precision rounding's worth with every tile."""
-        dense = isinstance(result, Literal) or result not in made_by
-        dense = dense or made_by[result].primitive.name in _DENSE
-        return total.astype(computation_dtype(total.dtype)) if dense else total
+        is_wide = computation_dtype(total.dtype) == total.dtype
+        return total if is_wide or only_places(first, result) else total.astype(jnp.float32)
 
     totals = list(map(widened, initial, first.outvars))
     for count, (jaxpr, reads) in zip(counts, bodies, strict=True):
@@ -102,9 +101,6 @@ def _run(*operands: Any, relays: int, **params: Any) -> list[jax.Array]:
         _, totals = lax.while_loop(goes_on, step, (count * 0, totals))
     narrowed = [total.astype(old.dtype) for total, old in zip(totals, initial, strict=True)]
     return [*narrowed, *captured[:relays]]
-
-
-_DENSE = ("cond", "convert_element_type", "dot_general", "reduce_sum", "reshape", "transpose")
 
 
 def _shapes(*operands: Any, relays: int, **params: Any) -> list[Any]:
@@ -125,6 +121,12 @@ def _moving_results(body: Body, moving: Sequence[int]) -> set[int]:
         if equation.primitive.name != "stop_gradient" and any(map(is_reached, equation.invars)):
             reached.update(x for x in equation.outvars if is_inexact(x.aval.dtype))
     return {place for place, result in enumerate(jaxpr.outvars) if is_reached(result)}
+
+
+def _has_half(jaxpr: Jaxpr) -> bool:
+    variables: list[Any] = [*jaxpr.invars, *(x for each in jaxpr.eqns for x in each.outvars)]
+    inner = (each for equation in jaxpr.eqns for each in jaxprs_in_params(equation.params))
+    return any(is_half(x.aval.dtype) for x in variables) or any(map(_has_half, inner))
 
 
 def _zeros(like: Any) -> jax.Array:
@@ -181,8 +183,11 @@ def _jvp(primals: Any, tangents: Any, relays: int, **params: Any) -> tuple[Any, 
         return jax.jvp(results, (at,), (given,))[1]
 
     involved = [*(initial[i] for i in moved), *at.values()]
-    if len(moved) == 1 and involved[0].size == 1 and not any(is_complex(x.dtype) for x in involved):
+    is_loss = len(moved) == 1 and involved[0].size == 1
+    is_loss = is_loss and not any(is_complex(x.dtype) for x in involved)
+    if is_loss and not any(_has_half(jaxpr) for jaxpr, _ in bodies):
         # The backward pass can only scale a loss's gradient, so one pass finds value and gradient.
+        # In half precision the scale must come first, or the gradient overflows or vanishes.
         steps = [partial(value_and_gradient, body) for body in bodies]
         found = tile_sum(steps, counts, [*initial, *map(_zeros, at.values())])
         totals, gradients, loss = found[: len(initial)], found[len(initial) :], involved[0]

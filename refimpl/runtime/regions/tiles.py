@@ -116,7 +116,8 @@ class Loop:
         selections, rows = self.progress.selections, self.region.rows
         if node not in self.region.sinks:
             dtype, shape, _ = self.whole.layout(node, tensors_of(node)[0])
-            return sinks.Sink(sinks.nothing(shape, dtype), lambda tile: tile.spread(node, shape))
+            initial = sinks.nothing(shape, sinks.summable(dtype, repeats=False))
+            return sinks.Sink(initial, lambda tile: tile.spread(node, initial))
         if not sinks.is_scatter(node, rows, selections):
             return sinks.total(node, self.whole, rows)
         selection = selections.of(node) if self.selects(node) else None
@@ -144,9 +145,9 @@ class Tile:
             return data.at[self._entries(data.ndim, dim, factor)].get(mode="fill", fill_value=0)
         return lax.dynamic_slice_in_dim(data, start, length, dim, allow_negative_indices=False)
 
-    def spread(self, node: Node, shape: tuple[int, ...]) -> jax.Array:
+    def spread(self, node: Node, like: jax.Array) -> jax.Array:
         """A whole buffer that holds this tile's part of a member, and zeros."""
-        data = self.replay.read(node).data
+        data, shape = self.replay.read(node).data.astype(like.dtype), like.shape
         place = self._loop.region.rows.place_in(node)
         if place is None or not self._loop.region.rowwise:
             return resized(data, shape)
