@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import sympy
 
-from refimpl.runtime.scalars import divide
+from refimpl.runtime.scalars import as_written, divide, round_decimal
 
 
 class Interval(NamedTuple):
@@ -45,7 +45,10 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "Pow": operator.pow,
     "Abs": abs,
     "ToFloat": lambda x: x * 1.0,
-    "Identity": lambda x: x,
+    "Identity": as_written,
+    "BitwiseFn_bitwise_and": operator.and_,
+    "BitwiseFn_bitwise_or": operator.or_,
+    "BitwiseFn_bitwise_xor": operator.xor,
     "sqrt": lambda x: x**0.5,
     "Equality": operator.eq,
     "Unequality": operator.ne,
@@ -90,7 +93,7 @@ def evaluate(expr: sympy.Basic, part: Callable[[sympy.Basic], Any], xp: Any) -> 
     if name in _ROUNDINGS:
         return getattr(xp, _ROUNDINGS[name])(values[0]).astype(int)
     if name == "RoundDecimal":
-        return xp.round(values[0], int(expr.args[1]))
+        return round_decimal(xp.asarray(values[0]), int(expr.args[1]), xp)
     if name in ("Max", "Min"):
         return reduce(xp.maximum if name == "Max" else xp.minimum, values)
     if name == "Where":
@@ -126,6 +129,10 @@ def enclose(expr: sympy.Basic, part: Callable[[sympy.Basic], Interval]) -> Inter
             return Interval(0, min(most - 1, high) if low >= 0 else most - 1)
         case "Pow", [base, power] if base.low >= 0 and 0 <= power.low <= power.high <= 64:
             return _hull(*(x**y for x, y in product(base, power)))
+        case "BitwiseFn_bitwise_and", _ if any(low >= 0 for low, _ in parts):
+            return Interval(0, min(high for low, high in parts if low >= 0))
+        case "BitwiseFn_bitwise_or" | "BitwiseFn_bitwise_xor", [a, b] if min(a.low, b.low) >= 0:
+            return Interval(0, a.high + b.high)
         case "Abs", [(low, high)]:
             return Interval(max(low, -high, 0), max(-low, high))
         case "sqrt", [(low, high)] if high >= 0:

@@ -112,6 +112,9 @@ class Frame:
             if expr is not None and uses_floats(expr) and self.sizes.knows(expr):
                 return self.sizes.value(expr)
             result = scalars.compute(target, operands)
+            if expr is not None and target in scalars.GROWING and self._may_wrap(expr, result):
+                check = Check(node, scalars.OVERFLOW, "Keep it smaller, or use refimpl.compile.")
+                self.ledger.add(scalars.did_not_wrap(target, operands, result), check)
             return self._adopt(node, traced, result, verify=False)
         if target is aten._assert_scalar.default:
             return self._assert(node)
@@ -123,6 +126,12 @@ class Frame:
         with jax.named_scope(NodeScope.of(node)):
             result = lowering(NodeCall(self, node), *args, **kwargs)
             return self._finish(node, traced, result, lowering.masks_results)
+
+    def _may_wrap(self, expr: sympy.Basic, result: Any) -> bool:
+        if not (isinstance(result, jax.Array) and jnp.issubdtype(result.dtype, jnp.integer)):
+            return False
+        (low, high), limits = self.sizes.interval(expr), jnp.iinfo(result.dtype)
+        return low < limits.min or high > limits.max
 
     def _note_buffers(self, node: Node) -> None:
         value = self._values[node]
@@ -171,6 +180,7 @@ class Frame:
             pairs = zip(traced, result, strict=True)
             return [self._finish(node, each, part, mask) for each, part in pairs]
         if not isinstance(traced, torch.Tensor) or result is None:
+            result = scalars.as_written(result)
             return self._adopt(node, traced, result, verify=bool(new_symbols(node)))
         if isinstance(result, Padded):
             result = Padded(cast(result.data, jax_dtype(traced.dtype)), result.sizes)

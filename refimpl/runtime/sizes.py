@@ -71,11 +71,16 @@ class SizeTable:
         if expr not in self._derived:
             parts = [self.value(symbol) for symbol in expr.free_symbols if self.knows(symbol)]
             static = len(parts) == len(expr.free_symbols) and all(np.isscalar(x) for x in parts)
-            result: Any = None if static else self._looked_up(expr)
-            if result is None:
-                result = evaluate(expr, self.value, np if static else jnp)
-            self._derived[expr] = result.item() if static and hasattr(result, "item") else result
+            result = self._constant(expr) if static else self._looked_up(expr)
+            self._derived[expr] = evaluate(expr, self.value, jnp) if result is None else result
         return self._derived[expr]
+
+    def _constant(self, expr: sympy.Basic) -> Any:
+        """From the symbols alone: a part may have got an array before they were known."""
+        if not expr.args:
+            return self.value(expr)
+        result = evaluate(expr, self._constant, np)
+        return result.item() if hasattr(result, "item") else result
 
     def interval(self, expr: sympy.Basic) -> Interval:
         if expr.is_Number:

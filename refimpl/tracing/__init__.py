@@ -8,6 +8,7 @@ from torch.export import ExportedProgram
 from refimpl.errors import TraceError
 from refimpl.tracing.adopting import adopt
 from refimpl.tracing.capturing import Capture, capture
+from refimpl.tracing.paths.watched import Watched
 from refimpl.tracing.state import State
 
 __all__ = ["Capture", "State", "adopt", "capture", "trace"]
@@ -27,7 +28,9 @@ def trace(
     functional pre-dispatch graph, and a table gives what it says.
     """
     options = {"dynamic_shapes": dynamic_shapes, "decompositions": decompositions}
-    captured = capture(model, args, kwargs, **options)
+    sizes = Watched()
+    captured = capture(model, args, kwargs, shape_env=sizes, **options)
+    sizes.release()
     if captured.specialised:
         raise TraceError(
             f"dynamic_shapes leaves {', '.join(captured.specialised)} free, but the model works "

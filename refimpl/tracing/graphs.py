@@ -16,7 +16,6 @@ from torch.fx.node import map_aggregate, map_arg
 
 from refimpl._torch_compat import HigherOrderOperator, OpOverload, pytree, without_dispatch_modes
 from refimpl.decomps.checks import known
-from refimpl.errors import TraceError
 from refimpl.tracing import scalars
 from refimpl.tracing.fakes import SYMBOLIC, Fakes, is_symbolic
 from refimpl.tracing.origin import origin_of
@@ -105,7 +104,7 @@ class Graphs:
             return node
         if body.parent is None:
             origin = origin_of(node)
-            raise TraceError(
+            raise self.sizes.refusal(
                 f"the result of {origin.place} is used outside the branch or loop that made it\n"
                 f"  {origin.source}\nReturn it from the body instead."
             )
@@ -269,7 +268,7 @@ class Graphs:
 
     def _symbol(self, symbol: sympy.Symbol) -> Node:
         if symbol not in self._makers:
-            raise TraceError(
+            raise self.sizes.refusal(
                 "a size is made inside an op that is kept whole, so the graph can't name it. "
                 "Let that op decompose."
             )

@@ -17,6 +17,7 @@ _PLUMBING = (
     torch.__file__,
     str(Path(_TORCH, "fx", "experimental")),
 )
+_DISTRIBUTIONS = str(Path(_TORCH, "distributions"))
 _CONTROL_FLOW = str(Path(_TORCH, "_higher_order_ops"))
 # `map` and the scans validate with `if any(... for ...): raise`.
 _VALIDATORS = ("_validate_input", "map")
@@ -33,6 +34,16 @@ def side_that_does_not_raise(question: sympy.Basic) -> bool | None:
     if frame.f_code.co_filename.startswith(_CONTROL_FLOW) and frame.f_code.co_name in _VALIDATORS:
         return False
     return _surviving_side(frame.f_code, frame.f_lasti, _may_be_of_items(question, callee))
+
+
+def side_that_is_valid() -> bool | None:
+    """The answer that passes, if `torch.distributions` is asking whether values are valid."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and is_library(frame.f_code.co_filename):
+        if frame.f_code.co_filename.startswith(_DISTRIBUTIONS):
+            return _surviving_side(frame.f_code, frame.f_lasti, False)
+        frame = frame.f_back
+    return None
 
 
 def is_asserted(question: sympy.Basic) -> bool:

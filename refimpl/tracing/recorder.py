@@ -66,6 +66,7 @@ _NO_SHAPE_RULE = (
     UnsupportedOperatorException,
 )
 _DEEPEST_DECOMPOSITION = 40
+_HOST_CALL = "needs a tensor's data"
 
 
 class Recorder(TorchDispatchMode):
@@ -96,13 +97,15 @@ class Recorder(TorchDispatchMode):
         if self._source is not None:
             return self._source
         meta = {"nn_module_stack": self.weights.stack(), "torch_fn": (self.called, self.called)}
-        return meta | running_source(self.outermost)
+        return meta | running_source(self.outermost) | self.sizes.notes()
 
     def origin(self) -> Origin:
         return origin_in(self.source())
 
     def refusal(self, cause: str, way_out: str) -> TraceError:
-        return TraceError(f"{cause}\n  {self.origin().source}\n{way_out}")
+        if _HOST_CALL in cause:
+            way_out += ' torch.compile(model, backend="refimpl") can break the graph here.'
+        return self.sizes.refusal(f"{cause}\n  {self.origin().source}\n{way_out}")
 
     @contextmanager
     def calling(self, name: str) -> Iterator[None]:
@@ -129,7 +132,7 @@ class Recorder(TorchDispatchMode):
         with self.calling(func.overloadpacket.__name__):
             self._source = self.source()
             try:
-                return self._record(func, args, kwargs)
+                return self.sizes.attempt(self._record, func, args, kwargs)
             except RuntimeError as error:
                 if isinstance(error, RefimplError) or not _is_limit_of_tracing(error):
                     raise
@@ -147,6 +150,7 @@ class Recorder(TorchDispatchMode):
             return check(args[0] if isinstance(args[0], torch.SymBool) else bool(args[0]), args[1])
         if op in _DETACHES and self._is_incidental_detach(args[0]):
             return args[0]
+        self.sizes.check_operands(op, args, kwargs)
         if self.called.startswith("as_strided") and op.name().startswith("aten::as_strided"):
             args, kwargs = self._addressing_memory(op, args, kwargs)
         if op._schema.is_mutable:

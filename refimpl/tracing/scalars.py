@@ -8,6 +8,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch.fx.experimental.sym_node import SymNode
 
 from refimpl.errors import TraceError
 
@@ -49,6 +50,27 @@ _ASSOCIATIVE = ("Add", "Mul", "And", "Or", "Max", "Min")
 Apply = Callable[..., Any]
 
 
+class Identity(sympy.Function):
+    """A float that has been rounded, so that algebra may not merge it with what is around it.
+
+    It has the name of torch's own, as which a saved program loads it. That one stays around a
+    constant, and hides it.
+    """
+
+    _torch_handler_name = "identity"
+    is_real = True
+
+    @classmethod
+    def eval(cls, x: sympy.Basic) -> sympy.Basic | None:
+        return x if x.is_Atom or isinstance(x, cls) else None
+
+
+def sealed(x: Any) -> Any:
+    if not isinstance(x, torch.SymFloat):
+        return x
+    return torch.SymFloat(SymNode(Identity(x.node.expr), x.node.shape_env, float, x.node.hint))
+
+
 def constant(expr: sympy.Basic) -> bool | int | float | None:
     if expr in (sympy.true, sympy.false) and not expr.is_number:
         return bool(expr)
@@ -67,6 +89,9 @@ def spell(expr: sympy.Basic, operand: Callable[[sympy.Basic], Any], apply: Apply
     if name == "Mul" and expr.args[0].is_Rational and expr.args[0].q != 1 and expr.is_integer:
         return apply(operator.floordiv, operand(expr * expr.args[0].q), expr.args[0].q)
     operands = [operand(argument) for argument in expr.args]
+    if name == "Pow" and expr.args[1] == 2:
+        # torch's power of a float demands that it isn't negative.
+        return apply(operator.mul, operands[0], operands[0])
     if name in _ASSOCIATIVE:
         return reduce(lambda a, b: apply(_OPERATORS[name], a, b), reversed(operands))
     if name in _OPERATORS:
@@ -80,6 +105,8 @@ def spell(expr: sympy.Basic, operand: Callable[[sympy.Basic], Any], apply: Apply
     x = operands[0]
     match name:
         case "Identity":
+            if isinstance(x, torch.fx.Node):
+                x.meta["val"] = sealed(x.meta["val"])
             return x
         case "Abs":
             return apply(torch.sym_max, x, apply(operator.neg, x))

@@ -19,7 +19,7 @@ from unittest import mock
 
 import numpy as np
 import torch
-from torch import SymBool, SymFloat, SymInt, nn
+from torch import SymBool, nn
 
 from refimpl._torch_compat import (
     associative_scans,
@@ -31,19 +31,16 @@ from refimpl._torch_compat import (
     shape_broadcasters,
 )
 from refimpl.decomps import broadcasting
-from refimpl.decomps.checks import check
-from refimpl.tracing import control_flow, gradients
+from refimpl.tracing import control_flow, gradients, layers, number_methods, numbers
 from refimpl.tracing.fakes import is_symbolic
 from refimpl.tracing.functions import Functions
 from refimpl.tracing.origin import is_library
 from refimpl.tracing.recorder import Recorder
 
 _LOCK = threading.RLock()
-_SYMBOLIC_NUMBERS = (SymInt, SymFloat)
 _SHARED_DRAWS = ("random", "uniform", "randint", "choice", "shuffle", "sample")
 _PYTHON_DRAWS = (*_SHARED_DRAWS, "randrange", "choices", "gauss", "betavariate")
 _NUMPY_DRAWS = (*_SHARED_DRAWS, "rand", "randn", "normal", "beta", "binomial", "permutation")
-_TENSOR_MATH = ("log", "log2", "log10", "exp", "sin", "cos", "tanh")
 
 
 @contextmanager
@@ -51,6 +48,10 @@ def recording(recorder: Recorder) -> Iterator[None]:
     with ExitStack() as stack:
         for holder, name, replacement in _replacements(recorder):
             stack.enter_context(swapped(holder, name, replacement))
+        stack.enter_context(number_methods.as_pythons(recorder.sizes))
+        stack.enter_context(
+            mock.patch.object(nn.modules.batchnorm, "float", layers.count_as_float, create=True)
+        )
         stack.enter_context(_custom_functions(recorder))
         stack.enter_context(_quiet(fake_tensor_log))
         stack.enter_context(_without_autocast_cache())
@@ -153,11 +154,10 @@ def _replacements(recorder: Recorder) -> list[tuple[Any, str, Callable[..., Any]
         # Libraries skip their data-dependent shortcuts and checks when they see these.
         (torch.compiler, "is_compiling", lambda original: True),
         (torch.compiler, "is_exporting", lambda original: True),
-        (builtins, "max", functools.partial(_extreme, torch.sym_max)),
-        (builtins, "min", functools.partial(_extreme, torch.sym_min)),
-        (math, "sqrt", _sqrt),
-        (math, "pow", _pow),
-        *((math, name, _through_tensor) for name in _TENSOR_MATH),
+        (torch, "batch_norm", layers.batch_norm),
+        (torch.distributions.Distribution, "_validate_sample", layers.validate_sample),
+        *((builtins, name, number_methods.extreme) for name in ("max", "min")),
+        *((math, name, number_methods.function) for name in (*numbers.MATH, "pow")),
     ]
 
 
@@ -179,34 +179,6 @@ def _input_mask(original: Any, x: Any, *args: Any, mask: Any = None, **kwargs: A
     if mask is not None and is_symbolic((x, mask)):
         mask = mask.expand(x.shape)
     return original(x, *args, mask=mask, **kwargs)
-
-
-def _extreme(symbolic: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
-    if kwargs.keys() <= {"default"} and args:
-        values = list(args[0]) if len(args) == 1 else args
-        types = set(map(type, values))
-        if types & {*_SYMBOLIC_NUMBERS} and types <= {int, float, *_SYMBOLIC_NUMBERS}:
-            return functools.reduce(symbolic, values)
-        args = (values,) if len(args) == 1 else args
-    return original(*args, **kwargs)
-
-
-def _sqrt(original: Any, x: Any) -> Any:
-    return torch.sym_sqrt(x) if isinstance(x, _SYMBOLIC_NUMBERS) else original(x)
-
-
-def _pow(original: Any, x: Any, y: Any) -> Any:
-    return torch.sym_float(x) ** y if is_symbolic((x, y)) else original(x, y)
-
-
-def _through_tensor(original: Any, x: Any, *base: Any) -> Any:
-    """A graph has no operator for these on numbers, but it has on tensors."""
-    if type(x) not in _SYMBOLIC_NUMBERS:
-        return original(x, *base)
-    if original.__name__.startswith("log"):
-        check(x > 0, "math domain error")
-    result = getattr(torch.scalar_tensor(x, dtype=torch.float64), original.__name__)().item()
-    return result / math.log(*base) if base else result
 
 
 def _custom_functions(recorder: Recorder) -> Any:

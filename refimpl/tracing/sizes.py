@@ -12,9 +12,10 @@ from torch.fx import Node
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 
-from refimpl._torch_compat import clear_size_caches, constrain_size
+from refimpl._torch_compat import OpOverload, clear_size_caches, constrain_size
 from refimpl.errors import TraceError
-from refimpl.tracing.raising import is_asserted, side_that_does_not_raise
+from refimpl.tracing.origin import is_library
+from refimpl.tracing.raising import is_asserted, side_that_does_not_raise, side_that_is_valid
 
 if TYPE_CHECKING:
     from refimpl.tracing.recorder import Recorder
@@ -37,11 +38,13 @@ class Sizes(ShapeEnv):
     """Override `decide` and `assume` to follow another path through the model."""
 
     recorder: "Recorder"
+    overflows = False
 
     def __init__(self) -> None:
         super().__init__(duck_shape=False, specialize_zero_one=False)
-        self.derived_sizes: dict[Hashable, SymInt] = {}
+        self.derived_sizes: dict[Hashable, Any] = {}
         self.undecided: UndecidedError | None = None
+        self._refusals: list[TraceError] = []
 
     def again(self) -> "Sizes":
         """A new environment that will take the path that this one took."""
@@ -49,7 +52,50 @@ class Sizes(ShapeEnv):
 
     def run(self, call: Callable[[], Any]) -> Any:
         """Calls the model, with the recorder in place."""
-        return call()
+        try:
+            return call()
+        finally:
+            refusals, self._refusals = self._refusals, []
+            for refusal in refusals:
+                # The model went on in a handler that eager would never have entered.
+                catcher = refusal.__traceback__
+                if catcher is not None and not is_library(catcher.tb_frame.f_code.co_filename):
+                    raise refusal from None
+
+    def refusal(self, message: str) -> TraceError:
+        """An error that ends the trace even if the model catches it."""
+        self._refusals.append(TraceError(message))
+        return self._refusals[-1]
+
+    def notes(self) -> dict[str, Any]:
+        """Metadata for the nodes that are made now."""
+        return {}
+
+    def attempt(self, record: Callable[..., Any], op: OpOverload, args: Any, kwargs: Any) -> Any:
+        """Records an op that the model called."""
+        return record(op, args, kwargs)
+
+    def check_operands(self, op: OpOverload, args: Any, kwargs: Any) -> None:
+        """Called before each op is recorded, for a path on which eager rejects it."""
+
+    def computed(self, compute: Callable[[], Any]) -> Any:
+        """The result of an operator of Python's, as the model gets it."""
+        return compute()
+
+    def usually(self, condition: Any, message: str, error: type[Exception] | None) -> bool:
+        """Whether `condition` holds. If not, Python raises `error`, or else needs plain numbers."""
+        if (known := self.static_value(condition.node.expr)) is not None:
+            return bool(known)
+        if condition.node.hint is False:
+            return bool(condition)
+        with self.recorder.calling("arithmetic"):
+            if node := self.require(condition, message):
+                node.meta.update({"raises": error} if error else self.doubt())
+        return True
+
+    def doubt(self) -> dict[str, Any]:
+        """Metadata for a check whose failure another path could serve."""
+        return {}
 
     def decide(self, sym_node: SymNode) -> bool | int | float:
         """Answers Python's question about a run-time value, and requires that answer."""
@@ -62,6 +108,9 @@ class Sizes(ShapeEnv):
         if sym_node.pytype is bool and is_asserted(expr):
             self.require(expr)
             return True
+        if sym_node.pytype is bool and (side := side_that_is_valid()) is not None:
+            self.require(_equals(expr, side), "a distribution's parameter or sample is invalid")
+            return side
         need = "branches on" if sym_node.pytype is bool else "needs the value of"
         origin = self.recorder.origin()
         asker = origin.place if origin.op not in ("", "is_nonzero") else "the model"
@@ -72,6 +121,7 @@ class Sizes(ShapeEnv):
             _WAYS_OUT,
         ]
         self.undecided = UndecidedError(expr, "\n".join(lines))
+        self._refusals.append(self.undecided)
         raise self.undecided
 
     def assume(self, condition: SymBool, message: str) -> bool:

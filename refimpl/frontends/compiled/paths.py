@@ -1,10 +1,22 @@
 """Chooses which of a model's compiled paths a call tries, from what its failed checks showed."""
 
 from dataclasses import dataclass, field
+from functools import cache
 
 from refimpl.errors import CheckError
 from refimpl.frontends.compiled.entry import Entry, Failed
-from refimpl.tracing.paths.decisions import Answer, Lessons, Path, Question, decision_checked_by
+from refimpl.runtime.scalars import OVERFLOW
+from refimpl.tracing.origin import origin_of
+from refimpl.tracing.paths.decisions import (
+    Answer,
+    Lessons,
+    Path,
+    Question,
+    decision_checked_by,
+    line_doubted_by,
+    python_error_of,
+)
+from refimpl.tracing.paths.frames import Line
 from refimpl.tracing.paths.tree import too_many_paths
 
 # A path's score is its share of the recent calls, with a memory of about a hundred.
@@ -19,12 +31,14 @@ class Search:
     known: dict[Question, Answer] = field(default_factory=dict)
     doubtful: set[Question] = field(default_factory=set)
     question: Question = field(init=False)
+    error: Exception | None = None
 
     def note(self, entry: Entry, failed: Failed) -> None:
         """Raises the failure, unless it only shows that the call takes another path."""
         index = decision_checked_by(failed.check.node)
         if index is None:
-            raise failed.check.failure.exception(failed.observed)
+            return self._note_error(entry, failed)
+        self.error = None
         self.tried.append(entry)
         *passed, wrong = entry.path.decisions[: index + 1]
         self.doubtful |= {d.question for d in passed if d.in_block and d.question not in self.known}
@@ -32,16 +46,42 @@ class Search:
         self.known |= entry.path.answers_up_to(index, failed.observed[0])
         self.question = wrong.question
 
+    def _note_error(self, entry: Entry, failed: Failed) -> None:
+        """An error that the model catches, or an int that outgrows JAX's, is a path from now on."""
+        self.error = failed.check.failure.exception(failed.observed)
+        if kind := python_error_of(failed.check.node):
+            self.error = _check_error_that_is(kind)(*self.error.args)
+        line, lessons = line_doubted_by(failed.check.node), entry.path.lessons
+        if failed.check.what == OVERFLOW:
+            origin = origin_of(failed.check.node)
+            line, lessons.overflows = Line(origin.file, origin.line), True
+        elif line is None or failed.check.error is not CheckError:
+            raise self.error
+        else:
+            lessons.failing.add(line)
+        self.tried.append(entry)
+        self.question = Question(line, 0, wants_value=False)
+
     def allows(self, entry: Entry) -> bool:
         return entry not in self.tried and not entry.path.is_ruled_out_by(self.known, self.doubtful)
 
     def reject_if_tried(self, path: Path) -> None:
         if any(path.answers == entry.path.answers for entry in self.tried):
-            raise CheckError(
+            raise self.error or CheckError(
                 "this line takes no one side: its condition changes from one step of a `map` "
                 "or loop op to the next, or with the rounding of a float\n"
                 f"  {self.question.line}\nWrite it with torch.where or torch.cond."
             )
+
+
+@cache
+def _check_error_that_is(kind: type[Exception]) -> type[Exception]:
+    """The caller's `except ZeroDivisionError` then works as it does around the eager model."""
+    return type(
+        CheckError.__name__,
+        (CheckError, kind),
+        {"__module__": CheckError.__module__, "__reduce__": lambda self: (kind, self.args)},
+    )
 
 
 class Paths:

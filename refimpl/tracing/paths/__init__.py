@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from refimpl.tracing.capturing import Capture
-from refimpl.tracing.paths.chooser import Chooser, NeedsPlainValues
+from refimpl.tracing.paths.chooser import Chooser, NeedsPlainValues, Symbols
 from refimpl.tracing.paths.decisions import Answer, Lessons, Path, Question, Retrace
 
 
@@ -15,16 +15,16 @@ def trace_path(
     lessons: Lessons,
 ) -> Path:
     """Calls `capture(shape_env=...)` for the path with the `forced` answers that `inputs` take."""
-    symbolic = True
+    symbols = Symbols.ALL
     while True:
-        chooser = Chooser(forced, inputs, lessons, symbolic)
+        chooser = Chooser(forced, inputs, lessons, symbols)
         try:
             captured = capture(shape_env=chooser)
         except NeedsPlainValues:
-            symbolic = False
+            symbols = Symbols(symbols - 1)
         except Retrace:
             continue
         else:
             decisions, raised = tuple(chooser.decisions), chooser.raised
             traceback = raised.__traceback__ if raised else None
-            return Path(captured, decisions, raised, chooser.quotes_data, traceback)
+            return Path(captured, decisions, raised, chooser.quotes_data, traceback, lessons)

@@ -4,6 +4,7 @@ import dis
 from bisect import bisect_right
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import pairwise
 from types import CodeType, FrameType
 
 _JUMPS = frozenset(dis.hasjrel) | frozenset(dis.hasjabs)
@@ -91,21 +92,8 @@ class Listing:
             at = following[0]
         return self.name(at) in _RAISES
 
-    def only_feeds_a_statement(self, at: int) -> bool:
-        """Whether the text made at `at` only goes to a call whose result is dropped, as `print`."""
-        depth = 1
-        while not self._is_dropped_call(at):
-            if depth <= 0 or self._successors(at) != [at + 1]:
-                return False
-            at += 1
-            instruction = self.instructions[at]
-            depth += dis.stack_effect(instruction.opcode, instruction.arg)
-            depth = max(depth, 1) if instruction.opname == "BUILD_STRING" else depth
-        return True
-
-    def _is_dropped_call(self, at: int) -> bool:
-        at += self.name(at) == "PRECALL"
-        return self.name(at).startswith("CALL") and self.name(at + 1) == "POP_TOP"
+    def falls_through(self, at: int) -> bool:
+        return self._successors(at) == [at + 1]
 
     def reads(self, at: int) -> set[str]:
         return self._locals_of(at)[0]
@@ -165,6 +153,16 @@ class Listing:
             )
             and self.name(at + 1) != "LOAD_ATTR"
         }
+
+    @cached_property
+    def identity_tests(self) -> frozenset[int]:
+        """Each `is` that may be between bools: a test for None or for a global sentinel is not."""
+        return frozenset(
+            at
+            for at, (operand, test) in enumerate(pairwise(self.instructions), 1)
+            if test.opname == "IS_OP" and operand.opname != "LOAD_GLOBAL"
+            if (operand.opname, operand.argval) != ("LOAD_CONST", None)
+        )
 
     def _beside_null(self, at: int) -> bool:
         return "PUSH_NULL" in (self.name(at - 1), self.name(at + 1))

@@ -6,8 +6,10 @@ import struct
 import sys
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from enum import IntEnum
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 import sympy
 import torch
@@ -16,15 +18,21 @@ from torch.fx import Node
 from torch.fx.experimental import sym_node as sym_node_module
 from torch.fx.experimental.sym_node import SymNode
 
-from refimpl._torch_compat import pytree, without_dispatch_modes
-from refimpl.errors import RefimplError, TraceError
+from refimpl._torch_compat import OpOverload, pytree, without_dispatch_modes
+from refimpl.errors import RefimplError
+from refimpl.tracing import number_methods, numbers
+from refimpl.tracing.fakes import is_symbolic
+from refimpl.tracing.handlers import is_handled
+from refimpl.tracing.paths import op_errors
 from refimpl.tracing.paths.blocks import Blocks
 from refimpl.tracing.paths.bytecode import Block, listing_of, position_of
 from refimpl.tracing.paths.decisions import Answer, Decision, Lessons, Question, Retrace
-from refimpl.tracing.paths.frames import Line, Watcher, is_users, unwatched, users_frame
+from refimpl.tracing.paths.frames import Line, is_users, unwatched, users_frame
 from refimpl.tracing.paths.lists import SomeOf
 from refimpl.tracing.paths.oracle import Oracle
-from refimpl.tracing.paths.stand_ins import UNKNOWN_TEXT, StandIns
+from refimpl.tracing.paths.stand_ins import StandIns
+from refimpl.tracing.paths.text import UNKNOWN_TEXT
+from refimpl.tracing.paths.watched import Watched
 from refimpl.tracing.sizes import Sizes
 
 aten = torch.ops.aten
@@ -33,11 +41,19 @@ _MOST_VALUES_TO_LIST = 4096
 _LONGEST_GUESSED_LOOP = 64
 
 
+class Symbols(IntEnum):
+    """Which of its run-time numbers the model gets as symbols. The value of any other is a path."""
+
+    NONE = 0
+    FROM_TENSORS = 1
+    ALL = 2
+
+
 class NeedsPlainValues(Retrace):
     """The model failed on a stand-in for a number, or kept one for a text."""
 
 
-class Chooser(Sizes):
+class Chooser(Watched):
     """An answer is `forced`, or else comes from running the graph so far on `inputs`.
 
     With `inputs=None` every path is wanted, so any answer will do and each block is worth tracing.
@@ -48,43 +64,41 @@ class Chooser(Sizes):
         forced: Mapping[Question, Answer],
         inputs: Sequence[Any] | None,
         lessons: Lessons,
-        symbolic: bool,
+        symbols: Symbols,
     ) -> None:
         super().__init__()
-        self.lessons = lessons
+        self.lessons, self.overflows = lessons, lessons.overflows
+        self._catches = False
         self.decisions: list[Decision] = []
         self.raised: Exception | None = None
         self.quotes_data = False
         self._forced, self._inputs = forced, inputs
-        self._stand_ins = StandIns(self, symbolic)
+        self.has_inputs, self._symbols = inputs is not None, symbols
+        self._gave_symbol = False
+        self._retrace: Retrace | None = None
+        self._stand_ins = StandIns(self, symbols is Symbols.ALL)
         self._guesses: Counter[Line] = Counter()
-        self._history = hash(symbolic)
+        self._history = hash(symbols)
         self._ranges_when_frozen: dict[sympy.Symbol, Any] = {}
 
     def again(self) -> "Chooser":
         answers = {decision.question: decision.answer for decision in self.decisions}
-        return Chooser(answers, self._inputs, self.lessons, self._stand_ins.symbolic)
-
-    @property
-    def has_inputs(self) -> bool:
-        return self._inputs is not None
+        return Chooser(answers, self._inputs, self.lessons, self._symbols)
 
     def run(self, call: Callable[[], Any]) -> Any:
         """Runs the model. If it raises after a decision, the path ends there with no outputs."""
         self.blocks = Blocks(self.recorder, self.lessons)
-        self._watcher = Watcher(self.blocks, self._stand_ins.builtins)
         placeholders = self.recorder.graphs.root.graph.find_nodes(op="placeholder")
         self._oracle = Oracle(
             self.recorder, dict(zip(placeholders, self._inputs or (), strict=False))
         )
         with self.blocks.following():
             try:
-                with self._stand_ins.installed(), self._watcher.watching():
-                    outputs = self._plain(call())
+                with self.watching(self._stand_ins.builtins), self._stand_ins.installed():
+                    outputs = self._plain(Sizes.run(self, call))
             except Exception as error:
                 outputs = self._end_in(error)
-            if self.blocks.abandoned:
-                raise Retrace
+            self._stop_if_abandoned()
         self.var_to_range |= self._ranges_when_frozen
         return outputs
 
@@ -111,26 +125,134 @@ class Chooser(Sizes):
         side = self._answer(question, condition)
         return self._take(question, condition, side is None or bool(side), is_assumption=True)
 
+    def notes(self) -> dict[str, Any]:
+        return self.doubt() if self.has_inputs and self._is_handled() else {}
+
+    def doubt(self) -> dict[str, Any]:
+        line = Line.of(users_frame())
+        return {} if line in self.lessons.failing else {"doubt": line}
+
+    def attempt(self, record: Callable[..., Any], op: OpOverload, args: Any, kwargs: Any) -> Any:
+        self._catches = self._may_fail() and self._is_handled()
+        try:
+            return record(op, args, kwargs)
+        except op_errors.Rejected as rejected:
+            raise op_errors.eagers_error(rejected, self, op, args, kwargs) from None
+        finally:
+            self._catches = False
+
+    def check_operands(self, op: OpOverload, args: Any, kwargs: Any) -> None:
+        if self._catches:
+            with self.recorder:
+                for condition, rejected in op_errors.preconditions(op, args, kwargs):
+                    if not self._passes(condition):
+                        raise rejected
+
+    def expect(self, expr: sympy.Basic, message: Callable[[], object]) -> bool:
+        can_ask = all(map(self.recorder.graphs.made, expr.free_symbols))
+        if can_ask and self._may_fail() and self._is_handled():
+            if self._passes(SymBool(SymNode(expr, self, bool, None))):
+                return True
+            if self._catches:
+                raise op_errors.Rejected(self.in_words(self.worded(message)))
+            return False
+        return super().expect(expr, message)
+
+    def usually(self, condition: Any, message: str, error: type[Exception] | None) -> bool:
+        if self._may_fail() and (self._is_handled() if error else self.has_inputs):
+            return self._passes(condition)
+        return super().usually(condition, message, error)
+
+    def called(self, frame: FrameType) -> None:
+        self.blocks.called(frame)
+        super().called(frame)
+
+    def stepped(self, frame: FrameType, event: str, value: Any) -> None:
+        self.bools.after_instruction()
+        self.blocks.stepped(frame, event, value)
+        super().stepped(frame, event, value)
+
+    def given(self, result: Any) -> Any:
+        if type(result) is torch.Size and self._symbols is Symbols.NONE:
+            return torch.Size(map(numbers.plain, result))
+        self._gave_symbol |= is_symbolic(result)
+        if self._symbols is Symbols.NONE and type(result) is not list:
+            return numbers.plain(result)
+        if type(result) is SymBool and Line.of(users_frame()) in self.lessons.compared:
+            return self._passes(result, is_assumption=False)
+        return super().given(result)
+
+    def compared(self, flag: SymBool, line: Line) -> None:
+        self.lessons.compared.add(line)
+        self._abandon(Retrace())
+
+    def kept_text(self) -> NoReturn:
+        if self._symbols is not Symbols.ALL:
+            super().kept_text()
+        self._abandon(NeedsPlainValues())
+
+    def is_aside(self, frame: FrameType) -> bool:
+        listing, at = position_of(frame)
+        if listing.leads_to_raise(at):
+            return not self.has_inputs
+        return self._symbols is Symbols.ALL and super().is_aside(frame)
+
+    def text_of_tensor(self, x: Tensor) -> str | None:
+        """In an error's message it has this call's values, and then suits this call alone."""
+        listing, at = position_of(users_frame())
+        if not listing.leads_to_raise(at):
+            return super().text_of_tensor(x)
+        self.quotes_data = True
+        values = self._oracle.value(self.recorder.nodes(x)) if self.has_inputs else None
+        with ThreadPoolExecutor(1) as thread_without_modes:
+            return None if values is None else thread_without_modes.submit(repr, values).result()
+
+    def _abandon(self, retrace: Retrace) -> NoReturn:
+        self._retrace = retrace
+        raise retrace
+
+    def _stop_if_abandoned(self) -> None:
+        """A bare `except` in the model stops even a `Retrace`."""
+        if self._retrace is not None or self.blocks.abandoned:
+            raise self._retrace or Retrace from None
+
+    def _is_handled(self) -> bool:
+        """Where every path is wanted, a handler that only raises is no better than a check."""
+        return is_handled(self.recorder.outermost, must_go_on=not self.has_inputs)
+
+    def _may_fail(self) -> bool:
+        """Whether a check made now may be a branch. `compile` waits until one has failed."""
+        graphs, failing = self.recorder.graphs, self.lessons.failing
+        is_due = not self.has_inputs or (bool(failing) and Line.of(users_frame()) in failing)
+        return is_due and graphs.body is graphs.root
+
+    def _passes(self, condition: bool | SymBool, is_assumption: bool = True) -> bool:
+        known = condition if isinstance(condition, bool) else self.static_value(condition.node.expr)
+        if known is not None:
+            return bool(known)
+        assert isinstance(condition, SymBool)
+        with unwatched():
+            # A path that was traced before the line failed has other questions at this point.
+            self._history = hash((self._history, "check"))
+            condition, question = self._without_floats(condition), self._question(wants_value=False)
+            side = self._answer(question, condition)
+            return self._take(question, condition, side is None or bool(side), is_assumption)
+
     def goes_on(self, count: int | SymInt, step: int) -> bool:
         is_long = not self.has_inputs and step >= _LONGEST_GUESSED_LOOP
         if is_long and isinstance(count, SymInt) and self._values_of(count.node.expr) is None:
-            raise TraceError(
+            raise self.refusal(
                 f"nothing bounds the length of a Python loop\n  {Line.of(users_frame())}\n"
                 "Bound it with torch._check, or use refimpl.compile."
             )
         return bool(count > step)
-
-    def quoted(self, tensor: Tensor) -> Tensor | None:
-        """The values of `tensor` for an error's message, which then suits this call alone."""
-        self.quotes_data = True
-        return None if self._inputs is None else self._oracle.value(self.recorder.nodes(tensor))
 
     def enter(self, frame: FrameType, block: Block, condition: SymBool, step: int | None) -> None:
         """Traces on inside a block that runs if `condition` holds."""
         self._freeze()
         self._history = hash((self._history, Line.of(frame)))
         self.blocks.open(frame, block, condition, step)
-        self._watcher.follow(frame)
+        self.watcher.follow(frame)
         self.require(self._as_fact(condition))
 
     def _set_replacement(self, a: sympy.Symbol, tgt: sympy.Expr, msg: str) -> None:
@@ -264,19 +386,22 @@ class Chooser(Sizes):
         with unwatched():
             if any(type(leaf) is SomeOf for leaf in pytree.tree_leaves(outputs)):
                 outputs = pytree.tree_map_only(SomeOf, list, outputs)
+            self.reject_placeholders(outputs)
             for leaf in pytree.tree_leaves(outputs):
-                if isinstance(leaf, str) and UNKNOWN_TEXT in leaf:
-                    raise NeedsPlainValues
                 if isinstance(leaf, Tensor):
                     self.recorder.nodes(leaf)
         return outputs
 
     def _end_in(self, error: Exception) -> tuple[()]:
-        if self.blocks.abandoned:
-            raise Retrace from None
+        self._stop_if_abandoned()
         meant = _is_raised_by_model(error) and not isinstance(error, TypeError)
         lacks_text = self.has_inputs and UNKNOWN_TEXT in str(error)
-        if self._stand_ins.used and (not meant or lacks_text):
+        had_stand_in = self._symbols is Symbols.ALL and (
+            self._stand_ins.used or self._gave_placeholder
+        )
+        # Code in C that takes only Python's own numbers raises a TypeError.
+        rejects_symbol = isinstance(error, TypeError) and self._gave_symbol and self.has_inputs
+        if (had_stand_in and (not meant or lacks_text)) or (rejects_symbol and self._symbols):
             logging.getLogger("refimpl").info("tracing again with plain numbers, after %r", error)
             raise NeedsPlainValues from None
         if isinstance(error, RefimplError) or not self.decisions:
@@ -301,6 +426,7 @@ def _frame_that_branches() -> FrameType | None:
 _ASKING_FOR_TRUTH = {
     *("torch", sym_node_module.__name__, "refimpl.tracing.scope", Sizes.__module__),
     *(__name__, StandIns.__module__, SomeOf.__module__),
+    *(numbers.__name__, number_methods.__name__, Watched.__module__),
 }
 
 

@@ -51,6 +51,7 @@ class Path:
     raises: Exception | None
     quotes_data: bool
     traceback: TracebackType | None
+    lessons: "Lessons"
 
     @cached_property
     def answers(self) -> dict[Question, Answer]:
@@ -71,6 +72,16 @@ def decision_checked_by(node: Node) -> int | None:
     return node.meta.get("custom", {}).get("path")
 
 
+def line_doubted_by(node: Node) -> Line | None:
+    """The line that needs another path if a check of this node fails, rather than an error."""
+    return node.meta.get("doubt")
+
+
+def python_error_of(node: Node) -> type[Exception] | None:
+    """What Python's own arithmetic raises where this check fails."""
+    return node.meta.get("raises")
+
+
 @dataclass
 class Lessons:
     """What earlier traces of a model found out about its lines.
@@ -78,16 +89,23 @@ class Lessons:
     The blocks of a `trusted` line are traced even where the call skips them, and those of a
     `refused` one never are. A `warming` line's can be merged once one has run, as in
     `total = y if total is None else total + y`. `ends` has the first step at which a loop raised.
+
+    The checks of a `failing` line are branches, since one has failed and Python goes on from
+    there. So is the range of each int, once the model `overflows`. The bools of a `compared` line
+    are plain ones, since the model applies `is` to them.
     """
 
     trusted: set[Line] = field(default_factory=set)
     refused: dict[Line, str] = field(default_factory=dict)
     warming: set[Line] = field(default_factory=set)
     ends: dict[Line, int] = field(default_factory=dict)
+    failing: set[Line] = field(default_factory=set)
+    overflows: bool = False
+    compared: set[Line] = field(default_factory=set)
 
     @property
     def limits(self) -> tuple[object, ...]:
-        return set(self.refused), set(self.warming), dict(self.ends)
+        return set(self.refused), set(self.warming), dict(self.ends), set(self.compared)
 
 
 class Retrace(BaseException):

@@ -56,7 +56,12 @@ class SomeOf(list[Any]):
         tensors = [x.tensor if isinstance(x, _Maybe) else x for x in entries]
         along = dim % tensors[0].ndim if join is torch.cat and tensors[0].ndim else None
         others = [n for x in tensors for d, n in enumerate(x.shape) if d != along]
-        if not all(isinstance(size, int) for size in others):
+        # An entry that isn't there must not promote the others, or clash with their shape.
+        layouts = {
+            (x.dtype, x.device, x.ndim, *(str(n) for d, n in enumerate(x.shape) if d != along))
+            for x in tensors
+        }
+        if len(layouts) > 1 or not all(isinstance(size, int) for size in others):
             return join(self.settled().entries(), dim)
         torch._check(self.length() > 0, lambda: f"{join.__name__} expects a non-empty list")
         if along is None:

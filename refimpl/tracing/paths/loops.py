@@ -35,11 +35,15 @@ _SORTED_DISTINCT = {aten._unique2, aten._unique}
 
 @dataclass(frozen=True)
 class Steps:
-    """Step `i` gives `item(i)` if `taken(i)`. None is taken from `count` on."""
+    """Step `i` gives `item(i)` if `taken(i)`. None is taken from `count` on.
+
+    Items that are copies, where eager has views of `stands_for`, serve while nothing is written.
+    """
 
     count: int | SymInt
     taken: Callable[[int], bool | SymBool]
     item: Callable[[int], Any]
+    stands_for: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -74,12 +78,13 @@ def rows_of(chooser: "Chooser", x: Tensor) -> Steps:
         count,
         lambda step: present(step).item(),  # type: ignore[arg-type, return-value]
         lambda step: torch.full(x.shape[1:], step, **options),
+        stands_for=x,
     )
 
 
 def numbers_of(chooser: "Chooser", x: Tensor) -> Steps:
     rows = rows_of(chooser, x)
-    return replace(rows, item=lambda step: rows.item(step).item())
+    return replace(rows, item=lambda step: rows.item(step).item(), stands_for=None)
 
 
 def _maker(node: Node, x: Tensor) -> Node | None:
@@ -121,6 +126,7 @@ def _candidates(chooser: "Chooser", maker: Node) -> tuple[Any, Callable[[int], T
 def _unrolled(chooser: "Chooser", frame: FrameType, block: Block, steps: Steps) -> Iterator[Any]:
     """The items, each in a block of its own where the loop in `frame` allows that."""
     blocks, lessons, line = chooser.blocks, chooser.lessons, Line.of(frame)
+    slot = chooser.recorder.aliases.slot
     is_short = known(steps.count <= _MOST_STEPS_IN_ONE_PATH)
     for step in itertools.count():
         with unwatched():
@@ -137,4 +143,8 @@ def _unrolled(chooser: "Chooser", frame: FrameType, block: Block, steps: Steps) 
             else:
                 continue
             item = steps.item(step)
+            shared = () if steps.stands_for is None else (item, steps.stands_for)
+            values = [(root, root.node) for root in (slot(x).root for x in shared)]
         yield item
+        if any(root.node is not node for root, node in values):
+            blocks.refuse(line, "it writes to the tensor that it loops over")

@@ -3,10 +3,8 @@
 import math
 import sys
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
-from types import FrameType
 from typing import TYPE_CHECKING, Any
 from unittest import mock
 
@@ -17,19 +15,16 @@ from torch.overrides import TorchFunctionMode
 from refimpl._torch_compat import FakeTensor, HigherOrderOperator
 from refimpl.decomps.checks import check
 from refimpl.decomps.recurrent import sequences_in
+from refimpl.tracing.number_methods import is_model
+from refimpl.tracing.numbers import PLAIN_TYPES, plain, to_int
 from refimpl.tracing.paths import loops
 from refimpl.tracing.paths.bytecode import position_of
-from refimpl.tracing.paths.frames import is_users, unwatched, users_frame
+from refimpl.tracing.paths.frames import unwatched, users_frame
 from refimpl.tracing.paths.lists import SomeOf
 from refimpl.tracing.scope import swapped
 
 if TYPE_CHECKING:
     from refimpl.tracing.paths.chooser import Chooser
-
-UNKNOWN_TEXT = "<a run-time value>"
-
-_PLAIN_TYPES: dict[type, type] = {SymInt: int, SymFloat: float, SymBool: bool, SomeOf: list}
-_MATH = ("exp", "log", "log10", "log1p", "log2", "isnan", "isinf", "isfinite")
 
 
 class StandIns(TorchFunctionMode):
@@ -37,11 +32,9 @@ class StandIns(TorchFunctionMode):
 
     def __init__(self, chooser: "Chooser", symbolic: bool) -> None:
         super().__init__()
-        self._chooser, self.symbolic = chooser, symbolic
+        self._chooser = chooser
         self.used = False
         self.builtins: dict[str, Callable[..., Any]] = {
-            "isinstance": _isinstance,
-            "type": _type,
             "range": self._range,
             "sum": _sum,
         }
@@ -51,14 +44,9 @@ class StandIns(TorchFunctionMode):
     @contextmanager
     def installed(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for name in _MATH:
-                stack.enter_context(swapped(math, name, partial(_on_tensor, name)))
-            stack.enter_context(swapped(SymFloat, "__bool__", lambda _, x: bool(x != 0)))
-            stack.enter_context(swapped(SymFloat, "__ne__", _differs))
             stack.enter_context(swapped(FakeTensor, "tolist", self._tolist))
             for kind in (SymInt, SymFloat, SymBool):
-                for name in ("__format__", "__str__", "__repr__", "__hash__"):
-                    stack.enter_context(mock.patch.object(kind, name, self._method(kind, name)))
+                stack.enter_context(mock.patch.object(kind, "__hash__", self._hash(kind)))
             stack.enter_context(self)
             yield
 
@@ -70,10 +58,6 @@ class StandIns(TorchFunctionMode):
                 with self._chooser.recorder.calling("bool"):
                     truth = _truth(args[0])
                 return bool(truth)
-            if func is Tensor.__format__ and args[0].ndim == 0:
-                return self._text(users_frame(), args[0].item(), "__format__", args[1])
-            if func in (Tensor.__format__, Tensor.__repr__) and (text := self._quote(args[0])):
-                return text
             if func is Tensor.unbind and (rows := self._unbind(args[0])):
                 return rows
             if func is Tensor.__getitem__ and type(args[1]) is int and args[1] == 0:
@@ -88,13 +72,6 @@ class StandIns(TorchFunctionMode):
                 if type(argument) is SomeOf:
                     argument.settled()
             return func(*args, **kwargs)
-
-    def _quote(self, x: Tensor) -> str | None:
-        listing, at = position_of(users_frame())
-        if not listing.leads_to_raise(at) or (values := self._chooser.quoted(x)) is None:
-            return None
-        with ThreadPoolExecutor(1) as thread_without_modes:
-            return thread_without_modes.submit(repr, values).result()
 
     def _unbind(self, x: Tensor) -> loops.Loop | None:
         """The rows of `x`, if the model is iterating over it and their number isn't known."""
@@ -133,7 +110,11 @@ class StandIns(TorchFunctionMode):
         number = _number(args, kwargs)
         if isinstance(number, SymBool):
             return self._noted(torch.sym_ite(number, 1, 0))
-        return int(*args, **kwargs) if number is None else self._noted(torch.sym_int(number))
+        return (
+            int(*args, **kwargs)
+            if number is None
+            else self._noted(self._chooser.computed(partial(to_int, math.trunc, number)))
+        )
 
     def _float(self, *args: Any, **kwargs: Any) -> Any:
         number = _number(args, kwargs)
@@ -142,37 +123,18 @@ class StandIns(TorchFunctionMode):
         return float(*args, **kwargs) if number is None else self._noted(torch.sym_float(number))
 
     def _noted(self, number: Any) -> Any:
-        self.used |= type(number) in _PLAIN_TYPES
+        self.used |= type(number) in PLAIN_TYPES
         return number
 
-    def _method(self, kind: type, name: str) -> Callable[..., Any]:
-        """Text or a hash of a symbol itself would be quietly wrong in the model's hands."""
-        original = getattr(kind, name)
+    def _hash(self, kind: type) -> Callable[[Any], int]:
+        """A hash of the symbol itself would be quietly wrong in the model's hands."""
+        original: Any = kind.__hash__
 
-        def method(number: Any, *args: Any) -> Any:
-            frame = sys._getframe(1)
+        def hashed(number: Any) -> int:
             ours = getattr(number.node, "shape_env", None) is self._chooser
-            if not (ours and is_users(frame.f_code.co_filename)):
-                return original(number, *args)
-            if name == "__hash__":
-                return hash(_PLAIN_TYPES[kind](number))
-            return self._text(frame, number, name, *args)
+            return hash(plain(number)) if ours and is_model(sys._getframe(1)) else original(number)
 
-        return method
-
-    def _text(self, frame: FrameType, number: Any, method: str, *args: Any) -> str:
-        """A message that is built in case of need, or only logged, isn't worth a path."""
-        if type(number) in _PLAIN_TYPES:
-            listing, at = position_of(frame)
-            if listing.leads_to_raise(at):
-                is_aside = not self._chooser.has_inputs
-            else:
-                is_aside = self.symbolic and listing.only_feeds_a_statement(at)
-            if is_aside:
-                self.used = True
-                return UNKNOWN_TEXT
-            number = _PLAIN_TYPES[type(number)](number)
-        return getattr(number, method)(*args)
+        return hashed
 
 
 def _is_unknown(size: Any) -> bool:
@@ -194,30 +156,6 @@ def _number(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return args[0] if isinstance(args[0], SymInt | SymFloat | SymBool) else None
 
 
-def _isinstance(x: Any, kinds: Any, /) -> bool:
-    return isinstance(x, kinds) or (type(x) in _PLAIN_TYPES and isinstance(_type(x)(), kinds))
-
-
-def _type(*args: Any, **kwargs: Any) -> type:
-    kind = type(*args, **kwargs)
-    return _PLAIN_TYPES.get(kind, kind)
-
-
 def _sum(items: Any, /, *args: Any, **kwargs: Any) -> Any:
     is_some = type(items) is SomeOf and not args and not kwargs
     return items.total() if is_some else sum(items, *args, **kwargs)
-
-
-def _differs(original: Callable[..., Any], x: SymFloat, other: Any) -> Any:
-    """`x != x` tests for NaN, which sympy doesn't have."""
-    return math.isnan(x) if x is other else original(x, other)
-
-
-def _on_tensor(name: str, original: Callable[..., Any], x: Any, *args: Any) -> Any:
-    """`math.log(n)` and the like have no symbolic form, but a tensor op does the same."""
-    if args or not isinstance(x, SymInt | SymFloat):
-        return original(x, *args)
-    if name.startswith("log") and x <= (-1 if name == "log1p" else 0):
-        raise ValueError("math domain error")
-    number = torch.scalar_tensor(x, dtype=torch.float64)  # type: ignore[arg-type]
-    return getattr(torch, name)(number).item()

@@ -1,0 +1,177 @@
+"""The shape environment that follows the model's Python, so that no symbol passes for a value."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from types import FrameType
+from typing import Any, NoReturn
+from unittest import mock
+
+import sympy
+from torch import SymBool, Tensor
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.overrides import TorchFunctionMode
+
+from refimpl._torch_compat import FakeTensor, HigherOrderOperator, pytree
+from refimpl.errors import TraceError
+from refimpl.tracing.number_methods import is_model
+from refimpl.tracing.numbers import PLAIN_TYPES, plain
+from refimpl.tracing.paths.bytecode import position_of
+from refimpl.tracing.paths.frames import Line, Watcher, unwatched, users_frame
+from refimpl.tracing.paths.identity import Bools
+from refimpl.tracing.paths.lists import SomeOf
+from refimpl.tracing.paths.text import UNKNOWN_TEXT, is_only_reported, keeps_text
+from refimpl.tracing.sizes import Sizes
+
+_EAGERS_TYPES: dict[type, type] = {**PLAIN_TYPES, SomeOf: list, FakeTensor: Tensor}
+
+
+class Watched(Sizes):
+    """By itself it allows one path, and so refuses what needs a value. `Chooser` takes them all."""
+
+    has_inputs = False
+    _is_wording = False
+    _gave_placeholder = False
+    _unreturnable: TraceError | None = None
+
+    def run(self, call: Callable[[], Any]) -> Any:
+        with self.watching({}):
+            outputs = super().run(call)
+        self.reject_placeholders(outputs)
+        return outputs
+
+    def release(self) -> None:
+        """The program outlives the trace, and torch's own passes may work on it."""
+        del self.recorder, self.watcher, self.bools
+        self.__class__ = ShapeEnv  # type: ignore[assignment]
+
+    @contextmanager
+    def watching(self, builtins: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+        self.bools = Bools(self.compared)
+        self.watcher = Watcher(self, {"type": _type, **builtins})
+        with ExitStack() as stack:
+            for kind in PLAIN_TYPES:
+                for name in ("__format__", "__str__", "__repr__"):
+                    stack.enter_context(
+                        mock.patch.object(kind, name, self._text_method(kind, name))
+                    )
+            stack.enter_context(_Results(self))
+            stack.enter_context(self.watcher.watching())
+            yield
+
+    def called(self, frame: FrameType) -> None:
+        if self._gave_placeholder and keeps_text(frame):
+            self.kept_text()
+        if self.bools.may_be_tested_in(frame):
+            self.watcher.follow(frame)
+
+    def stepped(self, frame: FrameType, event: str, value: Any) -> None:
+        self.bools.after_instruction()
+        if event == "opcode":
+            self.bools.before_instruction(frame)
+
+    def computed(self, compute: Callable[[], Any]) -> Any:
+        with unwatched():
+            return self.given(compute())
+
+    def given(self, result: Any) -> Any:
+        """`result`, as the model gets it."""
+        if type(result) is list:
+            return [self.given(item) for item in result]
+        if type(result) is not SymBool:
+            return result
+        return self.bools.give(result, Line.of(users_frame()))
+
+    def compared(self, flag: SymBool, line: Line) -> None:
+        """The model has applied `is` to a bool that it got at `line`."""
+        raise self.recorder.refusal(
+            f"the model applies `is` to {self.describe(flag.node.expr)}, which only the data knows",
+            "Use refimpl.compile, which traces each path when it is first taken.",
+        )
+
+    def kept_text(self) -> NoReturn:
+        raise self.recorder.refusal(
+            "the model keeps text with a number in it that only the data knows",
+            "Use refimpl.compile, which traces a path for each value.",
+        )
+
+    def reject_placeholders(self, outputs: Any) -> None:
+        if self._unreturnable is not None:
+            raise self._unreturnable
+        if any(isinstance(x, str) and UNKNOWN_TEXT in x for x in pytree.tree_leaves(outputs)):
+            self.kept_text()
+
+    def expect(self, expr: sympy.Basic, message: Callable[[], object]) -> bool:
+        return super().expect(expr, lambda: self.worded(message))
+
+    def worded(self, message: Callable[[], object]) -> str:
+        """A check's message, which names its symbols."""
+        before, self._is_wording = self._is_wording, True
+        try:
+            return str(message())
+        finally:
+            self._is_wording = before
+
+    def is_aside(self, frame: FrameType) -> bool:
+        """A message that is built in case of need, or only logged, isn't worth a path."""
+        listing, at = position_of(frame)
+        return listing.leads_to_raise(at) or is_only_reported(listing, at)
+
+    def text(self, frame: FrameType, number: Any, method: str, *args: Any) -> str:
+        if type(number) in PLAIN_TYPES and not number.node.expr.is_Number:
+            if self._is_wording:
+                return str(number.node.expr)
+            if self.is_aside(frame):
+                self._gave_placeholder = True
+                return UNKNOWN_TEXT
+        return getattr(plain(number), method)(*args)
+
+    def text_of_tensor(self, x: Tensor) -> str | None:
+        """None leaves the text to torch, which describes the fake."""
+        frame = users_frame()
+        listing, at = position_of(frame)
+        if not (self._is_wording or listing.leads_to_raise(at) or is_only_reported(listing, at)):
+            # It is raised only if the model returns, since a helper may be wording an error.
+            self._unreturnable = self._unreturnable or self.recorder.refusal(
+                "the model keeps the text of a tensor, whose values a trace doesn't have",
+                "Format its .item(), or move this step outside the traced function.",
+            )
+        return None
+
+    def _text_method(self, kind: type, name: str) -> Callable[..., Any]:
+        original = getattr(kind, name)
+
+        def method(number: Any, *args: Any) -> Any:
+            if getattr(number.node, "shape_env", None) is self and is_model(sys._getframe(1)):
+                return self.text(users_frame(), number, name, *args)
+            return original(number, *args)
+
+        return method
+
+
+class _Results(TorchFunctionMode):
+    """Sees the numbers and the text that the model takes from tensors."""
+
+    def __init__(self, sizes: Watched) -> None:
+        super().__init__()
+        self._sizes = sizes
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        sizes = self._sizes
+        # The body of a `cond` is the model's Python, and all else from here on is a library's.
+        with nullcontext() if isinstance(func, HigherOrderOperator) else unwatched():
+            if func in (Tensor.__format__, Tensor.__repr__) and type(args[0]) is FakeTensor:
+                if func is Tensor.__format__ and args[0].ndim == 0:
+                    return sizes.text(users_frame(), args[0].item(), "__format__", args[1])
+                if text := sizes.text_of_tensor(args[0]):
+                    return text
+            result = func(*args, **(kwargs or {}))
+            return sizes.given(result) if func in _GIVE_NUMBERS else result
+
+
+_GIVE_NUMBERS = (Tensor.item, Tensor.tolist, Tensor.size, Tensor.numel, Tensor.shape.__get__)  # type: ignore[attr-defined]
+
+
+def _type(*args: Any, **kwargs: Any) -> type:
+    kind = type(*args, **kwargs)
+    return _EAGERS_TYPES.get(kind, kind) if len(args) == 1 else kind
