@@ -220,3 +220,35 @@ def test_threads_that_meet_a_new_path_compile_it_once():
     with ThreadPoolExecutor(4) as threads:
         assert_close(list(threads.map(fast, inputs)), list(map(by_sign, inputs)))
     assert fast.compilations == 2
+
+
+def joins_another_dtype(x, mask):
+    parts = [torch.tensor([2**24 + 1])]
+    if mask[0]:
+        parts.append(x[0] * 2)
+    return torch.cat(parts)
+
+
+def writes_to_what_it_loops_over(x, mask):
+    index = mask.nonzero()
+    for e in index:
+        e += 1
+    return index
+
+
+def reads_a_list_in_three_ways(x, mask):
+    rows = []
+    for i in range(3):
+        if mask[i]:
+            rows += [x[i] * 2]
+    rows.extend([x[3]])
+    return torch.stack(rows), len(rows), rows[0]
+
+
+@pytest.mark.parametrize(
+    "function", [joins_another_dtype, writes_to_what_it_loops_over, reads_a_list_in_three_ways]
+)
+def test_merged_blocks_leave_lists_and_loop_variables_as_eager_does(function):
+    fast, x = refimpl.compile(function), torch.arange(8.0).view(4, 2)
+    for mask in torch.tensor([[1, 0, 1], [0, 0, 0], [1, 1, 1]]).bool():
+        torch.testing.assert_close(fast(x, mask), function(x, mask))
