@@ -6,12 +6,14 @@ import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial, reduce
+from numbers import Number
 from types import FrameType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import SymBool, SymFloat, SymInt
+from torch.fx.experimental.sym_node import SymNode
 
 from refimpl.tracing import numbers
 from refimpl.tracing.numbers import PLAIN_TYPES, is_number, plain
@@ -27,7 +29,10 @@ _get_attribute = object.__getattribute__
 def as_pythons(sizes: Sizes) -> Iterator[None]:
     before = []
     for kind in PLAIN_TYPES:
-        methods: dict[str, Any] = {"__getattribute__": _attributes(sizes)}
+        methods: dict[str, Any] = {
+            "__getattribute__": _attributes(sizes),
+            "__init__": _constructor(kind),
+        }
         for name, method in (numbers.BINARY_METHODS | numbers.UNARY_METHODS).items():
             if hasattr(PLAIN_TYPES[kind], name):
                 methods[name] = _switch(sizes, kind, name, method)
@@ -96,6 +101,18 @@ def _is_standard(file: str) -> bool:
 
 def _is_ours(number: Any, sizes: Sizes) -> bool:
     return getattr(vars(number).get("node"), "shape_env", None) is sizes
+
+
+def _constructor(kind: Any) -> Callable[[Any, Any], None]:
+    """`type(n)(value)`, as in `statistics.mean`, would wrap a number where a symbol belongs."""
+    original = kind.__init__
+
+    def construct(number: Any, node: Any) -> None:
+        if type(node) is not SymNode and isinstance(node, Number):
+            raise TypeError(f"a {kind.__name__} can't be made from a number")
+        original(number, node)
+
+    return construct
 
 
 def _as_array(number: Any, dtype: Any = None, copy: Any = None) -> np.ndarray:

@@ -132,7 +132,7 @@ class Recorder(TorchDispatchMode):
         with self.calling(func.overloadpacket.__name__):
             self._source = self.source()
             try:
-                return self.sizes.attempt(self._record, func, args, kwargs)
+                return self._record(func, args, kwargs)
             except RuntimeError as error:
                 if isinstance(error, RefimplError) or not _is_limit_of_tracing(error):
                     raise

@@ -64,6 +64,10 @@ class Identity(sympy.Function):
     def eval(cls, x: sympy.Basic) -> sympy.Basic | None:
         return x if x.is_Atom or isinstance(x, cls) else None
 
+    def _sympystr(self, printer: Any) -> str:
+        """sympy would print every one as the matrix `I`, and shapes are compared by their text."""
+        return f"({printer.doprint(self.args[0])})"
+
 
 def sealed(x: Any) -> Any:
     if not isinstance(x, torch.SymFloat):

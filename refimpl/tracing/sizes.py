@@ -71,10 +71,6 @@ class Sizes(ShapeEnv):
         """Metadata for the nodes that are made now."""
         return {}
 
-    def attempt(self, record: Callable[..., Any], op: OpOverload, args: Any, kwargs: Any) -> Any:
-        """Records an op that the model called."""
-        return record(op, args, kwargs)
-
     def check_operands(self, op: OpOverload, args: Any, kwargs: Any) -> None:
         """Called before each op is recorded, for a path on which eager rejects it."""
 
@@ -203,10 +199,14 @@ class Sizes(ShapeEnv):
             return fallback_value
         if sym_node.pytype is bool and (side := side_that_does_not_raise(expr)) is not None:
             if sym_node.hint in (None, side):
-                self.require(_equals(expr, side))
-                return side
+                return side if self.validates(_equals(expr, side)) else not side
             return not side
         return self.decide(sym_node)
+
+    def validates(self, condition: sympy.Basic) -> bool:
+        """Whether `condition` holds, where torch's own Python raises if it doesn't."""
+        self.require(condition)
+        return True
 
     def guard_or_defer_runtime_assert(  # type: ignore[override]
         self, orig_expr: sympy.Basic, msg: str, fx_node: Node | None = None

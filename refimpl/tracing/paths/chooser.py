@@ -31,7 +31,7 @@ from refimpl.tracing.paths.frames import Line, is_users, unwatched, users_frame
 from refimpl.tracing.paths.lists import SomeOf
 from refimpl.tracing.paths.oracle import Oracle
 from refimpl.tracing.paths.stand_ins import StandIns
-from refimpl.tracing.paths.text import UNKNOWN_TEXT
+from refimpl.tracing.paths.text import UNKNOWN_TEXT, words_an_error
 from refimpl.tracing.paths.watched import Watched
 from refimpl.tracing.sizes import Sizes
 
@@ -132,31 +132,33 @@ class Chooser(Watched):
         line = Line.of(users_frame())
         return {} if line in self.lessons.failing else {"doubt": line}
 
-    def attempt(self, record: Callable[..., Any], op: OpOverload, args: Any, kwargs: Any) -> Any:
-        self._catches = self._may_fail() and self._is_handled()
+    def attempt(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Calls one of torch's functions for the model, which may be ready to catch its error."""
+        outer, self._catches = self._catches, self._may_fail() and self._is_handled()
         try:
-            return record(op, args, kwargs)
+            return func(*args, **kwargs)
         except op_errors.Rejected as rejected:
-            raise op_errors.eagers_error(rejected, self, op, args, kwargs) from None
+            raise op_errors.eagers_error(rejected, self, func, args, kwargs) from None
         finally:
-            self._catches = False
+            self._catches = outer
 
     def check_operands(self, op: OpOverload, args: Any, kwargs: Any) -> None:
-        if self._catches:
+        if self._catches and self._may_fail():
             with self.recorder:
                 for condition, rejected in op_errors.preconditions(op, args, kwargs):
                     if not self._passes(condition):
                         raise rejected
 
     def expect(self, expr: sympy.Basic, message: Callable[[], object]) -> bool:
-        can_ask = all(map(self.recorder.graphs.made, expr.free_symbols))
-        if can_ask and self._may_fail() and self._is_handled():
-            if self._passes(SymBool(SymNode(expr, self, bool, None))):
-                return True
-            if self._catches:
-                raise op_errors.Rejected(self.in_words(self.worded(message)))
-            return False
-        return super().expect(expr, message)
+        if (holds := self._branch_if_handled(expr)) is None:
+            return super().expect(expr, message)
+        if self._catches and not holds:
+            raise op_errors.Rejected(self.in_words(self.worded(message)))
+        return holds
+
+    def validates(self, condition: sympy.Basic) -> bool:
+        holds = self._branch_if_handled(condition)
+        return super().validates(condition) if holds is None else holds
 
     def usually(self, condition: Any, message: str, error: type[Exception] | None) -> bool:
         if self._may_fail() and (self._is_handled() if error else self.has_inputs):
@@ -186,21 +188,25 @@ class Chooser(Watched):
         self.lessons.compared.add(line)
         self._abandon(Retrace())
 
+    def rejected_symbol(self, error: TypeError) -> None:
+        if not self.has_inputs or self._symbols is Symbols.NONE:
+            super().rejected_symbol(error)
+        else:
+            self._abandon(NeedsPlainValues())
+
     def kept_text(self) -> NoReturn:
         if self._symbols is not Symbols.ALL:
             super().kept_text()
         self._abandon(NeedsPlainValues())
 
     def is_aside(self, frame: FrameType) -> bool:
-        listing, at = position_of(frame)
-        if listing.leads_to_raise(at):
+        if words_an_error(frame):
             return not self.has_inputs
         return self._symbols is Symbols.ALL and super().is_aside(frame)
 
     def text_of_tensor(self, x: Tensor) -> str | None:
         """In an error's message it has this call's values, and then suits this call alone."""
-        listing, at = position_of(users_frame())
-        if not listing.leads_to_raise(at):
+        if not words_an_error(users_frame()):
             return super().text_of_tensor(x)
         self.quotes_data = True
         values = self._oracle.value(self.recorder.nodes(x)) if self.has_inputs else None
@@ -216,9 +222,19 @@ class Chooser(Watched):
         if self._retrace is not None or self.blocks.abandoned:
             raise self._retrace or Retrace from None
 
+    def _branch_if_handled(self, expr: sympy.Basic) -> bool | None:
+        can_ask = all(map(self.recorder.graphs.made, expr.free_symbols))
+        if can_ask and self._may_fail() and self._is_handled():
+            return self._passes(SymBool(SymNode(expr, self, bool, None)))
+        return None
+
     def _is_handled(self) -> bool:
         """Where every path is wanted, a handler that only raises is no better than a check."""
-        return is_handled(self.recorder.outermost, must_go_on=not self.has_inputs)
+        if not self.lessons.joins_handlers:
+            return False
+        found = is_handled(self.recorder.outermost, must_go_on=not self.has_inputs)
+        self.lessons.met_handler |= found
+        return found
 
     def _may_fail(self) -> bool:
         """Whether a check made now may be a branch. `compile` waits until one has failed."""

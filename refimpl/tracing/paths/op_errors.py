@@ -78,6 +78,10 @@ def eagers_error(rejected: Rejected, sizes: Sizes, op: Any, args: Any, kwargs: A
     """The class decides which handler runs, so eager is given operands that fail in that way."""
 
     def number(x: Any) -> Any:
+        if isinstance(x, slice):
+            return slice(*map(number, (x.start, x.stop, x.step)))
+        if isinstance(x, torch.Size):
+            return torch.Size(map(number, x))
         if not isinstance(x, SymInt | SymFloat | SymBool):
             return x
         if not isinstance(x, SymInt):

@@ -71,7 +71,9 @@ class StandIns(TorchFunctionMode):
             for argument in (*args, *kwargs.values()):
                 if type(argument) is SomeOf:
                     argument.settled()
-            return func(*args, **kwargs)
+            if isinstance(func, HigherOrderOperator):
+                return func(*args, **kwargs)
+            return self._chooser.attempt(func, args, kwargs)
 
     def _unbind(self, x: Tensor) -> loops.Loop | None:
         """The rows of `x`, if the model is iterating over it and their number isn't known."""

@@ -2,10 +2,11 @@
 
 import dis
 import re
+import sys
 from itertools import accumulate
 from types import FrameType
 
-from refimpl.tracing.paths.bytecode import Listing, listing_of
+from refimpl.tracing.paths.bytecode import Listing, listing_of, position_of
 
 UNKNOWN_TEXT = "<a run-time value>"
 
@@ -15,12 +16,23 @@ _REPORTS = re.compile(
 )
 _CHECKS = re.compile(r"check|assert")
 _KEEPS = re.compile(
-    r"(.*\.)?(append(left)?|add|extend|insert|update|setdefault|put|write(lines)?|remove|discard"
-    r"|pop|setattr|delattr|exec|__\w+__|register_\w+|add_module)"
+    r"(.*\.)?(append(left)?|add|extend|insert|update|setdefault|put(_nowait)?|write(lines)?|remove|discard"
+    r"|pop|\w*push|insort|send|dump|setattr|delattr|exec|__\w+__|register_\w+|add_module)"
 )
 _TAKES_OPERAND = ("LOAD_ATTR", "LOAD_METHOD", "CALL", "PRECALL", "BINARY_")
 _BUILDS_TEXT = ("FORMAT_", "CONVERT_VALUE", "BUILD_STRING", "BINARY_OP")
-_CARRIES = (*_BUILDS_TEXT, "LOAD_", "PUSH_NULL", "KW_NAMES", "BUILD_TUPLE", "NOP")
+_CARRIES = (*_BUILDS_TEXT, "LOAD_", "PUSH_NULL", "KW_NAMES", "BUILD_", "NOP")
+
+
+def words_an_error(users: FrameType) -> bool:
+    """Whether the model's frame, or a library's that it called, is on its way to a `raise`."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame is not users.f_back:
+        listing, at = position_of(frame)
+        if listing.leads_to_raise(at):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def is_only_reported(listing: Listing, at: int, depth: int = 2) -> bool:

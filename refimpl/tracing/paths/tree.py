@@ -39,9 +39,15 @@ def all_paths(
 ) -> Tree:
     """`admit` sees each path as it is found, and may refuse it before the rest are traced."""
     lessons = Lessons()
-    while (tree := _explore(capture, max_paths, admit, lessons)) is None:
-        pass
-    return tree
+    while True:
+        try:
+            if (tree := _explore(capture, max_paths, admit, lessons)) is not None:
+                return tree
+        except TraceError:
+            # A handler that can't be joined must not cost the model its usual path.
+            if not (lessons.met_handler and lessons.joins_handlers):
+                raise
+            lessons = Lessons(joins_handlers=False)
 
 
 def _explore(

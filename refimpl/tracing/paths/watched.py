@@ -1,5 +1,6 @@
 """The shape environment that follows the model's Python, so that no symbol passes for a value."""
 
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -20,9 +21,11 @@ from refimpl.tracing.paths.bytecode import position_of
 from refimpl.tracing.paths.frames import Line, Watcher, unwatched, users_frame
 from refimpl.tracing.paths.identity import Bools
 from refimpl.tracing.paths.lists import SomeOf
-from refimpl.tracing.paths.text import UNKNOWN_TEXT, is_only_reported, keeps_text
+from refimpl.tracing.paths.text import UNKNOWN_TEXT, is_only_reported, keeps_text, words_an_error
 from refimpl.tracing.sizes import Sizes
 
+# einops hashes a size to learn whether it is a symbol, so that error is left to it.
+_NAMES_A_SYMBOL = re.compile(r"^(?!unhashable).*Sym(Int|Float|Bool)|(int|float|bool) is not JSON")
 _EAGERS_TYPES: dict[type, type] = {**PLAIN_TYPES, SomeOf: list, FakeTensor: Tensor}
 
 
@@ -62,6 +65,9 @@ class Watched(Sizes):
     def called(self, frame: FrameType) -> None:
         if self._gave_placeholder and keeps_text(frame):
             self.kept_text()
+        if frame.f_code.co_exceptiontable and frame.f_trace is None:
+            self.watcher.follow(frame)
+            frame.f_trace_opcodes = False
         if self.bools.may_be_tested_in(frame):
             self.watcher.follow(frame)
 
@@ -69,6 +75,17 @@ class Watched(Sizes):
         self.bools.after_instruction()
         if event == "opcode":
             self.bools.before_instruction(frame)
+        elif (
+            event == "exception" and value[0] is TypeError and _NAMES_A_SYMBOL.search(str(value[1]))
+        ):
+            self.rejected_symbol(value[1])
+
+    def rejected_symbol(self, error: TypeError) -> None:
+        """Code in C takes only Python's own numbers, and the model's handler must not see that."""
+        raise self.undecided or self.recorder.refusal(
+            f"this line needs the value of a number that only the data knows ({error})",
+            "Use refimpl.compile, which traces a path for each value.",
+        )
 
     def computed(self, compute: Callable[[], Any]) -> Any:
         with unwatched():
@@ -114,8 +131,7 @@ class Watched(Sizes):
 
     def is_aside(self, frame: FrameType) -> bool:
         """A message that is built in case of need, or only logged, isn't worth a path."""
-        listing, at = position_of(frame)
-        return listing.leads_to_raise(at) or is_only_reported(listing, at)
+        return words_an_error(frame) or is_only_reported(*position_of(frame))
 
     def text(self, frame: FrameType, number: Any, method: str, *args: Any) -> str:
         if type(number) in PLAIN_TYPES and not number.node.expr.is_Number:
@@ -129,8 +145,7 @@ class Watched(Sizes):
     def text_of_tensor(self, x: Tensor) -> str | None:
         """None leaves the text to torch, which describes the fake."""
         frame = users_frame()
-        listing, at = position_of(frame)
-        if not (self._is_wording or listing.leads_to_raise(at) or is_only_reported(listing, at)):
+        if not (self._is_wording or Watched.is_aside(self, frame)):
             # It is raised only if the model returns, since a helper may be wording an error.
             self._unreturnable = self._unreturnable or self.recorder.refusal(
                 "the model keeps the text of a tensor, whose values a trace doesn't have",

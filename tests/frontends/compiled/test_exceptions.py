@@ -8,7 +8,7 @@ import torch
 
 import refimpl
 from tests.frontends.compiled.outcomes import assert_same_outcomes, mostly_swept
-from tests.harness import assert_matches_eager, first, load_program
+from tests.harness import assert_close, assert_matches_eager, first, load_program, to_jax_args
 
 X = torch.arange(1.0, 13.0).view(4, 3).cos()
 CALLS = [(X, first(live, 4)) for live in (3, 0, 4, 1, 0, 2)]
@@ -38,6 +38,8 @@ HANDLED = [
     "(7 // keep.sum()) * 1.0 | RuntimeError",
     "torch.linalg.inv(torch.diag(keep * 1.0)).sum() | torch.linalg.LinAlgError",
     "torch.linalg.cholesky(torch.diag(keep * 1.0)).sum() | torch.linalg.LinAlgError",
+    "torch.distributions.Normal(0.0, keep.sum() * 1.0).log_prob(x).sum() | ValueError",
+    "F.batch_norm(x[: 1 + keep.sum()], None, None, training=True).abs().sum() | ValueError",
     "x.sum() * int(v.mean()) | ValueError",
     "x.sum() * v[:, 0].item() | RuntimeError",
 ]
@@ -52,6 +54,19 @@ def test_a_handler_is_another_path(case):
 @pytest.mark.parametrize("case", mostly_swept(HANDLED, quick=1))
 def test_to_jax_joins_a_handler(case):
     assert_matches_eager(catching(*case.split(" | ")), *CALLS)
+
+
+def test_a_handler_that_to_jax_cannot_join_leaves_a_check():
+    def function(x, keep):
+        try:
+            return x[keep].max()
+        except RuntimeError:
+            return None
+
+    net = refimpl.to_jax(function, CALLS[0])
+    some, none = (net.apply(net.params, net.buffers, *to_jax_args(args)) for args in CALLS[:2])
+    assert_close(some[0], function(*CALLS[0]))
+    assert some[1].ok and not none[1].ok
 
 
 def test_a_handler_of_another_class_lets_eagers_error_by():

@@ -5,6 +5,7 @@ import io
 import json
 import math
 import numbers
+import statistics
 
 import numpy as np
 import pytest
@@ -19,7 +20,15 @@ FLOATS = [
     for v in (1.0, 2.665, -2.5, 0.0, math.nan, math.inf, -math.inf, 1e300, 0.3)
 ]
 COUNTS = [(first(live, 40),) for live in (10, 3, 0, 25, 15, 40)]
-NAMES = {"math": math, "np": np, "json": json, "numbers": numbers, "copy": copy, "torch": torch}
+NAMES = {
+    "math": math,
+    "np": np,
+    "json": json,
+    "numbers": numbers,
+    "copy": copy,
+    "statistics": statistics,
+    "torch": torch,
+}
 
 
 def of_float(source):
@@ -97,13 +106,38 @@ def test_int_arithmetic_is_pythons_on_one_path(source):
             *("n * 2**62 // 7", "k * 2**70", "2 ** (k * 2)", "1 << k * 2", "2 ** (n - 5)"),
             *("pow(n, 30, 7)", "n * 1j", "k.bit_count()", "k.real", "json.dumps([k, n])"),
             *("float(np.sqrt(k))", "np.array([n, k]).dtype.kind", "(np.arange(2) * n).tolist()"),
-            *("[1, 2][n > 3]", "round(math.log(n, 2), 9)", "copy.copy(k)", "'%d' % k"),
+            *(
+                "[1, 2][n > 3]",
+                "round(math.log(n, 2), 9)",
+                "copy.copy(k)",
+                "statistics.mean([n, k, 1])",
+                "'%d' % k",
+            ),
         ],
         quick=2,
     ),
 )
 def test_an_int_never_wraps_and_raises_pythons_errors(source):
     assert_same_outcomes(of_count(source), COUNTS)
+
+
+def test_sizes_from_two_floats_stay_two_sizes():
+    def function(m):
+        n = m[m].shape[0]
+        ones = torch.ones(math.floor(n * 0.5))
+        if m[5]:
+            ones = torch.ones(math.floor(n * 0.9))
+        return ones
+
+    assert_same_outcomes(function, COUNTS[:2])
+
+
+def test_a_saved_program_keeps_the_order_of_float_arithmetic():
+    function, file = of_count("torch.ones(math.floor(n - n * 0.9))"), io.BytesIO()
+    torch.export.save(refimpl.trace(function, COUNTS[0]), file)
+    loaded = torch.export.load(io.BytesIO(file.getvalue())).module()
+    for args in COUNTS:
+        torch.testing.assert_close(loaded(*args), function(*args))
 
 
 def test_an_int_that_wraps_in_jax_fails_a_check():
@@ -173,9 +207,16 @@ def writes_text(m):
     return buffer.getvalue() == "3"
 
 
+def catches_a_type_error(m):
+    try:
+        return json.dumps(m.sum().item())
+    except TypeError:
+        return "not a number"
+
+
 NEED_A_VALUE = [
     *(is_false, keeps_text, is_true_elsewhere, matches_a_bool),
-    *(keeps_text_in_a_helper, looks_text_up_in_a_statement, writes_text),
+    *(keeps_text_in_a_helper, looks_text_up_in_a_statement, writes_text, catches_a_type_error),
 ]
 
 
