@@ -74,6 +74,8 @@ except ImportError as error:
 
 global_forward_hooks = (_global_forward_pre_hooks, _global_forward_hooks)
 
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+
 # The ops that only some of the supported releases have.
 HAS_CHOLESKY = hasattr(torch.ops.aten, "cholesky")
 HAS_LANCZOS = hasattr(torch.ops.aten, "_upsample_lanczos2d_aa")
@@ -211,6 +213,19 @@ def convert_tensors(module: torch.nn.Module, convert: Callable[[Any], Any]) -> N
     module._apply(convert)
 
 
+def names_set_by_hooks(module: torch.nn.Module) -> list[Any]:
+    """The weights that `weight_norm`, `spectral_norm` and `prune` compute before each call."""
+    hooks = vars(module).get("_forward_pre_hooks", {}).values()
+    return [getattr(hook, "name", getattr(hook, "_tensor_name", None)) for hook in hooks]
+
+
+def forget_tensors(program: torch.export.ExportedProgram) -> None:
+    """Leaves the graph and its signature, for a caller that brings the weights itself."""
+    program.state_dict.clear()
+    program.constants.clear()
+    program._example_inputs = None
+
+
 def address_of(tensor: torch.Tensor) -> int:
     """`data_ptr()` without its side effects, such as giving a lazy clone memory of its own."""
     return storage_address(tensor) + int(tensor.storage_offset()) * tensor.element_size()
@@ -248,6 +263,7 @@ __all__ = [
     "HAS_CHOLESKY",
     "HAS_LANCZOS",
     "HAS_LINEAR_CROSS_ENTROPY",
+    "MODULE_TABLES",
     "ConstantSource",
     "CustomOpDef",
     "DataDependentOutputException",
@@ -281,6 +297,7 @@ __all__ = [
     "corrections",
     "enable_python_dispatcher",
     "fake_tensor_log",
+    "forget_tensors",
     "fp32_precision_of",
     "global_forward_hooks",
     "has_kernel",
@@ -292,6 +309,7 @@ __all__ = [
     "map_dynamic_shapes",
     "mark_as_parameter",
     "masked_ops",
+    "names_set_by_hooks",
     "no_torch_function",
     "on_storage",
     "ops_with_kernel",

@@ -1,30 +1,32 @@
 """Runs a model under the recorder, from its arguments to its program."""
 
 import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import copy_context
+from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from refimpl._torch_compat import FakeTensorMode, OpOverload, pytree
+from refimpl._torch_compat import FakeTensorMode, OpOverload
 from refimpl.decomps import decomposition_table
 from refimpl.decomps.registry import Rule
 from refimpl.errors import TraceError
-from refimpl.tracing import mutation, objects, program, scope
-from refimpl.tracing.aliases import Slot
-from refimpl.tracing.arguments import Arguments
-from refimpl.tracing.effects import Change, Snapshot
-from refimpl.tracing.fakes import SYMBOLIC
+from refimpl.tracing import program, scope
+from refimpl.tracing.effects import Effects
+from refimpl.tracing.habits import Habits
+from refimpl.tracing.heap import Heap
 from refimpl.tracing.inputs import Inputs
-from refimpl.tracing.origin import is_library, origin_of
+from refimpl.tracing.origin import is_library
 from refimpl.tracing.recorder import Recorder
 from refimpl.tracing.sizes import Sizes
 from refimpl.tracing.state import State, Weights
+from refimpl.tracing.stores import Stores
 
 
 @dataclass(frozen=True)
@@ -32,12 +34,17 @@ class Capture:
     """A program, the real tensor behind each of its state placeholders, and the modules it met.
 
     `specialised` names the dimensions that `dynamic_shapes` wanted free, but the model fixed.
+    `counters` has the place that each counter's placeholder stands for. A program that `stores`
+    writes to Python objects, and one that `is_single` stores something that suits only one call.
     """
 
     program: ExportedProgram
     state: dict[str, State]
     modules: tuple[nn.Module, ...]
     specialised: tuple[str, ...] = ()
+    counters: dict[str, str] = field(default_factory=dict)
+    stores: bool = False
+    is_single: bool = False
 
 
 def capture(
@@ -49,70 +56,103 @@ def capture(
     decompositions: Mapping[OpOverload, Rule] | None = None,
     grad: bool = True,
     shape_env: Sizes | None = None,
-    stores: bool = False,
-    owners: Sequence[nn.Module] = (),
+    habits: Habits | None = None,
+    roots: Sequence[Any] = (),
 ) -> Capture:
     """Traces `model`. With `grad=False` it runs under `no_grad`, and no `detach` is added.
 
-    With `stores` it may change the objects that it is given, and set tensors as attributes of
-    `owners`: see `arguments.unflatten`.
+    With `habits`, the caller watches the state that `roots` lead to, and repeats what the model
+    writes there: see `stores.unflatten`. The trace itself then leaves that state as it was.
     """
     _check_arguments(model, args, kwargs, decompositions)
     table = decomposition_table() if decompositions is None else decompositions
     sizes = shape_env or Sizes()
-    inputs = partial(Inputs, model, tuple(args), dict(kwargs or {}), dynamic_shapes)
-    with scope.alone():
-        weights = Weights(model)
-        try:
-            first, refusal = _capture(
-                model, inputs(), Recorder(table, sizes, weights, grad), stores, owners
-            )
-            if refusal is not None:
-                # The model set a plain Python value. If that only finished setting it up, a second
-                # call sets nothing more and computes the same, and the value may stay.
-                recorder = Recorder(table, sizes.again(), Weights(model), grad)
-                second, changed_again = _capture(model, inputs(), recorder, stores, owners)
-                if changed_again or _code(first.program) != _code(second.program):
-                    raise refusal
-        except BaseException:
-            weights.snapshot.restore()
-            raise
+
+    def start(sizes: Sizes) -> Effects:
+        inputs = Inputs(model, tuple(args), dict(kwargs or {}), dynamic_shapes)
+        heap = _heap_of(model, inputs) if habits is None else habits.walk(roots)
+        recorder = Recorder(table, sizes, Weights(model, heap), grad)
+        return Effects(recorder, inputs) if habits is None else Stores(recorder, inputs, habits)
+
+    with _alone():
+        run = _once if habits is not None else partial(_until_settled, start)
+        captured = copy_context().run(run, model, start(sizes))
     if shape_env is None:
-        # The program outlives the trace, and torch's own passes may work on it.
-        del sizes.recorder
-        sizes.__class__ = ShapeEnv  # type: ignore[assignment]
+        release(sizes)
+    return captured
+
+
+def release(sizes: Sizes) -> None:
+    """Cuts the program loose from the trace, and so from the model. torch's passes may then run."""
+    for name in vars(sizes).keys() - _shape_envs_own():
+        delattr(sizes, name)
+    sizes.__class__ = ShapeEnv  # type: ignore[assignment]
+
+
+@cache
+def _shape_envs_own() -> set[str]:
+    return set(vars(ShapeEnv()))
+
+
+@contextmanager
+def _alone() -> Iterator[None]:
+    """A trace turns inference mode off, but the model must find it as its caller has it."""
+
+    def is_enabled(original: Callable[[], bool]) -> bool:
+        return original() or not is_library(sys._getframe(2).f_code.co_filename)
+
+    with ExitStack() as stack:
+        is_on = torch.is_inference_mode_enabled()
+        stack.enter_context(scope.alone())
+        if is_on:
+            stack.enter_context(scope.swapped(torch, "is_inference_mode_enabled", is_enabled))
+        yield
+
+
+def _heap_of(model: Any, inputs: Inputs) -> Heap:
+    heap = Heap([("self", model)])
+    heap.add((x.name, x.example) for x in inputs.leaves if not isinstance(x.example, torch.Tensor))
+    return heap
+
+
+def _once(model: Any, effects: Effects) -> Capture:
+    try:
+        return _capture(model, effects)
+    finally:
+        effects.take_back()
+
+
+def _until_settled(start: Callable[[Sizes], Effects], model: Any, effects: Effects) -> Capture:
+    """A plain value that the model sets may stay, if a second call computes the same."""
+    try:
+        first = _capture(model, effects)
+        if effects.doubt is not None:
+            again = start(effects.recorder.sizes.again())
+            second = _once(model, again)
+            if again.changes_itself or code_of(first.program) != code_of(second.program):
+                raise effects.doubt
+    except BaseException:
+        effects.take_back()
+        raise
     return first
 
 
-def _capture(
-    model: Any, inputs: Inputs, recorder: Recorder, stores: bool, owners: Sequence[nn.Module]
-) -> tuple[Capture, TraceError | None]:
-    """Also returns the error for a Python value that the model set, which is left in place."""
+def _capture(model: Any, effects: Effects) -> Capture:
+    recorder, inputs = effects.recorder, effects.inputs
     recorder.outermost = sys._getframe()
-    weights = recorder.weights
     inputs.add_to(recorder)
-    arguments = Arguments([leaf.example for leaf in inputs.leaves] if stores else [], owners)
-    with scope.recording(recorder):
-        outputs = _run(recorder, model, inputs)
-        arguments.claim(weights.snapshot)
-        leaves, spec = objects.flatten(outputs, weights.snapshot.holds, arguments)
-        changes = list(weights.snapshot.changes())
-        updates = [change for change in changes if _replaces_buffer(change)]
-        # Rebinding a buffer leaves its old tensor as it was, but the graph will write over it.
-        doomed = [recorder.aliases.slot(change.old) for change in updates]
-        results = [_result(recorder, leaf, doomed) for leaf in leaves]
-        for change, value in [(change, change.new.detach().clone()) for change in updates]:
-            mutation.store(recorder, change.old, value)
-            change.undo()
-        refusals = [_refusal(recorder, c) for c in changes if not _replaces_buffer(c)]
+    with effects.reads, scope.recording(recorder):
+        results, spec = effects.finish(_run(recorder, model, effects))
         written = program.mutations(recorder, inputs)
     # A frame would keep the variables of all its callers alive for as long as the program.
     recorder.outermost = None
     exported, state = program.export(recorder, inputs, written, results, spec)
     recorder.fakes.__class__ = FakeTensorMode  # type: ignore[assignment]
     fixed = tuple(name for name, size in inputs.dynamic if size.node.expr.is_number)
-    captured = Capture(exported, state, tuple(weights.modules.values()), fixed)
-    return captured, next(filter(None, refusals), None)
+    modules = tuple(recorder.weights.modules.values())
+    return Capture(
+        exported, state, modules, fixed, effects.counters, effects.changes_itself, effects.is_single
+    )
 
 
 def _check_arguments(model: Any, args: Any, kwargs: Any, decompositions: Any) -> None:
@@ -129,16 +169,13 @@ def _check_arguments(model: Any, args: Any, kwargs: Any, decompositions: Any) ->
         raise TypeError("decompositions must map operators to functions, as decomposition_table()")
 
 
-def _run(recorder: Recorder, model: Any, inputs: Inputs) -> Any:
-    args, kwargs = inputs.for_model()
-    containers = Snapshot()
-    for name, argument in zip(inputs.names, (*args, *kwargs.values()), strict=True):
-        if type(argument) in (list, dict):
-            containers.watch(name, argument)
-    for leaf in inputs.leaves:
-        recorder.weights.snapshot.watch(leaf.name, leaf.example)
+def _run(recorder: Recorder, model: Any, effects: Effects) -> Any:
+    def call() -> Any:
+        args, kwargs = effects.begin()
+        return model(*args, **kwargs)
+
     try:
-        outputs = recorder.sizes.run(lambda: model(*args, **kwargs))
+        outputs = recorder.sizes.run(call)
     except Exception as error:
         # torch's argument parser swaps the error of an int that it couldn't read for its own.
         undecided = recorder.sizes.undecided
@@ -147,7 +184,6 @@ def _run(recorder: Recorder, model: Any, inputs: Inputs) -> Any:
         raise
     if (undecided := recorder.sizes.undecided) is not None and _caught_by_model(undecided):
         raise undecided
-    _check_containers(recorder, containers, outputs)
     return outputs
 
 
@@ -157,54 +193,5 @@ def _caught_by_model(error: Exception) -> bool:
     return catcher is not None and not is_library(catcher.tb_frame.f_code.co_filename)
 
 
-def _check_containers(recorder: Recorder, containers: Snapshot, outputs: Any) -> None:
-    """The model gets copies of its lists and dicts, so what it adds must come back as a result."""
-    returned = {id(leaf) for leaf in pytree.tree_leaves(outputs)}
-    for change in containers.changes():
-        tensors = filter(recorder.fakes.is_our_fake, change.leaves())
-        if any(
-            id(x) not in returned and recorder.aliases.node(x).op != "placeholder" for x in tensors
-        ):
-            _refusal(recorder, change)
-
-
-def _result(recorder: Recorder, leaf: Any, doomed: list[Slot]) -> Any:
-    if isinstance(leaf, Tensor):
-        leaf = leaf.clone() if recorder.aliases.slot(leaf).root in doomed else leaf
-        return recorder.graphs.local(recorder.aliases.node(leaf))
-    return recorder.graphs.operand(leaf)
-
-
-def _refusal(recorder: Recorder, change: Change) -> TraceError | None:
-    """The error for a change to the model, raised at once if the change holds traced values."""
-    if change.is_recomputed_by_hook:
-        change.undo()
-        return None
-    origin = recorder.weights.assignments.get((id(change.owner), change.key))
-    tensors = [leaf for leaf in change.leaves() if recorder.fakes.is_our_fake(leaf)]
-    if origin is None and tensors:
-        origin = origin_of(recorder.aliases.slot(tensors[0]).node)
-    what = "stores a tensor in" if tensors else "changes"
-    refusal = TraceError(
-        f"the model {what} {change.name}, and a graph can't repeat that on each call\n"
-        + (f"  {origin.source}\n" if origin else "")
-        + "Return the value instead, or keep it in a buffer (register_buffer) of a fixed shape."
-    )
-    if tensors or any(isinstance(leaf, SYMBOLIC) for leaf in change.leaves()):
-        raise refusal
-    # A tally outside the model counts traces, as it would under `jax.jit`.
-    return None if change.outside else refusal
-
-
-def _replaces_buffer(change: Change) -> bool:
-    """Whether this is `self.total = self.total + x`, which the graph can do in place."""
-    old, new = change.old, change.new
-    if change.owner is None or change.is_recomputed_by_hook:
-        return False
-    if not (isinstance(old, Tensor) and isinstance(new, Tensor)) or isinstance(old, nn.Parameter):
-        return False
-    return old.dtype == new.dtype and str(old.shape) == str(new.shape)
-
-
-def _code(exported: ExportedProgram) -> list[str]:
+def code_of(exported: ExportedProgram) -> list[str]:
     return [module.code for module in exported.graph_module.modules()]

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,11 +22,16 @@ from refimpl._torch_compat import (
     combine_args,
     int_oo,
     map_dynamic_shapes,
+    mark_as_parameter,
+    no_torch_function,
     pytree,
 )
 from refimpl.errors import TraceError
 from refimpl.tracing.aliases import Slot
 from refimpl.tracing.graphs import carries_gradient
+from refimpl.tracing.habits import Whole, unboxed
+from refimpl.tracing.heap import Heap
+from refimpl.tracing.origin import Author, author_of_module
 from refimpl.tracing.recorder import Recorder
 
 CONSTANTS = (bool, int, float, str, type(None))
@@ -41,6 +47,7 @@ class Input:
     node: Node = None  # type: ignore[assignment]
     value: Any = None
     first: Node | None = None  # What the model sees, before any write.
+    argument: int | str = ""  # The position or keyword of the argument that it is part of.
 
 
 class LeafDims(list[Any]):
@@ -52,14 +59,39 @@ class Inputs:
         self.examples = (args, kwargs)
         self.names = _argument_names(model, len(args)) + list(kwargs)
         leaves, self.spec = pytree.tree_flatten_with_path(self.examples)
-        self.leaves = [Input(self._name(path), leaf) for path, leaf in leaves]
+        self.leaves = [Input(self._name(at), x, argument=_argument_at(at)) for at, x in leaves]
         self.dynamic: list[tuple[str, SymInt]] = []
         self._named: dict[str, SymInt] = {}
         if isinstance(dynamic_shapes, LeafDims):
             for leaf, dims in zip(self.leaves, dynamic_shapes, strict=True):
                 leaf.dims = dims
+        elif dynamic_shapes is not None and any(type(x.example) is Whole for x in self.leaves):
+            given = tuple(map(unboxed, args)), {key: unboxed(x) for key, x in kwargs.items()}
+            dims = {x.name: x.dims for x in Inputs(model, *given, dynamic_shapes).leaves}
+            for leaf in self.leaves:
+                leaf.dims = dims.get(leaf.name)
         elif dynamic_shapes is not None:
             self._read(model, dynamic_shapes)
+
+    def add(self, example: Tensor) -> Input:
+        """A further input, after those that the model is given."""
+        self.leaves.append(Input("count", example))
+        return self.leaves[-1]
+
+    def keep_identities(self, heap: Heap) -> None:
+        """For a caller that tells calls apart by which tensors are the same object.
+
+        One that is given twice has one stand-in, and one that is part of `heap` needs none.
+        """
+        first: dict[int, Input] = {}
+        for leaf in (leaf for leaf in self.leaves if leaf.first is not None):
+            earlier = first.setdefault(id(leaf.example), leaf)
+            if heap.find(leaf.example) and (not leaf.dims or has_attributes(leaf.example)):
+                leaf.value, leaf.first = leaf.example, None
+            elif earlier is not leaf and earlier.dims == leaf.dims:
+                leaf.value, leaf.first = earlier.value, None
+            elif isinstance(leaf.example, torch.nn.Parameter):
+                mark_as_parameter(leaf.value)
 
     def add_to(self, recorder: Recorder) -> None:
         for leaf in self.leaves:
@@ -84,7 +116,8 @@ class Inputs:
                 recorder.aliases.slot(leaf.value).node = leaf.first
 
     def for_model(self) -> tuple[Any, Any]:
-        return pytree.tree_unflatten([leaf.value for leaf in self.leaves], self.spec)
+        values = [leaf.value for leaf in self.leaves[: self.spec.num_leaves]]
+        return pytree.tree_unflatten(values, self.spec)
 
     def _name(self, path: Any) -> str:
         first = self.names[path[1].idx] if path[0].idx == 0 else path[1].key
@@ -119,6 +152,13 @@ class Inputs:
             return example
         if example.layout != torch.strided or example.is_nested or example.is_quantized:
             raise TraceError(f"{leaf.name} is sparse, nested or quantized. Pass a dense tensor.")
+        find = recorder.weights.heap.find
+        if _redefines_ops(type(example)) or (find(type(example)) and not find(example)):
+            raise TraceError(
+                f"{leaf.name} is a {type(example).__name__}, but a trace has only plain tensors, "
+                "and this class redefines ops or is one that the model asks for. "
+                "Pass it as .as_subclass(torch.Tensor)."
+            )
         dims = leaf.dims if isinstance(leaf.dims, dict) else dict(enumerate(leaf.dims or ()))
         dims = {dim % example.ndim: spec for dim, spec in dims.items()}
         shape = [
@@ -149,6 +189,24 @@ class Inputs:
         if not (hint and spec.type.name == "AUTO"):
             self.dynamic.append((name, symbol))
         return symbol
+
+
+def _argument_at(path: Any) -> int | str:
+    return path[1].key if path[0].idx else path[1].idx
+
+
+def has_attributes(tensor: Tensor) -> bool:
+    """Other than the marks that torch and transformers leave."""
+    return not all(name.startswith(("_is_", "_dynamo", "_has_dynamo")) for name in vars(tensor))
+
+
+def _redefines_ops(kind: type) -> bool:
+    return any(
+        vars(base).get(hook, no_torch_function) is not no_torch_function
+        for base in kind.__mro__
+        if author_of_module(sys.modules.get(base.__module__)) is not Author.LIBRARY
+        for hook in ("__torch_function__", "__torch_dispatch__")
+    )
 
 
 def _new_symbol(recorder: Recorder, name: str, size: int, least: Any, most: Any) -> Any:

@@ -5,16 +5,22 @@ import re
 import sys
 import sysconfig
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import cache
 from pathlib import Path
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
+import numpy
+import sympy
 import torch
 from torch.fx import GraphModule, Node
 
 _FRAME = re.compile(r'File "(?P<file>.+)", line (?P<line>\d+), in .*\n *(?P<code>.*)')
-_TORCH = Path(torch.__file__).parent
+_LIBRARIES = (
+    Path(__file__).parents[1],
+    *(Path(each.__path__[0]) for each in (torch, numpy, sympy)),
+)
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 _INHERITED = ("stack_trace", "nn_module_stack", "torch_fn")
 
@@ -66,13 +72,38 @@ def origin_in(meta: dict[str, Any], op: str = "") -> Origin:
     return Origin(module, op, file, int(line), code.strip())
 
 
+class Author(IntEnum):
+    """Who wrote some code. A `PACKAGE`, such as transformers, is part of the model."""
+
+    LIBRARY = 0
+    PACKAGE = 1
+    USER = 2
+
+
 @cache
-def is_library(file: str) -> bool:
+def author_of(file: str) -> Author:
     path = Path(file)
-    if path.is_relative_to(_TORCH) or path.is_relative_to(Path(__file__).parents[1]):
-        return True
-    installed = "site-packages" in path.parts or "dist-packages" in path.parts
-    return path.is_relative_to(_STANDARD_LIBRARY) and not installed
+    if file.startswith("<frozen") or any(map(path.is_relative_to, _LIBRARIES)):
+        return Author.LIBRARY
+    if "site-packages" in path.parts or "dist-packages" in path.parts:
+        return Author.PACKAGE
+    return Author.LIBRARY if path.is_relative_to(_STANDARD_LIBRARY) else Author.USER
+
+
+def author_of_module(module: ModuleType | None) -> Author:
+    """A module with no file is the interpreter's own, or was made by hand or in a notebook."""
+    names = getattr(module, "__dict__", {})
+    if isinstance(file := names.get("__file__"), str) and Path(file).is_absolute():
+        return author_of(file)
+    package = str(names.get("__name__")).partition(".")[0]
+    if package in sys.builtin_module_names or (package != "__main__" and "__path__" in names):
+        return Author.LIBRARY
+    parent = sys.modules.get(package)
+    return Author.USER if parent in (None, module) else author_of_module(parent)
+
+
+def is_library(file: str) -> bool:
+    return author_of(file) is Author.LIBRARY
 
 
 def running_source(outermost: FrameType | None) -> dict[str, Any]:

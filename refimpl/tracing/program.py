@@ -146,8 +146,8 @@ def _argument(value: Any) -> Any:
 def _ranges(recorder: Recorder, inputs: Inputs) -> dict[Any, Any]:
     sizes = recorder.sizes
     ranges = {s: bounds for s, bounds in sizes.var_to_range.items() if recorder.graphs.made(s)}
-    for leaf in inputs.leaves:
-        for size in leaf.value.shape if isinstance(leaf.value, torch.Tensor) else ():
+    for val in (leaf.node.meta["val"] for leaf in inputs.leaves):
+        for size in val.shape if isinstance(val, torch.Tensor) else ():
             if isinstance(size, SymInt) and not size.node.expr.is_number:
                 ranges[size.node.expr] = sizes.bound_sympy(size.node.expr)
     return ranges

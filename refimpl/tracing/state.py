@@ -4,12 +4,11 @@ The model keeps its real weights during a trace. Each becomes a placeholder when
 it, whether through an attribute, a closure or a global.
 """
 
-import functools
-import inspect
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from types import FunctionType
+from functools import partial
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,9 +17,10 @@ from torch.fx import Node
 
 from refimpl._torch_compat import FakeTensor
 from refimpl.errors import TraceError
-from refimpl.tracing.effects import Snapshot, contents, global_names
 from refimpl.tracing.graphs import Graphs, carries_gradient
-from refimpl.tracing.origin import Origin, is_library
+from refimpl.tracing.heap import Found, Heap
+from refimpl.tracing.holders import Attributes, Globals
+from refimpl.tracing.origin import Origin
 
 _PREFIXES = {InputKind.PARAMETER: "p", InputKind.BUFFER: "b", InputKind.CONSTANT_TENSOR: "c"}
 
@@ -56,8 +56,10 @@ class State:
 
 
 class Weights:
-    def __init__(self, model: Any) -> None:
-        self.snapshot = Snapshot()
+    """`heap` is the walk from the model, which is its first object."""
+
+    def __init__(self, model: Any, heap: Heap) -> None:
+        self.heap = heap
         self.states: dict[str, State] = {}
         self.placeholders: dict[str, Node] = {}
         self.modules: dict[int, nn.Module] = {}
@@ -69,7 +71,7 @@ class Weights:
         self._names: dict[int, str] = {}
         self._root_type = _type_name(model)
 
-        reached = list(self._reach("", model, set()))
+        reached = list(_named_by_model(heap))
         modules = [(name, x) for name, x in reached if isinstance(x, nn.Module)]
         inner = {id(child) for _, module in modules for child in list(module.modules())[1:]}
         roots = [(name, module) for name, module in modules if id(module) not in inner]
@@ -125,7 +127,7 @@ class Weights:
             if id(module) not in self._paths:
                 self._paths[id(module)], self.modules[id(module)] = path, module
                 if id(module) not in self.temporary:
-                    self.snapshot.watch_module(path, module)
+                    self.heap.add([(path, module)])
             for attribute, value in (module._parameters | module._buffers | vars(module)).items():
                 name = f"{path}.{attribute}" if path else attribute
                 if isinstance(value, Tensor) and not isinstance(value, FakeTensor):
@@ -141,41 +143,31 @@ class Weights:
         candidates = (f"{name}_{count}" if count else name for count in range(len(taken) + 1))
         return next(each for each in candidates if not name or each not in taken)
 
-    def _reach(self, name: str, value: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
-        """The modules and tensors that `value` names, so that each path names them alike."""
-        if id(value) in seen:
-            return
-        seen.add(id(value))
-        inside: dict[str, Any] = {}
-        if isinstance(value, nn.Module | Tensor):
-            yield name, value
-        elif inspect.ismethod(value):
-            inside = {name: value.__self__}
-            self.snapshot.watch(name, value)
-        elif isinstance(value, functools.partial):
-            inside = {name: value.func, **{f"arg{i}": x for i, x in enumerate(value.args)}}
-            inside |= value.keywords
-        elif isinstance(value, FunctionType):
-            inside = _variables(value, with_globals=not name)
-            self.snapshot.watch(name, value)
-        elif type(value) in (list, tuple, dict):
-            items = value.items() if isinstance(value, dict) else enumerate(value)
-            inside = {f"{name}_{k}": x for k, x in items if isinstance(x, nn.Module | Tensor)}
-        elif not name and hasattr(value, "__dict__"):
-            self.snapshot.watch("self", value)
-            inside = vars(value)
-        for child, item in inside.items():
-            yield from self._reach(child, item, seen)
+
+def _named_by_model(heap: Heap) -> Iterator[tuple[str, Any]]:
+    """The modules and tensors in the model's own variables, so that each path names them alike."""
+    names = {heap.objects[0]: ""}
+    for found in heap.objects:
+        owner = found.parent and found.parent.of
+        if owner in names and (name := _name_in(owner, names[owner], found)) is not None:
+            names[found] = name
+    return ((name, x.value) for x, name in names.items() if isinstance(x.value, nn.Module | Tensor))
 
 
-def _variables(function: FunctionType, *, with_globals: bool) -> dict[str, Any]:
-    code = function.__code__
-    cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-    variables = {name: value for name, cell in cells for value in contents(cell).values()}
-    if with_globals and not is_library(code.co_filename):
-        names = [name for name in global_names(code, "LOAD_GLOBAL") if name in function.__globals__]
-        variables |= {name: function.__globals__[name] for name in names}
-    return variables
+def _name_in(owner: Found, name: str, found: Found) -> str | None:
+    kind, key = type(owner.value), found.key
+    holder = type(found.parent and found.parent.holder)
+    if issubclass(kind, nn.Module | Tensor):
+        return None
+    if kind is CellType or (kind is partial or (kind, key) == (MethodType, "__self__")):
+        return name
+    if kind is FunctionType:
+        return key if type(found.value) is CellType or (holder is Globals and not name) else None
+    if owner.parent is not None and type(owner.parent.of.value) is partial and owner.key != "func":
+        return f"arg{key}" if owner.key == "args" else key
+    if kind in (list, tuple, dict):
+        return f"{name}_{key}" if isinstance(found.value, nn.Module | Tensor) else None
+    return key if holder is Attributes and not name else None
 
 
 def _type_name(value: object) -> str:

@@ -89,4 +89,4 @@ def test_a_tensor_set_on_a_module_is_stored_with_its_gradient():
         torch.testing.assert_close(found, expected)
     for found, expected in kept:
         torch.testing.assert_close(found, expected)
-    assert fast.compilations == 2
+    assert fast.compilations == 1

@@ -143,6 +143,28 @@ def test_a_tally_outside_the_model_counts_traces():
     assert calls == [1]
 
 
+def test_a_counter_outside_the_model_is_refused_if_the_graph_depends_on_it():
+    count = 0
+
+    def model(x):
+        nonlocal count
+        count += 1
+        return x * count
+
+    with pytest.raises(refimpl.TraceError, match="changes count"):
+        refimpl.trace(model, (rows(8, 4),))
+    assert count == 0
+
+
+def test_a_tensor_left_in_a_class_is_refused_and_undone():
+    class Kept:
+        last = None
+
+    with pytest.raises(refimpl.TraceError, match=r"stores a tensor in Kept\.last"):
+        refimpl.trace(lambda x: setattr(Kept, "last", x.sum()), (rows(8, 4),))
+    assert Kept.last is None
+
+
 def test_a_hook_that_collects_tensors_is_refused_and_undone():
     model, seen = nn.Sequential(nn.ReLU()), []
     model[0].register_forward_hook(lambda module, inputs, output: seen.append(output))

@@ -1,28 +1,40 @@
 """Finds the programs that serve a call's arguments and Python state, and traces those it lacks."""
 
-import functools
-import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.export import ExportedProgram
 
 from refimpl._torch_compat import pytree
 from refimpl.frontends.compiled.entry import Call, Entry
+from refimpl.frontends.compiled.executable import Executable
+from refimpl.frontends.compiled.keys import Key, described, difference, identities, settings
 from refimpl.frontends.compiled.paths import Paths, Search
-from refimpl.frontends.compiled.watch import Watch, plain_value
+from refimpl.frontends.compiled.watch import Watch
 from refimpl.frontends.compiled.weights import PlainWeights
-from refimpl.frontends.lowered import logger, stage
-from refimpl.lowerings.precision import current_precision
+from refimpl.frontends.lowered import Lowered, logger, stage
 from refimpl.runtime.bounds import Bounds
-from refimpl.runtime.program import lowering_table
-from refimpl.tracing import capture
+from refimpl.runtime.program import all_nodes, lowering_table
+from refimpl.tracing.capturing import Capture, capture, code_of, release
+from refimpl.tracing.effects import ancestors
+from refimpl.tracing.habits import Habits, Learnt, Whole
 from refimpl.tracing.paths import trace_path
-from refimpl.tracing.paths.decisions import Answers, Lessons, Path
+from refimpl.tracing.paths.decisions import Answers, Lessons, Path, decision_checked_by
+
+_MOST_STATES = 256
+_MOST_VALUES_OF_A_COUNTER = 32
 
 
 class Cache:
-    """`recompiled` has the reason for each compilation after the first."""
+    """`recompiled` has the reason for each compilation after the first.
+
+    Traces that give the same graph share one of the `executables`, so a change of state that the
+    graph doesn't show costs no compilation.
+    """
 
     def __init__(
         self,
@@ -36,33 +48,27 @@ class Cache:
         self._dynamic_shapes, self._kernels = dynamic_shapes, kernels
         self._weights = PlainWeights()
         self.recompiled: list[str] = []
-        self._lock = threading.RLock()
-        self._watched: tuple[Watch, int] | None = None
-        self._states: dict[tuple[Any, ...], int] = {}
-        self._ignored: frozenset[str] = frozenset()
-        self._by_call: dict[Any, Paths] = {}
-        self._by_ranks: dict[Any, list[Paths]] = {}
-        self._lessons = Lessons()
-        self._last_traced: tuple[Any, Watch] | None = None
+        self.executables: dict[Any, Executable] = {}
+        # A trace puts stand-ins in the model, so no call may write to it meanwhile.
+        self._lock = self._weights.lock
+        self._watched: tuple[Watch, object] | None = None
+        self._states: dict[tuple[Any, ...], object] = {}
+        self._by_call: dict[Key, Paths] = {}
+        self._by_ranks: dict[Key, list[Paths]] = {}
+        self._lessons, self._habits = Lessons(), Habits()
+        self._last_traced: tuple[Key, Any] | None = None
 
     @property
     def compilations(self) -> int:
-        return len(self.recompiled) + bool(self._by_call)
-
-    def entries(self) -> list[Entry]:
-        every = dict.fromkeys(paths for group in self._by_ranks.values() for paths in group)
-        return [entry for paths in every for entry in paths.entries]
+        return len(self.recompiled) + bool(self.executables)
 
     def look_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Paths]:
-        leaves: Sequence[Any] = args
-        structure = None
-        if kwargs or not all([isinstance(arg, torch.Tensor) for arg in args]):  # noqa: C419
-            leaves, structure = pytree.tree_flatten((args, kwargs))
-        roots = [self._model]
-        described = tuple([_described(leaf, roots) for leaf in leaves])
-        watch, state = self._watch(roots)
-        call, key = Call(args, kwargs, leaves, watch), (described, structure, _settings(), state)
-        return call, self._by_call.get(key) or self._find(key, call)
+        while True:
+            call, key = self._call(args, kwargs)
+            try:
+                return call, self._by_call.get(key) or self._find(key, call)
+            except Learnt:
+                continue
 
     def trace_path(self, call: Call, paths: Paths, search: Search) -> Entry:
         with self._lock:
@@ -71,128 +77,195 @@ class Cache:
                 return entry
             path = self._trace(call, search.known)
             search.reject_if_tried(path)
-            paths.add(entry := self._entry(path, call), self._max_paths, self._lessons)
-            self._note(f"another path is taken at {search.question.line}")
+            if path.capture.counters and len(paths.entries) >= self._max_paths:
+                self._stop_counting(list(path.capture.counters.values()))
+            entry, executable_key = self._entry(path, call)
+            paths.add(entry, self._max_paths, self._lessons)
+            self._keep(executable_key, entry, f"another path is taken at {search.question.line}")
+            if path.capture.is_single:
+                self._forget(lambda key, each: each is paths)
             return entry
 
     def exception_of(self, entry: Entry, call: Call) -> Exception:
         """What the model raises on this path. One that quotes a tensor must quote this call's."""
-        path = self._trace(call, entry.path.answers) if entry.path.quotes_data else entry.path
+        path = entry.path
+        if path.quotes_data:
+            with self._lock, suppress(Learnt):
+                path = self._trace(call, path.answers)
         error = path.raises or entry.path.raises
         assert error is not None
         return error.with_traceback(path.traceback)
 
-    def _watch(self, roots: Sequence[Any]) -> tuple[Watch, int]:
-        """The model's Python state now, and a number that is the same for equal states."""
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Key]:
+        if whole := self._habits.whole:
+            args = tuple([Whole([x]) if i in whole else x for i, x in enumerate(args)])
+            kwargs = {name: Whole([x]) if name in whole else x for name, x in kwargs.items()}
+        leaves: Sequence[Any] = args
+        structure = None
+        if kwargs or not all([isinstance(arg, Tensor) for arg in args]):  # noqa: C419
+            leaves, structure = pytree.tree_flatten((args, kwargs))
+        roots = [self._model]
+        kinds = tuple([described(leaf, roots) for leaf in leaves])
         watched = self._watched
         if watched is None or not watched[0].holds(roots):
-            with self._lock:
-                watch = Watch(roots, self._ignored)
-                state = self._states.setdefault(tuple(watch.values.items()), len(self._states))
-                watched = self._watched = watch, state
-                self._weights.keep_only(watch.tensors)
-        return watched
+            watched = self._watch(roots)
+        watch, state = watched
+        same = identities(leaves, watch.places) if watch.places or len(leaves) > 1 else None
+        return Call(args, kwargs, leaves, watch), (kinds, structure, settings(), same, state)
 
-    def _find(self, key: Any, call: Call) -> Paths:
-        described, *rest = key
-        kinds, watch = tuple(map(_without_sizes, described)), call.watch
+    def _watch(self, roots: Sequence[Any]) -> tuple[Watch, object]:
+        """The model's Python state now, and a token that is the same for equal states."""
         with self._lock:
-            group = self._by_ranks.setdefault((kinds, *rest), [])
+            watch = Watch(roots, self._habits)
+            values = tuple(watch.values)
+            state = self._states[values] = self._states.pop(values, None) or object()
+            if len(self._states) > _MOST_STATES:
+                oldest = self._states.pop(next(iter(self._states)))
+                self._forget(lambda key, paths: key[-1] is oldest)
+            self._weights.keep_only(watch.tensors)
+            watched = self._watched = watch, state
+            return watched
+
+    def _forget(self, is_stale: Callable[[Key, Paths], bool]) -> None:
+        self._by_call = {key: x for key, x in self._by_call.items() if not is_stale(key, x)}
+        groups = {k: [x for x in xs if not is_stale(k, x)] for k, xs in self._by_ranks.items()}
+        self._by_ranks = {key: group for key, group in groups.items() if group}
+
+    def _find(self, key: Key, call: Call) -> Paths:
+        by_rank = tuple(map(_without_sizes, key[0])), *key[1:]
+        with self._lock:
+            group = self._by_ranks.get(by_rank, [])
             # Sizes are fixed only before the first decision, so all the paths take the same inputs.
             paths = next((each for each in group if each.likeliest.accepts(call.leaves)), None)
             if paths is None:
-                paths = Paths(self._entry(self._trace(call, {}), call))
-                if self._last_traced:
-                    self._note(_difference(*self._last_traced, key, watch))
-                self._last_traced = key, watch
-                group.append(paths)
-                # Tracing may have finished setting the model up, and the trace holds for that too.
-                settled = *rest[:-1], self._watch(watch.roots)[1]
-                if settled[-1] != rest[-1] and watch.same_tensors(self._watch(watch.roots)[0]):
-                    self._by_ranks.setdefault((kinds, *settled), []).append(paths)
+                entry, executable_key = self._entry(self._trace(call, {}), call)
+                last, self._last_traced = self._last_traced, (key, call.watch.values)
+                self._keep(executable_key, entry, last and difference(*last, *self._last_traced))
+                paths = Paths(entry)
+                if entry.path.capture.is_single:
+                    return paths
+                self._by_ranks[by_rank] = [*group, paths]
             self._by_call[key] = paths
             return paths
 
     def _trace(self, call: Call, known: Answers) -> Path:
-        trace = functools.partial(
-            capture,
-            self._model,
-            call.args,
-            call.kwargs,
-            dynamic_shapes=self._dynamic_shapes,
-            decompositions=lowering_table(),
-            grad=torch.is_grad_enabled(),
-            stores=True,
-            owners=call.watch.modules,
-        )
-        with stage("tracing"):
-            path = trace_path(trace, known, call.leaves, self._lessons)
-        if not call.watch.holds(call.watch.roots):
-            self._ignore_tallies(call.watch)
+        """Raises `Learnt` if the call must be looked up again, by the model's new habits."""
+        # Another thread may have changed them since this call was looked up.
+        is_latest = self._watched is not None and self._watched[0] is call.watch
+        if not is_latest and Watch(call.watch.roots, self._habits).values != call.watch.values:
+            raise Learnt
+        counters = [reading.name(key) for reading, key in call.watch.counters]
+        try:
+            path = self._traced(call, known, self._habits, call.watch.counts())
+        except Learnt:
+            self._watched = None
+            raise
+        except Exception:
+            self._watched = None
+            if counters and self._runs_on_plain_numbers(call, counters):
+                self._stop_counting(counters)
+            raise
+        if counters and path.raises and self._runs_on_plain_numbers(call, counters):
+            self._stop_counting(counters)
+        if needed := _counters_needed_by_value(path):
+            self._stop_counting(needed)
         return path
 
-    def _entry(self, path: Path, call: Call) -> Entry:
-        return Entry(
-            path, call.watch.tensors, self._weights, self._kernels, self._bounds, self._note
-        )
-
-    def _note(self, reason: str) -> None:
-        self.recompiled.append(reason)
-        logger.info("compiling again: %s", reason)
-
-    def _ignore_tallies(self, before: Watch) -> None:
-        """A log or a counter that the model's own run adds to would call for a trace every time."""
-        if tallies := before.tallies(Watch(before.roots, self._ignored)):
-            with self._lock:
-                self._ignored |= tallies
-                self._watched = None
-
-
-def _without_sizes(described: tuple[Any, ...]) -> tuple[Any, ...]:
-    """`Entry.accepts` compares what this leaves out, since one trace may serve several."""
-    if described[0] is torch.Tensor:
-        return len(described[1]), *described[2:]
-    return (int,) if described[0] is int else described
-
-
-_ASPECTS = "type", "shape", "dtype", "device", "requires_grad"
-
-
-def _described(leaf: Any, roots: list[Any]) -> tuple[Any, ...]:
-    """What a trace depends on of an argument. An object joins `roots`, to be watched."""
-    if isinstance(leaf, torch.Tensor):
-        return torch.Tensor, leaf.shape, leaf.dtype, leaf.device, leaf.requires_grad
-    plain = plain_value(leaf)
-    if plain is None:
-        roots.append(leaf)
-    return plain or (type(leaf), None)
-
-
-_SETTINGS = "grad mode", "autocast", "CUDA autocast", "the matmul precision", "the default dtype"
-
-
-def _settings() -> tuple[Any, ...]:
-    return (
-        torch.is_grad_enabled(),
-        torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
-        torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
-        current_precision(),
-        torch.get_default_dtype(),
-    )
-
-
-def _difference(old_key: Any, old_watch: Watch, key: Any, watch: Watch) -> str:
-    (old_leaves, old_structure, old_settings, _), (leaves, structure, settings, _) = old_key, key
-    if structure != old_structure or len(leaves) != len(old_leaves):
-        return "the arguments have another structure"
-    for position, (old, new) in enumerate(zip(old_leaves, leaves, strict=True)):
-        if old != new:
-            is_tensor = old[0] is new[0] is torch.Tensor
-            aspects = _ASPECTS if is_tensor else ("type", "value")
-            what, before, after = next(
-                x for x in zip(aspects, old, new, strict=False) if x[1] != x[2]
+    def _traced(self, call: Call, known: Answers, habits: Habits, counts: list[Tensor]) -> Path:
+        def trace(shape_env: Any) -> Capture:
+            environments.append(shape_env)
+            return capture(
+                self._model,
+                call.args,
+                call.kwargs,
+                dynamic_shapes=self._dynamic_shapes,
+                decompositions=lowering_table(),
+                grad=torch.is_grad_enabled(),
+                shape_env=shape_env,
+                habits=habits,
+                roots=call.watch.roots,
             )
-            return f"the {what} of input {position} changed from {before} to {after}"
-    changed = [name for name, a, b in zip(_SETTINGS, old_settings, settings, strict=True) if a != b]
-    first, *others = changed + watch.differences(old_watch) or ["a dynamic size's range"]
-    return f"{first} changed" + (f", and {len(others)} more" if others else "")
+
+        environments: list[Any] = []
+        with stage("tracing"):
+            path = trace_path(trace, known, [*call.leaves, *counts], self._lessons)
+        for each in environments:
+            release(each)
+        return path
+
+    def _runs_on_plain_numbers(self, call: Call, counters: list[str]) -> bool:
+        """Whether a failure was that of the stand-ins, and not one that eager would have too."""
+        habits = self._habits.copy()
+        habits.fix(counters)
+        try:
+            return self._traced(call, {}, habits, []).raises is None
+        except Learnt:
+            return True
+        except Exception:
+            return False
+
+    def _stop_counting(self, counters: list[str]) -> None:
+        """Their values become part of the state, and each new one is traced."""
+        self._habits.fix(counters)
+        self._watched = None
+        raise Learnt
+
+    def _entry(self, path: Path, call: Call) -> tuple[Entry, Any]:
+        program = path.capture.program
+        key = settings(), _fingerprint(program)
+        executable = self.executables.get(key) or Executable(
+            Lowered(program, self._kernels), self._bounds, partial(_note, self.recompiled)
+        )
+        return Entry(path, executable, call.watch, self._weights), key
+
+    def _keep(self, key: Any, entry: Entry, reason: str | None) -> None:
+        if key not in self.executables:
+            if self.executables:
+                _note(self.recompiled, str(reason))
+            self.executables[key] = entry.executable
+
+
+def _note(reasons: list[str], reason: str) -> None:
+    """No method, since JAX's caches would keep the cache alive through it, and so the model."""
+    reasons.append(reason)
+    logger.info("compiling again: %s", reason)
+
+
+def _without_sizes(kind: tuple[Any, ...]) -> tuple[Any, ...]:
+    """`Entry.accepts` compares what this leaves out, since one trace may serve several."""
+    if issubclass(kind[0], Tensor):
+        return kind[0], len(kind[1]), *kind[2:]
+    return (int,) if kind[0] is int else kind
+
+
+def _counters_needed_by_value(path: Path) -> list[str]:
+    """Those that would take a path for each of their many values."""
+    counters = path.capture.counters
+    if not counters:
+        return []
+    endless = {
+        index
+        for index, decision in enumerate(path.decisions)
+        if decision.others is None or len(decision.others) > _MOST_VALUES_OF_A_COUNTER
+    }
+    checks = (x for x in path.capture.program.graph.nodes if decision_checked_by(x) in endless)
+    return [counters[node.name] for node in ancestors(checks) if node.name in counters]
+
+
+def _fingerprint(program: ExportedProgram) -> tuple[Any, ...]:
+    """All that an executable takes from its program: it is given the tensors by each call."""
+    inputs = (node.meta.get("val") for node in program.graph.find_nodes(op="placeholder"))
+    notes = (
+        [pair for pair in node.meta.items() if pair[0] not in ("val", "unbacked_bindings")]
+        for node in all_nodes(program.graph_module)
+    )
+    return (
+        *code_of(program),
+        str(program.graph_signature),
+        str(program.range_constraints),
+        *(
+            f"{x.dtype} {x.device} {x.shape} {x.stride()}" if torch.is_tensor(x) else repr(x)
+            for x in inputs
+        ),
+        hash(str(list(notes))),
+    )

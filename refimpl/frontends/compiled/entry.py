@@ -1,7 +1,8 @@
 """A cache entry: one traced path of a model, and the steps of an attempt to run it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from refimpl._torch_compat import address_of, storage_address
+from refimpl._torch_compat import address_of, forget_tensors, storage_address
 from refimpl.errors import UnsupportedError
 from refimpl.frontends import boundary, failures
 from refimpl.frontends.compiled import autograd
@@ -21,13 +22,11 @@ from refimpl.frontends.compiled.weights import PlainWeights
 from refimpl.frontends.device import views
 from refimpl.frontends.device.operations import value_of
 from refimpl.frontends.device.tensor import DeviceTensor, device_tensor
-from refimpl.frontends.lowered import Lowered
 from refimpl.padded import Padded, is_static
-from refimpl.runtime.bounds import Bounds
 from refimpl.runtime.checks import Check
 from refimpl.runtime.symbols import expr_of
-from refimpl.tracing.arguments import unflatten
 from refimpl.tracing.paths.decisions import Path
+from refimpl.tracing.stores import unflatten
 
 _UNLOCKED = nullcontext()
 
@@ -55,24 +54,22 @@ class Failed(NamedTuple):
 
 
 class Entry:
-    """`watched` are the tensors that the model could reach. Each call gives its own, in order."""
+    """`watch` has the tensors that the model could reach. Each call gives its own, in order.
+
+    The entry keeps none of those, and the executable no tensor at all: JAX's caches outlive both.
+    """
 
     def __init__(
-        self,
-        path: Path,
-        watched: Sequence[Tensor],
-        weights: PlainWeights,
-        kernels: str,
-        bounds: Bounds,
-        recompiling: Callable[[str], None],
+        self, path: Path, executable: Executable, watch: Watch, weights: PlainWeights
     ) -> None:
-        self.path, self.score, self._weights = path, 0.0, weights
-        self.lowered = lowered = Lowered(path.capture.program, kernels)
-        self.executable = Executable(lowered, bounds, recompiling)
+        capture, program = path.capture, path.capture.program
+        self.path = replace(path, capture=replace(capture, state={}, modules=()))
+        self.score, self._weights = 0.0, weights
+        self.executable, self.lowered = executable, (lowered := executable.lowered)
         # Calls that read state and then write it back take turns, or one's update would be lost.
-        writes_state = not set(lowered.mutated) <= set(lowered.user_inputs)
-        self.turn: Any = weights.lock if writes_state else _UNLOCKED
-        self._out_spec = lowered.exported.call_spec.out_spec
+        writes_state = capture.stores or not set(lowered.mutated) <= set(lowered.user_inputs)
+        self.turn: Any = weights.lock if writes_state or capture.counters else _UNLOCKED
+        self._out_spec = program.call_spec.out_spec
         self._is_single = self._out_spec.is_leaf()
         self._traced_inputs = [lowered.placeholders[i].meta.get("val") for i in lowered.user_inputs]
         self._dynamic = {
@@ -80,9 +77,11 @@ class Entry:
             for position, traced in zip(lowered.user_inputs, self._traced_inputs, strict=True)
             if isinstance(traced, Tensor | torch.SymInt) and not all(map(is_static, _sizes(traced)))
         }
-        places = {id(tensor): place for place, tensor in enumerate(watched)}
-        state = [lowered.stored[spec.target] for spec in lowered.specs if spec.target is not None]
-        self._state: list[Any] = [places.get(id(tensor), tensor) for tensor in state]
+        stored = {**program.state_dict, **program.constants}
+        state = [stored[x.target] for x in program.graph_signature.input_specs if x.target]
+        self._state: list[Any] = [watch.places.get(id(tensor), tensor) for tensor in state]
+        forget_tensors(program)
+        lowered.stored.clear()
         self._kinds = [
             (x.dtype, boundary.HOST if x.is_cpu else x.device) if torch.is_tensor(x) else None
             for x in lowered.traced_results
@@ -93,7 +92,7 @@ class Entry:
         """Whether inputs of the traced ranks fit the static sizes and the declared dynamic ones."""
         values: dict[Any, Any] = {}
         ranges = self.lowered.exported.range_constraints
-        for leaf, traced in zip(leaves, self._traced_inputs, strict=True):
+        for leaf, traced in zip(leaves, self._traced_inputs[: len(leaves)], strict=True):
             if isinstance(leaf, Tensor) or type(leaf) is int:
                 for expr, size in zip(map(expr_of, _sizes(traced)), _sizes(leaf), strict=True):
                     if values.setdefault(expr, size) != size:
@@ -108,6 +107,8 @@ class Entry:
         watched = call.watch.tensors
         tensors = [watched[place] if type(place) is int else place for place in self._state]
         tensors += call.leaves
+        if call.watch.counters:
+            tensors += call.watch.counts()
         for position in self.lowered.mutated:
             self._reject_aliases(tensors, position)
         operands = Operands(tensors, len(self._state), self._dynamic, self._weights)
@@ -147,7 +148,7 @@ class Entry:
         if self._is_single:
             return values[len(mutated)]
         outputs = values[len(mutated) : len(self.lowered.traced_results)]
-        return unflatten(outputs, self._out_spec, [*call.leaves, *call.watch.modules])
+        return unflatten(outputs, self._out_spec, call.watch.heap, call.leaves)
 
     def _run_on_device(self, operands: Operands, seed: Any) -> Any:
         """Donates the buffers that the call replaces, and gives their tensors the old values back.

@@ -12,11 +12,12 @@ from torch import nn
 from refimpl.frontends.compiled.cache import Cache
 from refimpl.frontends.compiled.entry import Failed
 from refimpl.frontends.compiled.paths import Search
-from refimpl.frontends.compiled.watch import Unwatched
 from refimpl.frontends.explain import explain_compiled
 from refimpl.frontends.lowered import check_kernels
 from refimpl.frontends.module import CompiledModule
 from refimpl.runtime.bounds import DEFAULT_MEMORY_LIMIT, Bounds
+from refimpl.tracing.habits import Learnt
+from refimpl.tracing.holders import Wrapper
 from refimpl.tracing.paths.tree import DEFAULT_MAX_PATHS, check_max_paths
 
 
@@ -47,7 +48,7 @@ def compile(
     return functools.update_wrapper(function, model, updated=())
 
 
-class CompiledFunction(Unwatched):
+class CompiledFunction(Wrapper):
     # Pickles name the class by this, and it is where the first release kept it.
     __module__ = "refimpl.frontends.compiled"
 
@@ -80,10 +81,14 @@ class CompiledFunction(Unwatched):
                         return entry.commit(operands, outcome, call)
                 if outcome.check.site is not None:
                     entry.executable.grow(outcome.check, outcome.observed)
-                else:
-                    search = search or Search()
-                    search.note(entry, outcome)
+                    continue
+                search = search or Search()
+                search.note(entry, outcome)
+                try:
                     entry = paths.best_for(search) or cache.trace_path(call, paths, search)
+                except Learnt:
+                    call, paths = cache.look_up(args, kwargs)
+                    entry, search = paths.likeliest, None
 
     @property
     def compilations(self) -> int:
@@ -92,7 +97,7 @@ class CompiledFunction(Unwatched):
 
     def explain(self) -> str:
         """The device, sizes, kernels and memory of each program, and why each was needed."""
-        programs = (entry.executable.explain() for entry in self._cache.entries())
+        programs = (each.explain() for each in self._cache.executables.values())
         return explain_compiled(programs, self._cache.recompiled)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:

@@ -44,7 +44,7 @@ class Operands:
         dynamic: Mapping[int, Sequence[bool]],
         weights: PlainWeights,
     ) -> None:
-        self.tensors = tensors
+        self.tensors, self._plain = tensors, weights
         self.values: dict[int, Value] = {}
         self.arrays: list[Any] = []
         self.weights: list[int] = []
@@ -94,7 +94,8 @@ class Operands:
             for i in positions
         ]
         held = Held([self.values[i] for i in positions if i in self.values])
-        return [array for array, _ in pairs], (held, pairs)
+        owners = [self._plain.memory_of(self.tensors[i]) for i in positions]
+        return [array for array, _ in pairs], (held, pairs, owners)
 
     def _read(self, position: int, room: Sequence[int] | None = None) -> jax.Array:
         value = self.values[position] = views.read(self.tensors[position], room)

@@ -45,6 +45,10 @@ class PlainWeights:
             entry = self._entries[id(tensor)] = _handed_over(tensor)
         return entry.array
 
+    def memory_of(self, tensor: Tensor) -> object:
+        """What keeps the memory of its array alive, which the array itself doesn't."""
+        return self._entries.get(id(tensor))
+
     def prepare(self, tensors: list[Tensor]) -> None:
         """Readies the arrays of a call's weights, and drops the others once they are the most."""
         boundary.await_writes(tensors)

@@ -72,9 +72,7 @@ class Blocks:
         listing, at = position_of(frame)
         names = listing.live_locals(block.join) | {block.returns or ""}
         variables = {name: frame.f_locals.get(name, UNBOUND) for name in sorted(names)}
-        heap = Snapshot()
-        heap.add_frame(frame)
-        heap.add(frame.f_locals.values(), frame.f_code.co_names)
+        heap = Snapshot(frame)
         # The skipping side passes these on, so their nodes must come before the block.
         passed = sorted(names & {*listing.set_by(at, block), block.returns or ""})
         operands = {name: operand_of(recorder, variables[name]) for name in passed}

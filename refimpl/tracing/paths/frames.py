@@ -4,23 +4,17 @@ import linecache
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
-import numpy
-import sympy
-
 from refimpl.tracing.origin import is_library
 from refimpl.tracing.paths.bytecode import listing_of, position_of
+from refimpl.tracing.recorder import Recorder
 
-_HELPERS = (*(f"{package.__path__[0]}/" for package in (sympy, numpy)), "<frozen")
 
-
-@cache
 def is_users(file: str) -> bool:
-    return not is_library(file) and not file.startswith(_HELPERS)
+    return not is_library(file)
 
 
 def users_frame() -> FrameType:
@@ -45,6 +39,8 @@ class Line(NamedTuple):
 
 
 class Listener(Protocol):
+    recorder: Recorder
+
     def called(self, frame: FrameType) -> None: ...
 
     def stepped(self, frame: FrameType, event: str, value: Any) -> None: ...
@@ -83,6 +79,7 @@ class Watcher:
     def _on_call(self, frame: FrameType, event: str, value: Any) -> Any:
         if not is_users(frame.f_code.co_filename):
             return None
+        self._listener.recorder.weights.heap.add_frame(frame)
         self._listener.called(frame)
         if self._stand_ins.keys().isdisjoint(frame.f_code.co_names):
             return None

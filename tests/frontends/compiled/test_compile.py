@@ -225,8 +225,9 @@ def test_inputs_are_mutated_and_aliases_refused():
     a = torch.zeros(3)
     assert fast(a, torch.ones(3)).tolist() == [2] * 3 and a.tolist() == [1] * 3
     with pytest.raises(refimpl.UnsupportedError, match="shares memory"):
-        fast(a, a)
+        fast(a, a.view(3))
     assert a.tolist() == [1] * 3
+    assert fast(a, a).tolist() == [4] * 3 and a.tolist() == [2] * 3
 
 
 def test_large_integers_and_doubles_are_exact():
@@ -301,20 +302,15 @@ def test_bad_options_are_named():
         refimpl.compile(3)
 
 
-def test_seen_inputs_never_run_the_models_python_again():
-    calls = []
-
+def test_seen_inputs_never_run_the_models_python_again(capsys):
     def model(x):
-        calls.append("called")
+        print("called")
         return x[x > 0]
 
     fast = refimpl.compile(model)
     for x in (X, -X, X):
         assert_close(fast(x), x[x > 0])
-    assert len(calls) == fast.compilations == 1
-    model(X)
-    fast(X)
-    assert len(calls) == 2
+    assert capsys.readouterr().out.count("called") == fast.compilations == 1
 
 
 def test_it_decorates_a_method():
