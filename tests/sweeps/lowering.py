@@ -19,9 +19,9 @@ from tests import harness
 from tests.lowerings.poison import poisoned_padding
 from tests.sweeps import runner
 from tests.sweeps.invariants import comparable
+from tests.sweeps.known_failures import passes_gate
 from tests.sweeps.opinfo_cases import OPS, SAMPLES_PER_OP, mismatch, resized_cases, static_cases
 
-TARGETS = {"static": 0.95, "unbacked": 0.85}
 BOUND = 512
 # An op takes the first of these that any of its runs has.
 STATUSES = ("wrong", "error", "refused", "raised", "pass")
@@ -198,8 +198,8 @@ def main(arguments=None):
     results, met = {}, True
     for kind in [options.only] if options.only else CHECKS:
         results[kind] = runner.sweep(CHECKS[kind], OPS, options, f"build/sweeps/{kind}.jsonl")
-        passed, total, wrong = report(kind, results[kind])
-        met &= passed >= TARGETS[kind] * total and not wrong
+        report(kind, results[kind])
+        met &= passes_gate(kind, results[kind])
     if [len(each) for each in results.values()] == [len(OPS)] * len(CHECKS):
         PAGE.write_text(page(results))
     return 0 if met else 1

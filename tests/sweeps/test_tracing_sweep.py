@@ -7,6 +7,7 @@ import torch
 
 import refimpl
 from tests.sweeps import runner, tracing
+from tests.sweeps.known_failures import passes_gate
 from tests.sweeps.opinfo_cases import resized_cases
 
 pytestmark = pytest.mark.sweep
@@ -24,6 +25,20 @@ def test_a_program_that_ignores_the_mask_is_wrong():
 
     assert tracing.check_op(tracing.trace_with_refimpl, "dot")["status"] == "pass"
     assert tracing.check_op(trace_for_all_rows, "dot")["status"] == "wrong"
+
+
+@pytest.mark.parametrize(
+    ("name", "status", "passes"),
+    [
+        ("add", "pass", True),
+        ("add", "refused", False),
+        ("split", "refused", True),
+        ("split", "pass", False),
+        ("split", "wrong", False),
+    ],
+)
+def test_the_gate_is_the_list_of_known_failures(name, status, passes):
+    assert passes_gate("tracing", {name: {"status": status}}) == passes
 
 
 def test_the_runner_outlives_a_crash_and_an_endless_check(tmp_path):
