@@ -1,11 +1,13 @@
 """Every private torch API that refimpl uses, so that a new torch release has one file to break."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from copy import copy
 from importlib import import_module
 from types import CellType, FunctionType
 from typing import Any
 
+import sympy
 import torch
 
 from refimpl.errors import RefimplError
@@ -82,14 +84,66 @@ HAS_LANCZOS = hasattr(torch.ops.aten, "_upsample_lanczos2d_aa")
 HAS_LINEAR_CROSS_ENTROPY = hasattr(torch.nn.functional, "linear_cross_entropy")
 
 
-def clear_size_caches(sizes: ShapeEnv) -> None:
-    """Drops all that torch has worked out from the facts in `sizes`."""
-    sizes._version_counter += 1
-    if hasattr(sizes, "_replacements_version_counter"):  # In torch 2.11 a SymNode caches nothing.
-        sizes._replacements_version_counter += 1
-    for method in vars(ShapeEnv).values():
-        if hasattr(method, "cache_clear"):
-            method.cache_clear()
+class DispatchMode(TorchDispatchMode):
+    """A mode whose `__torch_dispatch__` torch leaves as it is, and so never imports Dynamo for."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+_FACTS = ("axioms", "divisible", "size_like", "var_to_range", "replacements")
+
+
+class SizeFacts(ShapeEnv):
+    """A shape environment that can learn, forget and look up a fact, with no guard."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.ranges_when_pinned: dict[sympy.Symbol, ValueRanges[Any]] = {}
+
+    def static_value(self, expr: sympy.Basic) -> sympy.Basic | None:
+        if expr.is_number or expr in (sympy.true, sympy.false):
+            return expr
+        quick = self._maybe_fast_eval_comparison(expr)
+        return quick if quick is not None else self._maybe_evaluate_static(expr)
+
+    def learn(self, fact: sympy.Basic, message: str) -> None:
+        super().guard_or_defer_runtime_assert(fact, message)
+
+    def pin(self) -> None:
+        """Stops the present symbols from being replaced, which would rewrite every earlier node."""
+        self.ranges_when_pinned = self.var_to_range | self.ranges_when_pinned
+
+    def _set_replacement(self, a: sympy.Symbol, tgt: sympy.Expr, msg: str) -> None:
+        if a not in self.ranges_when_pinned:
+            super()._set_replacement(a, tgt, msg)
+
+    @contextmanager
+    def forgetting(self) -> Iterator[None]:
+        """Drops what is learnt inside, except of the symbols that are made there."""
+        before = {name: copy(getattr(self, name)) for name in _FACTS}
+        asserts = {key: list(value) for key, value in self.deferred_runtime_asserts.items()}
+        guards = list(self.guards)
+        try:
+            yield
+        finally:
+            outer = set(before["var_to_range"])
+            for name in ("var_to_range", "replacements"):
+                before[name] |= {s: v for s, v in getattr(self, name).items() if s not in outer}
+            for name, value in before.items():
+                setattr(self, name, value)
+            self.deferred_runtime_asserts, self.guards = asserts, guards
+            self._clear_caches()
+
+    def _clear_caches(self) -> None:
+        self._version_counter += 1
+        # In torch 2.11 a SymNode caches nothing.
+        if hasattr(self, "_replacements_version_counter"):
+            self._replacements_version_counter += 1
+        for method in vars(ShapeEnv).values():
+            if hasattr(method, "cache_clear"):
+                method.cache_clear()
 
 
 def _without_override_check(function: Any) -> Any:
@@ -101,9 +155,9 @@ def _without_override_check(function: Any) -> Any:
     # `max_pool2d` and its like only choose between two closed-over functions, which do the check.
     cells = (_without_override_check(cell.cell_contents) for cell in function.__closure__ or ())
     closure = tuple(map(CellType, cells))
-    copy = FunctionType(function.__code__, names, None, function.__defaults__, closure)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
+    twin = FunctionType(function.__code__, names, None, function.__defaults__, closure)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
 
 
 def _redispatch_by_copy(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
@@ -271,6 +325,7 @@ __all__ = [
     "DimHint",
     "DisableTorchFunction",
     "DispatchKey",
+    "DispatchMode",
     "DynamicOutputShapeException",
     "FakeImplCtx",
     "FakeTensor",
@@ -279,6 +334,7 @@ __all__ = [
     "IntWrapper",
     "OpOverload",
     "OpOverloadPacket",
+    "SizeFacts",
     "TorchDispatchMode",
     "UnsupportedOperatorException",
     "ValueRanges",
@@ -288,7 +344,6 @@ __all__ = [
     "auto_functionalized",
     "below_autograd",
     "check_dynamic_shapes",
-    "clear_size_caches",
     "combine_args",
     "constrain_size",
     "control_flow_without_dynamo",

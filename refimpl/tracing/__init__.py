@@ -7,9 +7,10 @@ from torch.export import ExportedProgram
 
 from refimpl.errors import TraceError
 from refimpl.tracing.adopting import adopt
-from refimpl.tracing.capturing import Capture, capture
-from refimpl.tracing.paths.watched import Watched
-from refimpl.tracing.state import State
+from refimpl.tracing.capturing import Capture, capture, release
+from refimpl.tracing.driving import on_the_only_path
+from refimpl.tracing.recording.sizes import Sizes
+from refimpl.tracing.recording.weights import State
 
 __all__ = ["Capture", "State", "adopt", "capture", "trace"]
 
@@ -28,9 +29,9 @@ def trace(
     functional pre-dispatch graph, and a table gives what it says.
     """
     options = {"dynamic_shapes": dynamic_shapes, "decompositions": decompositions}
-    sizes = Watched()
+    sizes = Sizes(on_the_only_path)
     captured = capture(model, args, kwargs, shape_env=sizes, **options)
-    sizes.release()
+    release(sizes)
     if captured.specialised:
         raise TraceError(
             f"dynamic_shapes leaves {', '.join(captured.specialised)} free, but the model works "

@@ -18,15 +18,17 @@ from refimpl.decomps import decomposition_table
 from refimpl.decomps.registry import Rule
 from refimpl.errors import TraceError
 from refimpl.tracing import program, scope
-from refimpl.tracing.effects import Effects
-from refimpl.tracing.habits import Habits
-from refimpl.tracing.heap import Heap
 from refimpl.tracing.inputs import Inputs
 from refimpl.tracing.origin import is_library
-from refimpl.tracing.recorder import Recorder
-from refimpl.tracing.sizes import Sizes
-from refimpl.tracing.state import State, Weights
-from refimpl.tracing.stores import Stores
+from refimpl.tracing.recording.one_path import OnePath
+from refimpl.tracing.recording.ops import OpRecorder
+from refimpl.tracing.recording.recorder import Recorder
+from refimpl.tracing.recording.sizes import Sizes
+from refimpl.tracing.recording.weights import State, Weights
+from refimpl.tracing.side_effects.changes import Effects
+from refimpl.tracing.side_effects.stores import Stores
+from refimpl.tracing.state.habits import Habits
+from refimpl.tracing.state.heap import Heap
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,8 @@ def capture(
     def start(sizes: Sizes) -> Effects:
         inputs = Inputs(model, tuple(args), dict(kwargs or {}), dynamic_shapes)
         heap = _heap_of(model, inputs) if habits is None else habits.walk(roots)
-        recorder = Recorder(table, sizes, Weights(model, heap), grad)
+        recorder = OpRecorder(table, sizes, Weights(model, heap), grad)
+        sizes.guide = OnePath(recorder)
         return Effects(recorder, inputs) if habits is None else Stores(recorder, inputs, habits)
 
     with _alone():
@@ -127,7 +130,7 @@ def _until_settled(start: Callable[[Sizes], Effects], model: Any, effects: Effec
     try:
         first = _capture(model, effects)
         if effects.doubt is not None:
-            again = start(effects.recorder.sizes.again())
+            again = start(Sizes(effects.recorder.sizes.drive))
             second = _once(model, again)
             if again.changes_itself or code_of(first.program) != code_of(second.program):
                 raise effects.doubt
@@ -170,27 +173,19 @@ def _check_arguments(model: Any, args: Any, kwargs: Any, decompositions: Any) ->
 
 
 def _run(recorder: Recorder, model: Any, effects: Effects) -> Any:
-    def call() -> Any:
+    def call_model() -> Any:
         args, kwargs = effects.begin()
         return model(*args, **kwargs)
 
+    call, drive = partial(recorder.refusals.despite_handlers, call_model), recorder.sizes.drive
     try:
-        outputs = recorder.sizes.run(call)
+        return call() if drive is None else drive(recorder, call)
     except Exception as error:
         # torch's argument parser swaps the error of an int that it couldn't read for its own.
-        undecided = recorder.sizes.undecided
+        undecided = recorder.refusals.undecided
         if undecided is not None and not isinstance(error, TraceError):
             raise undecided from None
         raise
-    if (undecided := recorder.sizes.undecided) is not None and _caught_by_model(undecided):
-        raise undecided
-    return outputs
-
-
-def _caught_by_model(error: Exception) -> bool:
-    """If so, the model went on down a path that eager wouldn't have taken."""
-    catcher = error.__traceback__
-    return catcher is not None and not is_library(catcher.tb_frame.f_code.co_filename)
 
 
 def code_of(exported: ExportedProgram) -> list[str]:

@@ -27,12 +27,12 @@ from refimpl._torch_compat import (
     pytree,
 )
 from refimpl.errors import TraceError
-from refimpl.tracing.aliases import Slot
-from refimpl.tracing.graphs import carries_gradient
-from refimpl.tracing.habits import Whole, unboxed
-from refimpl.tracing.heap import Heap
 from refimpl.tracing.origin import Author, author_of_module
-from refimpl.tracing.recorder import Recorder
+from refimpl.tracing.recording.aliases import Slot
+from refimpl.tracing.recording.graphs import carries_gradient
+from refimpl.tracing.recording.recorder import Recorder
+from refimpl.tracing.state.habits import Whole, unboxed
+from refimpl.tracing.state.heap import Heap
 
 CONSTANTS = (bool, int, float, str, type(None))
 

@@ -22,10 +22,10 @@ from torch.fx import GraphModule, Node
 
 from refimpl._torch_compat import address_of
 from refimpl.errors import TraceError
-from refimpl.tracing.graphs import finish
 from refimpl.tracing.inputs import Input, Inputs
-from refimpl.tracing.recorder import Recorder
-from refimpl.tracing.state import State
+from refimpl.tracing.recording.graphs import finish
+from refimpl.tracing.recording.recorder import Recorder
+from refimpl.tracing.recording.weights import State
 
 _ARGUMENTS = {
     Tensor: TensorArgument,

@@ -31,11 +31,13 @@ from refimpl._torch_compat import (
     shape_broadcasters,
 )
 from refimpl.decomps import broadcasting
-from refimpl.tracing import control_flow, gradients, layers, number_methods, numbers
-from refimpl.tracing.fakes import is_symbolic
-from refimpl.tracing.functions import Functions
+from refimpl.tracing.calls import gradients, layers
+from refimpl.tracing.calls.functions import Functions
+from refimpl.tracing.numbers import arithmetic, methods
 from refimpl.tracing.origin import is_library
-from refimpl.tracing.recorder import Recorder
+from refimpl.tracing.recording import control_flow
+from refimpl.tracing.recording.fakes import is_symbolic
+from refimpl.tracing.recording.recorder import Recorder
 
 _LOCK = threading.RLock()
 _SHARED_DRAWS = ("random", "uniform", "randint", "choice", "shuffle", "sample")
@@ -48,7 +50,7 @@ def recording(recorder: Recorder) -> Iterator[None]:
     with ExitStack() as stack:
         for holder, name, replacement in _replacements(recorder):
             stack.enter_context(swapped(holder, name, replacement))
-        stack.enter_context(number_methods.as_pythons(recorder.sizes))
+        stack.enter_context(methods.as_pythons(recorder.sizes))
         stack.enter_context(
             mock.patch.object(nn.modules.batchnorm, "float", layers.count_as_float, create=True)
         )
@@ -119,7 +121,7 @@ def _replacements(recorder: Recorder) -> list[tuple[Any, str, Callable[..., Any]
     def check_with(original: Any, error: type, condition: Any, message: Any) -> None:
         if isinstance(condition, SymBool) and condition.node.shape_env is recorder.sizes:
             with recorder.calling("check"):
-                condition = recorder.sizes.expect(condition.node.expr, message or str)
+                condition = recorder.sizes.guide.expect(condition.node.expr, message or str)
         original(error, condition, message)
 
     def manual_seed(original: Any, seed: int) -> torch.Generator:
@@ -156,8 +158,8 @@ def _replacements(recorder: Recorder) -> list[tuple[Any, str, Callable[..., Any]
         (torch.compiler, "is_exporting", lambda original: True),
         (torch, "batch_norm", layers.batch_norm),
         (torch.distributions.Distribution, "_validate_sample", layers.validate_sample),
-        *((builtins, name, number_methods.extreme) for name in ("max", "min")),
-        *((math, name, number_methods.function) for name in (*numbers.MATH, "pow")),
+        *((builtins, name, methods.extreme) for name in ("max", "min")),
+        *((math, name, methods.function) for name in (*arithmetic.MATH, "pow")),
     ]
 
 

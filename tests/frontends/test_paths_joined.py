@@ -7,7 +7,7 @@ from torch import nn
 
 import refimpl
 from tests.harness import SEEDS, assert_matches_eager, first, load_program, programs, to_jax_args
-from tests.tracing.paths import experts
+from tests.tracing.blocks import experts
 
 X = torch.arange(1.0, 5.0)
 QUICK = ("broadcast_one_or_many", "early_exit_when_empty")

@@ -20,10 +20,10 @@ from refimpl.frontends.lowered import Lowered, logger, stage
 from refimpl.runtime.bounds import Bounds
 from refimpl.runtime.program import all_nodes, lowering_table
 from refimpl.tracing.capturing import Capture, capture, code_of, release
-from refimpl.tracing.effects import ancestors
-from refimpl.tracing.habits import Habits, Learnt, Whole
-from refimpl.tracing.paths import trace_path
+from refimpl.tracing.driving import trace_path
 from refimpl.tracing.paths.decisions import Answers, Lessons, Path, decision_checked_by
+from refimpl.tracing.recording.graphs import ancestors
+from refimpl.tracing.state.habits import Habits, Learnt, Whole
 
 _MOST_STATES = 256
 _MOST_VALUES_OF_A_COUNTER = 32

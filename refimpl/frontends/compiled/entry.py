@@ -26,7 +26,7 @@ from refimpl.padded import Padded, is_static
 from refimpl.runtime.checks import Check
 from refimpl.runtime.symbols import expr_of
 from refimpl.tracing.paths.decisions import Path
-from refimpl.tracing.stores import unflatten
+from refimpl.tracing.side_effects.stores import unflatten
 
 _UNLOCKED = nullcontext()
 

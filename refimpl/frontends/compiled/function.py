@@ -16,9 +16,9 @@ from refimpl.frontends.explain import explain_compiled
 from refimpl.frontends.lowered import check_kernels
 from refimpl.frontends.module import CompiledModule
 from refimpl.runtime.bounds import DEFAULT_MEMORY_LIMIT, Bounds
-from refimpl.tracing.habits import Learnt
-from refimpl.tracing.holders import Wrapper
-from refimpl.tracing.paths.tree import DEFAULT_MAX_PATHS, check_max_paths
+from refimpl.tracing.state.habits import Learnt
+from refimpl.tracing.state.holders import Wrapper
+from refimpl.tracing.tree import DEFAULT_MAX_PATHS, check_max_paths
 
 
 def compile(

@@ -9,8 +9,8 @@ from torch import Tensor
 from refimpl.errors import TraceError
 from refimpl.frontends.compiled.watch import differences, kind_of_tensor
 from refimpl.lowerings.precision import current_precision
-from refimpl.tracing.holders import plain_value
 from refimpl.tracing.inputs import has_attributes
+from refimpl.tracing.state.holders import plain_value
 
 # Each leaf `described`, their structure, the `settings`, the `identities`, and the Python state.
 Key = tuple[Any, ...]

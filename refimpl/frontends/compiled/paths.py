@@ -6,6 +6,7 @@ from functools import cache
 from refimpl.errors import CheckError
 from refimpl.frontends.compiled.entry import Entry, Failed
 from refimpl.runtime.scalars import OVERFLOW
+from refimpl.tracing.code.frames import Line
 from refimpl.tracing.origin import origin_of
 from refimpl.tracing.paths.decisions import (
     Answer,
@@ -16,8 +17,7 @@ from refimpl.tracing.paths.decisions import (
     line_doubted_by,
     python_error_of,
 )
-from refimpl.tracing.paths.frames import Line
-from refimpl.tracing.paths.tree import too_many_paths
+from refimpl.tracing.tree import too_many_paths
 
 # A path's score is its share of the recent calls, with a memory of about a hundred.
 _FADING = 0.99

@@ -10,7 +10,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from refimpl.runtime.symbols import traced_values
-from refimpl.tracing.paths.cutting import SKIPPED
+from refimpl.tracing.blocks.cutting import SKIPPED
 
 aten = torch.ops.aten
 

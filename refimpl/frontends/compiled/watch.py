@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from refimpl.tracing.habits import Habits, is_countable
-from refimpl.tracing.heap import Found, Reading
-from refimpl.tracing.holders import Fields, Globals, Progress, plain_value
-from refimpl.tracing.stores import as_input
+from refimpl.tracing.side_effects.stores import as_input
+from refimpl.tracing.state.habits import Habits, is_countable
+from refimpl.tracing.state.heap import Found, Reading
+from refimpl.tracing.state.holders import Fields, Globals, Progress, plain_value
 
 
 class Watch:

@@ -25,7 +25,7 @@ from refimpl.runtime.control_flow import joined
 from refimpl.runtime.frame import Walk
 from refimpl.runtime.program import Outcome, Program, all_nodes
 from refimpl.tracing.paths.decisions import Path, decision_checked_by
-from refimpl.tracing.paths.tree import Tree
+from refimpl.tracing.tree import Tree
 
 
 class SameStructure:

@@ -1,12 +1,11 @@
-"""The shape environment that takes a side wherever Python asks about a run-time value."""
+"""The guide that takes a side wherever Python asks about a run-time value."""
 
 import logging
 import operator
 import struct
-import sys
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from enum import IntEnum
 from types import FrameType
 from typing import Any, NoReturn
@@ -15,30 +14,26 @@ import sympy
 import torch
 from torch import SymBool, SymInt, Tensor
 from torch.fx import Node
-from torch.fx.experimental import sym_node as sym_node_module
 from torch.fx.experimental.sym_node import SymNode
 
-from refimpl._torch_compat import OpOverload, pytree, without_dispatch_modes
+from refimpl._torch_compat import OpOverload, without_dispatch_modes
 from refimpl.errors import RefimplError
-from refimpl.tracing import number_methods, numbers
-from refimpl.tracing.fakes import is_symbolic
-from refimpl.tracing.handlers import is_handled
+from refimpl.tracing.code.bytecode import listing_of
+from refimpl.tracing.code.frames import Line, unwatched, users_frame
+from refimpl.tracing.code.handlers import is_handled
+from refimpl.tracing.numbers.arithmetic import plain
+from refimpl.tracing.numbers.text import UNKNOWN_TEXT, words_an_error
+from refimpl.tracing.numbers.watched import Watched
+from refimpl.tracing.origin import is_library
 from refimpl.tracing.paths import op_errors
-from refimpl.tracing.paths.blocks import Blocks
-from refimpl.tracing.paths.bytecode import Block, listing_of, position_of
-from refimpl.tracing.paths.decisions import Answer, Decision, Lessons, Question, Retrace
-from refimpl.tracing.paths.frames import Line, is_users, unwatched, users_frame
-from refimpl.tracing.paths.lists import SomeOf
-from refimpl.tracing.paths.oracle import Oracle
-from refimpl.tracing.paths.stand_ins import StandIns
-from refimpl.tracing.paths.text import UNKNOWN_TEXT, words_an_error
-from refimpl.tracing.paths.watched import Watched
-from refimpl.tracing.sizes import Sizes
+from refimpl.tracing.paths.decisions import Answer, Answers, Decision, Lessons, Question, Retrace
+from refimpl.tracing.paths.oracle import Oracle, eagerly
+from refimpl.tracing.recording.fakes import is_symbolic
+from refimpl.tracing.recording.recorder import Recorder
 
 aten = torch.ops.aten
 
 _MOST_VALUES_TO_LIST = 4096
-_LONGEST_GUESSED_LOOP = 64
 
 
 class Symbols(IntEnum):
@@ -56,70 +51,83 @@ class NeedsPlainValues(Retrace):
 class Chooser(Watched):
     """An answer is `forced`, or else comes from running the graph so far on `inputs`.
 
-    With `inputs=None` every path is wanted, so any answer will do and each block is worth tracing.
+    With `inputs=None` every path is wanted, so any answer will do. `gave_stand_in` tells whether
+    the model got a symbol from one of Python's builtins.
     """
 
     def __init__(
         self,
-        forced: Mapping[Question, Answer],
+        recorder: Recorder,
+        forced: Answers,
         inputs: Sequence[Any] | None,
         lessons: Lessons,
         symbols: Symbols,
     ) -> None:
-        super().__init__()
+        super().__init__(recorder)
         self.lessons, self.overflows = lessons, lessons.overflows
-        self._catches = False
+        self.has_inputs, self.symbols = inputs is not None, symbols
+        placeholders = self.graphs.root.graph.find_nodes(op="placeholder")
+        self.oracle = Oracle(recorder, dict(zip(placeholders, inputs or (), strict=False)))
         self.decisions: list[Decision] = []
         self.raised: Exception | None = None
-        self.quotes_data = False
-        self._forced, self._inputs = forced, inputs
-        self.has_inputs, self._symbols = inputs is not None, symbols
-        self._gave_symbol = False
+        self.quotes_data = self.gave_stand_in = False
+        self._forced = forced
+        self._catches = self._gave_symbol = False
         self._retrace: Retrace | None = None
-        self._stand_ins = StandIns(self, symbols is Symbols.ALL)
         self._guesses: Counter[Line] = Counter()
         self._history = hash(symbols)
-        self._ranges_when_frozen: dict[sympy.Symbol, Any] = {}
 
-    def again(self) -> "Chooser":
-        answers = {decision.question: decision.answer for decision in self.decisions}
-        return Chooser(answers, self._inputs, self.lessons, self._symbols)
+    @contextmanager
+    def choosing(self) -> Iterator[None]:
+        """Around the run of the model. Its program must also serve the inputs of other paths."""
+        yield
+        self.sizes.var_to_range |= self.sizes.ranges_when_pinned
 
-    def run(self, call: Callable[[], Any]) -> Any:
-        """Runs the model. If it raises after a decision, the path ends there with no outputs."""
-        self.blocks = Blocks(self.recorder, self.lessons)
-        placeholders = self.recorder.graphs.root.graph.find_nodes(op="placeholder")
-        self._oracle = Oracle(
-            self.recorder, dict(zip(placeholders, self._inputs or (), strict=False))
-        )
-        with self.blocks.following():
-            try:
-                with self.watching(self._stand_ins.builtins), self._stand_ins.installed():
-                    outputs = self._plain(Sizes.run(self, call))
-            except Exception as error:
-                outputs = self._end_in(error)
-            self._stop_if_abandoned()
-        self.var_to_range |= self._ranges_when_frozen
+    def returned(self, outputs: Any) -> Any:
+        """What the model returned, as the path's outputs."""
+        self.reject_placeholders(outputs)
         return outputs
+
+    def end_in(self, error: Exception) -> None:
+        """Makes `error` the end of this path, if it is one that eager raises there too."""
+        self.stop_if_abandoned()
+        meant = _is_raised_by_model(error) and not isinstance(error, TypeError)
+        lacks_text = self.has_inputs and UNKNOWN_TEXT in str(error)
+        had_stand_in = self.symbols is Symbols.ALL and (
+            self.gave_stand_in or self._gave_placeholder
+        )
+        # Code in C that takes only Python's own numbers raises a TypeError.
+        rejects_symbol = isinstance(error, TypeError) and self._gave_symbol and self.has_inputs
+        if (had_stand_in and (not meant or lacks_text)) or (rejects_symbol and self.symbols):
+            logging.getLogger("refimpl").info("tracing again with plain numbers, after %r", error)
+            raise NeedsPlainValues from None
+        if isinstance(error, RefimplError) or not self.decisions:
+            raise error
+        self.raised = error
+
+    def stop_if_abandoned(self) -> None:
+        """A bare `except` in the model stops even a `Retrace`."""
+        if self._retrace is not None:
+            raise self._retrace from None
 
     def decide(self, sym_node: SymNode) -> bool | int | float:
         expr = sym_node.expr
-        if not all(map(self.recorder.graphs.made, expr.free_symbols)):
+        if not all(map(self.graphs.made, expr.free_symbols)):
             return super().decide(sym_node)
         with unwatched():
             if sym_node.pytype is bool:
                 return self._branch(self._without_floats(SymBool(sym_node)))
             if sym_node.pytype is float:
-                return self._float(self.recorder.graphs.operand(torch.SymFloat(sym_node)))
-            if sym_node.hint is not None and not self._ranges_when_frozen and expr.is_Symbol:
+                return self._float(self.graphs.operand(torch.SymFloat(sym_node)))
+            if sym_node.hint is not None and not self.sizes.ranges_when_pinned and expr.is_Symbol:
                 # An input's size is now static, and another size is another trace.
                 return super().decide(sym_node)
             return self._value(SymInt(sym_node))
 
     def assume(self, condition: SymBool, message: str) -> bool:
         expr = condition.node.expr
-        is_open = self.static_value(expr) is None
-        if not is_open or not all(map(self.recorder.graphs.made, expr.free_symbols)):
+        is_open = self.sizes.static_value(expr) is None
+        if not is_open or not all(map(self.graphs.made, expr.free_symbols)):
             return super().assume(condition, message)
         question = self._question(wants_value=False)
         side = self._answer(question, condition)
@@ -138,7 +146,7 @@ class Chooser(Watched):
         try:
             return func(*args, **kwargs)
         except op_errors.Rejected as rejected:
-            raise op_errors.eagers_error(rejected, self, func, args, kwargs) from None
+            raise op_errors.eagers_error(rejected, self.sizes, func, args, kwargs) from None
         finally:
             self._catches = outer
 
@@ -165,21 +173,12 @@ class Chooser(Watched):
             return self._passes(condition)
         return super().usually(condition, message, error)
 
-    def called(self, frame: FrameType) -> None:
-        self.blocks.called(frame)
-        super().called(frame)
-
-    def stepped(self, frame: FrameType, event: str, value: Any) -> None:
-        self.bools.after_instruction()
-        self.blocks.stepped(frame, event, value)
-        super().stepped(frame, event, value)
-
     def given(self, result: Any) -> Any:
-        if type(result) is torch.Size and self._symbols is Symbols.NONE:
-            return torch.Size(map(numbers.plain, result))
+        if type(result) is torch.Size and self.symbols is Symbols.NONE:
+            return torch.Size(map(plain, result))
         self._gave_symbol |= is_symbolic(result)
-        if self._symbols is Symbols.NONE and type(result) is not list:
-            return numbers.plain(result)
+        if self.symbols is Symbols.NONE and type(result) is not list:
+            return plain(result)
         if type(result) is SymBool and Line.of(users_frame()) in self.lessons.compared:
             return self._passes(result, is_assumption=False)
         return super().given(result)
@@ -189,43 +188,37 @@ class Chooser(Watched):
         self._abandon(Retrace())
 
     def rejected_symbol(self, error: TypeError) -> None:
-        if not self.has_inputs or self._symbols is Symbols.NONE:
+        if not self.has_inputs or self.symbols is Symbols.NONE:
             super().rejected_symbol(error)
         else:
             self._abandon(NeedsPlainValues())
 
     def kept_text(self) -> NoReturn:
-        if self._symbols is not Symbols.ALL:
+        if self.symbols is not Symbols.ALL:
             super().kept_text()
         self._abandon(NeedsPlainValues())
 
     def is_aside(self, frame: FrameType) -> bool:
         if words_an_error(frame):
             return not self.has_inputs
-        return self._symbols is Symbols.ALL and super().is_aside(frame)
+        return self.symbols is Symbols.ALL and super().is_aside(frame)
 
     def text_of_tensor(self, x: Tensor) -> str | None:
         """In an error's message it has this call's values, and then suits this call alone."""
         if not words_an_error(users_frame()):
             return super().text_of_tensor(x)
         self.quotes_data = True
-        values = self._oracle.value(self.recorder.nodes(x)) if self.has_inputs else None
-        with ThreadPoolExecutor(1) as thread_without_modes:
-            return None if values is None else thread_without_modes.submit(repr, values).result()
+        values = self.oracle.value(self.recorder.nodes(x)) if self.has_inputs else None
+        return None if values is None else eagerly(repr, values)
 
     def _abandon(self, retrace: Retrace) -> NoReturn:
         self._retrace = retrace
         raise retrace
 
-    def _stop_if_abandoned(self) -> None:
-        """A bare `except` in the model stops even a `Retrace`."""
-        if self._retrace is not None or self.blocks.abandoned:
-            raise self._retrace or Retrace from None
-
     def _branch_if_handled(self, expr: sympy.Basic) -> bool | None:
-        can_ask = all(map(self.recorder.graphs.made, expr.free_symbols))
+        can_ask = all(map(self.graphs.made, expr.free_symbols))
         if can_ask and self._may_fail() and self._is_handled():
-            return self._passes(SymBool(SymNode(expr, self, bool, None)))
+            return self._passes(SymBool(SymNode(expr, self.sizes, bool, None)))
         return None
 
     def _is_handled(self) -> bool:
@@ -238,12 +231,16 @@ class Chooser(Watched):
 
     def _may_fail(self) -> bool:
         """Whether a check made now may be a branch. `compile` waits until one has failed."""
-        graphs, failing = self.recorder.graphs, self.lessons.failing
+        graphs, failing = self.graphs, self.lessons.failing
         is_due = not self.has_inputs or (bool(failing) and Line.of(users_frame()) in failing)
         return is_due and graphs.body is graphs.root
 
     def _passes(self, condition: bool | SymBool, is_assumption: bool = True) -> bool:
-        known = condition if isinstance(condition, bool) else self.static_value(condition.node.expr)
+        known = (
+            condition
+            if isinstance(condition, bool)
+            else self.sizes.static_value(condition.node.expr)
+        )
         if known is not None:
             return bool(known)
         assert isinstance(condition, SymBool)
@@ -254,56 +251,13 @@ class Chooser(Watched):
             side = self._answer(question, condition)
             return self._take(question, condition, side is None or bool(side), is_assumption)
 
-    def goes_on(self, count: int | SymInt, step: int) -> bool:
-        is_long = not self.has_inputs and step >= _LONGEST_GUESSED_LOOP
-        if is_long and isinstance(count, SymInt) and self._values_of(count.node.expr) is None:
-            raise self.refusal(
-                f"nothing bounds the length of a Python loop\n  {Line.of(users_frame())}\n"
-                "Bound it with torch._check, or use refimpl.compile."
-            )
-        return bool(count > step)
-
-    def enter(self, frame: FrameType, block: Block, condition: SymBool, step: int | None) -> None:
-        """Traces on inside a block that runs if `condition` holds."""
-        self._freeze()
-        self._history = hash((self._history, Line.of(frame)))
-        self.blocks.open(frame, block, condition, step)
-        self.watcher.follow(frame)
-        self.require(self._as_fact(condition))
-
-    def _set_replacement(self, a: sympy.Symbol, tgt: sympy.Expr, msg: str) -> None:
-        """Replacing a size rewrites every earlier node, which must also serve the other side."""
-        if a not in self._ranges_when_frozen:
-            super()._set_replacement(a, tgt, msg)
-
-    def _freeze(self) -> None:
-        for symbol in self.var_to_range.keys() - self._ranges_when_frozen.keys():
-            self._ranges_when_frozen[symbol] = self.var_to_range[symbol]
-
     def _branch(self, condition: SymBool) -> bool:
         question = self._question(wants_value=False)
-        line, frame = question.line, _frame_that_branches()
-        block = None
-        if frame is not None and condition.node.hint is None:
-            listing, at = position_of(frame)
-            block = listing.block_of_if(at)
-        can_merge = block is not None and self.blocks.can_merge(line)
-        is_trusted = can_merge and (line in self.lessons.trusted or self._inputs is None)
-        side = None if is_trusted else self._answer(question, condition)
-        # A block that has never run isn't traced: it might print, or warn, of what didn't happen.
-        if frame and block and can_merge and (is_trusted or side == block.runs_when):
-            self.enter(
-                frame, block, condition if block.runs_when else torch.sym_not(condition), None
-            )
-            return block.runs_when
+        side = self._answer(question, condition)
         if side is None:
             # Alternating ends any loop, whichever side leaves it.
-            self._guesses[line] += 1
-            side = not block.runs_when if block else self._guesses[line] % 2 == 0
-        if block is not None and side == block.runs_when:
-            self.blocks.ran.add(line)
-        elif can_merge:
-            self.blocks.skipped.add(line)
+            self._guesses[question.line] += 1
+            side = self._guesses[question.line] % 2 == 0
         return self._take(question, condition, bool(side))
 
     def _value(self, number: SymInt) -> int:
@@ -311,11 +265,11 @@ class Chooser(Watched):
         values = self._values_of(number.node.expr)
         value = self._answer(question, number)
         if value is None:
-            lowest = self.bound_sympy(number.node.expr).lower
+            lowest = self.sizes.bound_sympy(number.node.expr).lower
             value = values[0] if values else int(max(lowest, 0))
         others = None if values is None else tuple(each for each in values if each != value)
-        graphs = self.recorder.graphs
-        decision = Decision(question, value, others, self._is_in_block())
+        graphs = self.graphs
+        decision = Decision(question, value, others, self._may_be_skipped())
         # Sympy would turn `2 * u == 6` round, and the runtime reports the left side as it is.
         holds = graphs.add(operator.eq, (graphs.operand(number), value), {}, number == value)
         self._record(decision, holds, sympy.Eq(number.node.expr, value))
@@ -323,7 +277,7 @@ class Chooser(Watched):
 
     def _float(self, node: Node) -> float:
         """Decided by its bits, which the runtime can report exactly, NaN and all."""
-        call = self.recorder.graphs.call
+        call = self.graphs.call
         with without_dispatch_modes():
             number = call(aten.scalar_tensor.default, (node,), {"dtype": torch.float64})
             bits = call(aten.view.dtype, (number, torch.int64), {})
@@ -334,7 +288,7 @@ class Chooser(Watched):
         """Sympy takes `not x > 0` for `x <= 0`, and then NaN would be on neither side."""
         if all(symbol.is_integer for symbol in condition.node.expr.free_symbols):
             return condition
-        graphs = self.recorder.graphs
+        graphs = self.graphs
         with without_dispatch_modes():
             number = graphs.add(
                 torch.sym_ite, (condition, 1, 0), {}, torch.sym_ite(condition, 1, 0)
@@ -349,30 +303,33 @@ class Chooser(Watched):
         hinted = condition.node.hint is not None
         if hinted and condition.node.hint != side:
             for symbol in condition.node.expr.free_symbols:
-                self.backed_var_to_val.pop(symbol, None)
+                self.sizes.backed_var_to_val.pop(symbol, None)
         others = () if hinted and is_assumption else (not side,)
-        decision = Decision(question, side, others, self._is_in_block(), is_assumption)
-        self._record(decision, self.recorder.graphs.operand(holds), self._as_fact(holds))
+        decision = Decision(question, side, others, self._may_be_skipped(), is_assumption)
+        self._record(decision, self.graphs.operand(holds), self._as_fact(holds))
         return side
 
     def _record(self, decision: Decision, holds: Node, fact: sympy.Basic) -> None:
-        self._freeze()
-        message = f"the trace assumed {self.describe(fact)}"
-        super(Sizes, self).guard_or_defer_runtime_assert(fact, message)
-        check = self.recorder.graphs.add(aten._assert_scalar.default, (holds, message), {}, None)
+        self.sizes.pin()
+        message = f"the trace assumed {self.graphs.describe(fact)}"
+        self.sizes.learn(fact, message)
+        check = self.graphs.add(aten._assert_scalar.default, (holds, message), {}, None)
         check.meta["custom"] = {"path": len(self.decisions)}
         self.decisions.append(decision)
         # As text, since the hashes of -1 and -2 are equal.
         self._history = hash((decision.question, str(decision.answer)))
 
-    def _is_in_block(self) -> bool:
-        graphs = self.recorder.graphs
-        return bool(self.blocks.conditions) or graphs.body is not graphs.root
+    def _may_be_skipped(self) -> bool:
+        """Whether a call on this path might not run the code that is being traced."""
+        return self.graphs.body is not self.graphs.root
 
     def _as_fact(self, holds: SymBool) -> sympy.Basic:
         """What the sizes can learn. `n != 0` says more as `n > 0`, which narrows a range."""
         expr = holds.node.expr
-        if isinstance(expr, sympy.Ne) and self.static_value(expr.lhs >= expr.rhs) is sympy.true:
+        if (
+            isinstance(expr, sympy.Ne)
+            and self.sizes.static_value(expr.lhs >= expr.rhs) is sympy.true
+        ):
             return sympy.Gt(expr.lhs, expr.rhs)
         return expr
 
@@ -384,73 +341,26 @@ class Chooser(Watched):
             return self._forced[question]
         if value.node.hint is not None:
             return value.node.hint
-        if self._inputs is None or not all(map(self._oracle.value, self.blocks.conditions)):
-            return None
-        return self._oracle.value(self.recorder.graphs.operand(value))
+        return self._in_this_call(value) if self.has_inputs else None
+
+    def _in_this_call(self, value: SymBool | SymInt) -> Answer | None:
+        return self.oracle.value(self.graphs.operand(value))
 
     def _values_of(self, expr: sympy.Expr) -> list[int] | None:
-        bounds = self.bound_sympy(expr)
+        bounds = self.sizes.bound_sympy(expr)
         if bounds.upper - bounds.lower > _MOST_VALUES_TO_LIST:
             return None
         values = range(int(bounds.lower), int(bounds.upper) + 1)
-        if self._inputs is not None:
+        if self.has_inputs:
             return list(values)
-        return [x for x in values if self.static_value(sympy.Eq(expr, x)) is not sympy.false]
-
-    def _plain(self, outputs: Any) -> Any:
-        """Outputs with no stand-in, each read once so that any that a block kept is noticed."""
-        with unwatched():
-            if any(type(leaf) is SomeOf for leaf in pytree.tree_leaves(outputs)):
-                outputs = pytree.tree_map_only(SomeOf, list, outputs)
-            self.reject_placeholders(outputs)
-            for leaf in pytree.tree_leaves(outputs):
-                if isinstance(leaf, Tensor):
-                    self.recorder.nodes(leaf)
-        return outputs
-
-    def _end_in(self, error: Exception) -> tuple[()]:
-        self._stop_if_abandoned()
-        meant = _is_raised_by_model(error) and not isinstance(error, TypeError)
-        lacks_text = self.has_inputs and UNKNOWN_TEXT in str(error)
-        had_stand_in = self._symbols is Symbols.ALL and (
-            self._stand_ins.used or self._gave_placeholder
-        )
-        # Code in C that takes only Python's own numbers raises a TypeError.
-        rejects_symbol = isinstance(error, TypeError) and self._gave_symbol and self.has_inputs
-        if (had_stand_in and (not meant or lacks_text)) or (rejects_symbol and self._symbols):
-            logging.getLogger("refimpl").info("tracing again with plain numbers, after %r", error)
-            raise NeedsPlainValues from None
-        if isinstance(error, RefimplError) or not self.decisions:
-            raise error
-        self.raised = error
-        return ()
-
-
-def _frame_that_branches() -> FrameType | None:
-    """The model's frame, if the question is the truth of a value that it holds."""
-    frame: FrameType | None = sys._getframe()
-    names = set()
-    while frame is not None and not is_users(frame.f_code.co_filename):
-        names.add(frame.f_code.co_name)
-        module = frame.f_globals["__name__"]
-        if module not in _ASKING_FOR_TRUTH:
-            return None
-        frame = frame.f_back
-    return frame if "__bool__" in names and "settled" not in names else None
-
-
-_ASKING_FOR_TRUTH = {
-    *("torch", sym_node_module.__name__, "refimpl.tracing.scope", Sizes.__module__),
-    *(__name__, StandIns.__module__, SomeOf.__module__),
-    *(numbers.__name__, number_methods.__name__, Watched.__module__),
-}
+        return [x for x in values if self.sizes.static_value(sympy.Eq(expr, x)) is not sympy.false]
 
 
 def _is_raised_by_model(error: Exception) -> bool:
     last = error.__traceback__
     while last is not None and last.tb_next is not None:
         last = last.tb_next
-    if last is None or not is_users(last.tb_frame.f_code.co_filename):
+    if last is None or is_library(last.tb_frame.f_code.co_filename):
         return False
     listing = listing_of(last.tb_frame.f_code)
     return listing.name(listing.index(last.tb_lasti)) == "RAISE_VARARGS"

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from refimpl.tracing.capturing import Capture
-from refimpl.tracing.paths.frames import Line
+from refimpl.tracing.code.frames import Line
 
 Answer = bool | int
 

@@ -1,7 +1,6 @@
 """The errors of an op, as branches, for a model that catches them."""
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -10,8 +9,9 @@ from torch import SymBool, SymFloat, SymInt, Tensor
 
 from refimpl._torch_compat import OpOverload, pytree
 from refimpl.decomps.checks import known
-from refimpl.tracing.functional import by_name
-from refimpl.tracing.sizes import Sizes
+from refimpl.tracing.paths.oracle import eagerly
+from refimpl.tracing.recording.functional import by_name
+from refimpl.tracing.recording.sizes import Sizes
 
 aten = torch.ops.aten
 
@@ -105,9 +105,9 @@ def eagers_error(rejected: Rejected, sizes: Sizes, op: Any, args: Any, kwargs: A
         with torch.random.fork_rng([]):
             op(*args, **kwargs)
 
-    # A new thread has none of the modes and dispatch keys of the trace.
-    with ThreadPoolExecutor(1) as thread:
-        error = thread.submit(attempt).exception()
-    if isinstance(error, RuntimeError | IndexError | ValueError):
-        return error.with_traceback(None)
+    try:
+        eagerly(attempt)
+    except Exception as error:
+        if isinstance(error, RuntimeError | IndexError | ValueError):
+            return error.with_traceback(None)
     return (IndexError if isinstance(rejected, IndexError) else RuntimeError)(str(rejected))

@@ -1,13 +1,14 @@
 """Works out which side the call in hand takes, so that no wrong guess gets compiled."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch.fx import Node, map_arg
 
-from refimpl.tracing.recorder import Recorder
+from refimpl.tracing.recording.graphs import ancestors
+from refimpl.tracing.recording.recorder import Recorder
 
 
 class Oracle:
@@ -25,24 +26,16 @@ class Oracle:
         if node.graph is not self._recorder.graphs.root.graph:
             return None
         if node not in self._values:
-            # A new thread has none of the modes and dispatch keys of the trace.
-            with ThreadPoolExecutor(1) as thread:
-                thread.submit(self._evaluate, node).result()
+            eagerly(self._evaluate, node)
         return self._values.get(node)
 
     def _evaluate(self, wanted: Node) -> None:
         values, weights, graphs = self._values, self._recorder.weights, self._recorder.graphs
         values |= graphs.literals
         values |= {node: weights.states[name].tensor for name, node in weights.placeholders.items()}
-        needed: set[Node] = set()
-        pending = [wanted]
-        while pending:
-            if (node := pending.pop()) not in needed and node not in values:
-                needed.add(node)
-                pending += node.all_input_nodes
         with torch.no_grad(), torch.random.fork_rng([]):
             try:
-                for node in sorted(needed):
+                for node in sorted(ancestors([wanted], short_of=values)):
                     values[node] = self._run(node)
             except (RuntimeError, IndexError, ValueError, ArithmeticError):
                 return
@@ -56,6 +49,12 @@ class Oracle:
 
     def _read(self, node: Node) -> Any:
         return as_plain(self._values[node])
+
+
+def eagerly(function: Callable[..., Any], *args: Any) -> Any:
+    """Calls `function` on a new thread, which has none of the trace's modes and dispatch keys."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function, *args).result()
 
 
 def as_plain(value: Any) -> Any:

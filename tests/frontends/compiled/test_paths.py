@@ -21,7 +21,7 @@ from tests.harness import (
     scattered,
     weighted_sum,
 )
-from tests.tracing.paths import experts
+from tests.tracing.blocks import experts
 
 X = torch.arange(1.0, 5.0)
 EXPRESSIONS = (Path(__file__).parents[2] / "programs/expressions.txt").read_text().splitlines()
@@ -51,7 +51,7 @@ def test_branching_programs_match_eager_and_are_traced_once(name, monkeypatch):
     program = load_program("branching", name)
     model = program.build()
     fast = refimpl.compile(model)
-    traces = counting(monkeypatch, Chooser, "run")
+    traces = counting(monkeypatch, Chooser, "__init__")
     with torch.no_grad():
         for seed in SEEDS:
             assert_close(fast(*program.inputs(seed)), model(*program.inputs(seed)))
@@ -144,7 +144,7 @@ def test_a_path_raises_the_models_own_exception(monkeypatch):
     program = load_program("branching", "raise_on_count_mismatch")
     fast = refimpl.compile(program.build(), max_paths=2)
     x = torch.randn(6, 3)
-    traces = counting(monkeypatch, Chooser, "run")
+    traces = counting(monkeypatch, Chooser, "__init__")
     for gaps in (3, 4, 3):
         with pytest.raises(ValueError, match=f"^{gaps} gaps but 2 estimates$"):
             fast(x, first(gaps, 6), x, first(2, 6))

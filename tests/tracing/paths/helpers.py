@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from refimpl.tracing import capture
-from refimpl.tracing.paths import trace_path
+from refimpl.tracing.driving import trace_path
 from refimpl.tracing.paths.decisions import Lessons, decision_checked_by
 
 

@@ -1,0 +1,117 @@
+"""A list that blocks appended tensors to, so that only the data knows which of them it holds."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import SymBool, SymInt, Tensor
+
+from refimpl.tracing.blocks.snapshot import Snapshot
+
+
+class _Maybe(NamedTuple):
+    """If the block didn't run, `tensor` is zeros, with 0 for each of its run-time sizes."""
+
+    present: SymBool
+    tensor: Tensor
+
+    @classmethod
+    def __torch_function__(cls, *args: Any) -> Any:
+        """Gets a list of these past torch's argument parser, to the mode that expects it."""
+        return NotImplemented
+
+
+class Appended(NamedTuple):
+    earlier: list[Any]
+    tensors: list[Tensor]
+
+
+class SomeOf(list[Any]):
+    """`append`, `len`, `cat`, `stack` and `sum` need not know what it holds. All else asks."""
+
+    def append_if(self, present: SymBool, tensor: Tensor) -> None:
+        self.append(_Maybe(present, tensor))
+
+    def entries(self) -> list[Any]:
+        return list.copy(self)
+
+    def settled(self) -> "SomeOf":
+        """Asks of each entry whether it is there, which takes a path for each answer."""
+        kept = [x for x in self.entries() if not isinstance(x, _Maybe) or x.present]
+        list.__init__(self, [x.tensor if isinstance(x, _Maybe) else x for x in kept])
+        return self
+
+    def length(self) -> int | SymInt:
+        return sum(map(_count, self.entries()))
+
+    def __bool__(self) -> bool:
+        return bool(self.length() > 0)
+
+    def __radd__(self, other: list[Any]) -> list[Any]:
+        return other + self.settled().entries()
+
+    def joined(self, join: Callable[..., Tensor], dim: int = 0) -> Tensor:
+        """`torch.cat` or `torch.stack` of the entries that are there."""
+        entries = self.entries()
+        tensors = [x.tensor if isinstance(x, _Maybe) else x for x in entries]
+        along = dim % tensors[0].ndim if join is torch.cat and tensors[0].ndim else None
+        others = [n for x in tensors for d, n in enumerate(x.shape) if d != along]
+        # An entry that isn't there must not promote the others, or clash with their shape.
+        layouts = {
+            (x.dtype, x.device, x.ndim, *(str(n) for d, n in enumerate(x.shape) if d != along))
+            for x in tensors
+        }
+        if len(layouts) > 1 or not all(isinstance(size, int) for size in others):
+            return join(self.settled().entries(), dim)
+        torch._check(self.length() > 0, lambda: f"{join.__name__} expects a non-empty list")
+        if along is None:
+            there = torch.stack(
+                [torch.scalar_tensor(_count(x), dtype=torch.int64) for x in entries]
+            )
+            return torch.stack(tensors, dim).index_select(dim, there.nonzero()[:, 0])
+        parts = [
+            x.narrow(dim, 0, x.shape[dim] * _count(entry)) if isinstance(x.shape[dim], int) else x
+            for entry, x in zip(entries, tensors, strict=True)
+        ]
+        return torch.cat(parts, dim)
+
+    def total(self) -> Any:
+        """`sum` of the entries that are there. That of none is the int 0."""
+        tensors = [x.tensor if isinstance(x, _Maybe) else x for x in self.entries()]
+        layouts = {(str(x.shape), x.dtype) if isinstance(x, Tensor) else None for x in tensors}
+        if len(layouts) > 1 or None in layouts:
+            return sum(self.settled().entries())
+        return sum(tensors) if self else 0
+
+
+def _count(entry: Any) -> Any:
+    return torch.sym_ite(entry.present, 1, 0) if isinstance(entry, _Maybe) else 1
+
+
+def _settling(name: str) -> Callable[..., Any]:
+    def method(self: SomeOf, *args: Any, **kwargs: Any) -> Any:
+        return getattr(list, name)(self.settled(), *args, **kwargs)
+
+    return method
+
+
+for _name in (
+    *("copy", "count", "index", "insert", "pop", "remove", "reverse", "sort"),
+    *("__add__", "__contains__", "__delitem__", "__eq__", "__getitem__", "__imul__", "__iter__"),
+    *("__len__", "__mul__", "__ne__", "__reversed__", "__rmul__", "__setitem__"),
+):
+    setattr(SomeOf, _name, _settling(_name))
+
+
+def appended_to(changed: Any, heap: Snapshot) -> Appended | None:
+    """What a block did to `changed`, if it only appended tensors to a list."""
+    if type(changed) not in (list, SomeOf):
+        return None
+    before, now = heap.before(changed), list.copy(changed)
+    added = now[len(before) :]
+    kept = len(now) > len(before) and all(a is b for a, b in zip(before, now, strict=False))
+    return Appended(before, added) if kept and _all_tensors(added) else None
+
+
+def _all_tensors(items: Iterable[Any]) -> bool:
+    return all(isinstance(item, Tensor) for item in items)

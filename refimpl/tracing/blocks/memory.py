@@ -1,0 +1,66 @@
+"""Follows reads and writes of tensors' memory, on behalf of the blocks that may not have run."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from copy import copy
+from typing import Any, NoReturn
+
+from torch.fx import Node
+
+from refimpl.tracing.code.frames import Line
+from refimpl.tracing.recording.aliases import Slot
+from refimpl.tracing.recording.recorder import Recorder
+from refimpl.tracing.scope import swapped
+
+_SHARED = "it rebinds a tensor whose memory is written later, and read by another name"
+
+
+class Memory:
+    """After `if c: x = f(x)`, the new `x` is the old one's memory only where `c` was false.
+
+    The graph takes them to be separate. That is right unless one of them is written, and another
+    then read.
+    """
+
+    def __init__(self, recorder: Recorder, refuse: Callable[[Line, str], NoReturn]) -> None:
+        self._recorder, self._refuse = recorder, refuse
+        self.journals: list[dict[Slot, Slot]] = []
+        self.moved: dict[Node, Line] = {}
+        self._given: set[Slot] = set()
+        self._maybe_same: dict[Slot, dict[Slot, Line]] = {}
+        self._stale: dict[Slot, Line] = {}
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        aliases = self._recorder.aliases
+        with swapped(aliases, "read", self._read), swapped(aliases, "write", self._write):
+            yield
+
+    def may_be_the_same(self, slots: Iterable[Slot], line: Line) -> None:
+        group: dict[Slot, Line] = {}
+        for slot in slots:
+            group |= self._maybe_same.get(slot.root, {slot.root: line})
+        self._maybe_same |= dict.fromkeys(group, group)
+
+    def _read(self, read: Callable[[Slot], Node], slot: Slot) -> Node:
+        if slot in self._stale:
+            self._refuse(self._stale[slot], _SHARED)
+        if slot.node in self.moved:
+            self._refuse(self.moved[slot.node], "a tensor that it makes is kept for later")
+        # An input that isn't contiguous starts as a clone of its placeholder.
+        if all(node.op == "placeholder" for node in slot.node.all_input_nodes) and (
+            slot.node.op == "placeholder" or not slot.node.meta.get("stack_trace")
+        ):
+            self._given.add(slot)
+        for journal in self.journals:
+            if slot not in journal:
+                journal[slot] = copy(slot)
+        return read(slot)
+
+    def _write(self, write: Callable[..., None], slot: Slot, *args: Any, **kwargs: Any) -> None:
+        for other, line in self._maybe_same.get(slot, {}).items():
+            if other is not slot:
+                if other in self._given:
+                    self._refuse(line, _SHARED)
+                self._stale[other] = line
+        write(slot, *args, **kwargs)

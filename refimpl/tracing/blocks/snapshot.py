@@ -1,0 +1,46 @@
+"""Notices whether a block of the model's Python changed any object that it could reach."""
+
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from refimpl.tracing.origin import Author
+from refimpl.tracing.state.heap import Found, Heap, undo
+from refimpl.tracing.state.holders import Holder, holders_of
+
+
+class Snapshot:
+    """What a frame and those that it calls can reach. Tensors' values are not its job."""
+
+    def __init__(self, frame: FrameType) -> None:
+        self._settings = _settings()
+        self._heap = Heap(frame.f_locals.items(), _open, Author.PACKAGE)
+        self._heap.add_frame(frame)
+
+    def add_frame(self, frame: FrameType) -> None:
+        """Adds the globals and the enclosing variables that a function names, before it runs."""
+        self._heap.add((name, frame.f_locals.get(name)) for name in frame.f_code.co_freevars)
+        self._heap.add_frame(frame)
+
+    def changed(self) -> list[Any]:
+        readings = dict.fromkeys(change.reading for change in self._heap.changes())
+        return [each.holder.target for each in readings] + [torch] * (_settings() != self._settings)
+
+    def before(self, items: list[Any]) -> list[Any]:
+        reading = next(each for each in self._heap.readings if each.holder.target is items)
+        return list(reading.parts.values())
+
+    def restore(self) -> None:
+        """Takes back what a block did, if it ran only on a guess."""
+        undo(self._heap.changes())
+
+
+def _open(found: Found) -> Iterable[Holder]:
+    return () if isinstance(found.value, Tensor) else holders_of(found.value)
+
+
+def _settings() -> tuple[Any, ...]:
+    return torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.get_default_dtype()

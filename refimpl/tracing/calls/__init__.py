@@ -1,0 +1,1 @@
+"""What the model does above the dispatcher, where torch would ask for a value or hide a call."""

@@ -1,0 +1,39 @@
+"""`torch.tensor` of data that holds run-time numbers, which torch's C++ would read as constants."""
+
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import SymBool, SymInt, Tensor
+
+from refimpl._torch_compat import pytree
+from refimpl.tracing.recording.fakes import SYMBOLIC
+
+
+def tensor(data: Any, dtype: Any = None, device: Any = None, **ignored: Any) -> Any:
+    data = list(data) if isinstance(data, torch.Size) else data
+    leaves = pytree.tree_leaves(data)
+    if isinstance(data, Tensor) or not any(isinstance(x, (Tensor, *SYMBOLIC)) for x in leaves):
+        return NotImplemented
+    dtype = dtype or reduce(torch.promote_types, map(_dtype, leaves))
+
+    def build(part: Any) -> Tensor:
+        if isinstance(part, list | tuple):
+            return torch.stack([build(each) for each in part])
+        if isinstance(part, Tensor):
+            return part.detach().reshape(()).to(device, dtype)
+        return torch.scalar_tensor(part, dtype=dtype, device=device)
+
+    return build(data)
+
+
+def new_tensor(x: Tensor, data: Any, dtype: Any = None, device: Any = None, **ignored: Any) -> Any:
+    return tensor(data, dtype or x.dtype, device or x.device)
+
+
+def _dtype(leaf: Any) -> torch.dtype:
+    if isinstance(leaf, Tensor):
+        return leaf.dtype
+    if isinstance(leaf, bool | SymBool):
+        return torch.bool
+    return torch.int64 if isinstance(leaf, int | SymInt) else torch.get_default_dtype()

@@ -1,0 +1,168 @@
+"""Gives torch's symbols the methods and the type of Python's numbers, in the model's hands only."""
+
+import math
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial, reduce
+from numbers import Number
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import SymBool, SymFloat, SymInt
+from torch.fx.experimental.sym_node import SymNode
+
+from refimpl.tracing.numbers import arithmetic
+from refimpl.tracing.numbers.arithmetic import PLAIN_TYPES, is_number, plain
+from refimpl.tracing.recording.sizes import Sizes
+
+_STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen")
+_OWN_ALGEBRA = ("torch", "refimpl", "sympy")
+_ABSENT = object()
+_get_attribute = object.__getattribute__
+
+
+@contextmanager
+def as_pythons(sizes: Sizes) -> Iterator[None]:
+    before = []
+    for kind in PLAIN_TYPES:
+        methods: dict[str, Any] = {
+            "__getattribute__": _attributes(sizes),
+            "__init__": _constructor(kind),
+        }
+        for name, method in (arithmetic.BINARY_METHODS | arithmetic.UNARY_METHODS).items():
+            if hasattr(PLAIN_TYPES[kind], name):
+                methods[name] = _switch(sizes, kind, name, method)
+        # NumPy would make an array of objects. With this priority its operators ask ours first.
+        methods |= {"__array__": _as_array, "__array_priority__": 1}
+        if kind is SymFloat:
+            methods["__bool__"] = _switch(sizes, kind, "__bool__", arithmetic.truth)
+            methods["__int__"] = _switch(sizes, kind, "__int__", _whole)
+        if kind is SymBool:
+            methods["__index__"] = _switch(sizes, kind, "__index__", lambda x: int(plain(x)))
+        if kind is not SymFloat:
+            methods["__float__"] = _switch(sizes, kind, "__float__", lambda x: float(plain(x)))
+        for name, method in methods.items():
+            before.append((kind, name, vars(kind).get(name, _ABSENT)))
+            setattr(kind, name, method)
+    try:
+        yield
+    finally:
+        for kind, name, original in before:
+            if original is _ABSENT:
+                delattr(kind, name)
+            else:
+                setattr(kind, name, original)
+
+
+def function(original: Callable[..., Any], x: Any, *others: Any) -> Any:
+    """Stands in for one of `math`'s functions."""
+    operands = x, *others
+    if PLAIN_TYPES.keys().isdisjoint(map(type, operands)) or not all(map(is_number, operands)):
+        return original(*operands)
+    name, is_models = original.__name__, is_model(sys._getframe(2))
+    if name in ("pow", "sqrt") and not is_models:
+        return torch.sym_float(x) ** others[0] if others else torch.sym_sqrt(x)
+    compute = arithmetic.float_power if name == "pow" else partial(arithmetic.function, original)
+    return arithmetic.sizes_of(*operands).guide.computed(partial(compute, *operands))
+
+
+def extreme(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Stands in for `max` or `min`."""
+    if kwargs.keys() <= {"default"} and args:
+        values = list(args[0]) if len(args) == 1 else args
+        types = set(map(type, values))
+        if types & {SymInt, SymFloat} and types <= {int, float, SymInt, SymFloat}:
+            is_max = original.__name__ == "max"
+            if is_model(sys._getframe(2)):
+                return reduce(partial(arithmetic.extreme, is_max), values)
+            return reduce(torch.sym_max if is_max else torch.sym_min, values)
+        args = (values,) if len(args) == 1 else args
+    return original(*args, **kwargs)
+
+
+def is_model(frame: FrameType | None) -> bool:
+    """Whether `frame` expects Python's numbers. The standard library acts for its caller."""
+    while frame is not None and _is_standard(frame.f_code.co_filename):
+        frame = frame.f_back
+    if frame is None:
+        return False
+    is_generated = frame.f_code.co_filename.startswith("<eval_with_key>")
+    return is_generated or frame.f_globals.get("__name__", "").partition(".")[0] not in _OWN_ALGEBRA
+
+
+@cache
+def _is_standard(file: str) -> bool:
+    return file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
+
+
+def is_symbol_of(sizes: Sizes, number: Any) -> bool:
+    return getattr(vars(number).get("node"), "shape_env", None) is sizes
+
+
+def _constructor(kind: Any) -> Callable[[Any, Any], None]:
+    """`type(n)(value)`, as in `statistics.mean`, would wrap a number where a symbol belongs."""
+    original = kind.__init__
+
+    def construct(number: Any, node: Any) -> None:
+        if type(node) is not SymNode and isinstance(node, Number):
+            raise TypeError(f"a {kind.__name__} can't be made from a number")
+        original(number, node)
+
+    return construct
+
+
+def _as_array(number: Any, dtype: Any = None, copy: Any = None) -> np.ndarray:
+    return np.array(plain(number), dtype)
+
+
+def _whole(x: SymFloat) -> int:
+    return plain(arithmetic.to_int(math.trunc, x))
+
+
+def _switch(sizes: Sizes, kind: type, name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
+    original = getattr(kind, name, None)
+    is_binary = name in arithmetic.BINARY_METHODS
+
+    def method(number: Any, *others: Any) -> Any:
+        if is_binary and isinstance(others[0], np.integer | np.floating):
+            others = (others[0].item(), *others[1:])
+        if is_binary and isinstance(others[0], np.ndarray | np.generic):
+            return getattr(np.asarray(number), name)(*others)
+        if (original is None or is_model(sys._getframe(1))) and is_symbol_of(sizes, number):
+            if is_binary and (len(others) > 1 or isinstance(others[0], complex)):
+                return getattr(plain(number), name)(*map(plain, others))
+            if not is_binary or is_number(others[0]):
+                return sizes.guide.computed(partial(ours, number, *others))
+        return NotImplemented if original is None else original(number, *others)
+
+    return method
+
+
+def _attributes(sizes: Sizes) -> Callable[[Any, str], Any]:
+    """`isinstance` and `match` fall back on `__class__`, wherever they are called from."""
+
+    def get_attribute(number: Any, name: str) -> Any:
+        if name in ("node", "__dict__"):
+            return _get_attribute(number, name)
+        kind = type(number)
+        is_lacking = hasattr(PLAIN_TYPES.get(kind), name) and not hasattr(kind, name)
+        is_special = name in ("__class__", "__deepcopy__", "__reduce_ex__")
+        if (
+            (is_lacking or is_special)
+            and is_model(sys._getframe(1))
+            and is_symbol_of(sizes, number)
+        ):
+            if name == "__deepcopy__":
+                return lambda memo: number
+            if name == "__class__":
+                return PLAIN_TYPES[kind]
+            if name == "__reduce_ex__":
+                return lambda protocol: (PLAIN_TYPES[kind], (plain(number),))
+            return getattr(plain(number), name)
+        return _get_attribute(number, name)
+
+    return get_attribute

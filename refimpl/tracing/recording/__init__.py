@@ -1,0 +1,1 @@
+"""Turns ops into a functional graph, and what is learnt about sizes into its checks."""

@@ -1,0 +1,79 @@
+"""All that one trace has recorded: its graph, its tensors' memory and its weights."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+from torch.fx.node import map_aggregate
+
+from refimpl._torch_compat import DispatchMode, OpOverload
+from refimpl.decomps.registry import Rule
+from refimpl.errors import TraceError
+from refimpl.tracing.origin import Origin, origin_in, running_source
+from refimpl.tracing.recording.aliases import Aliases, Slot
+from refimpl.tracing.recording.fakes import Fakes
+from refimpl.tracing.recording.graphs import Graphs
+from refimpl.tracing.recording.refusals import Refusals
+from refimpl.tracing.recording.sizes import Sizes
+from refimpl.tracing.recording.weights import Weights
+
+_HOST_CALL = "needs a tensor's data"
+
+
+class Recorder(DispatchMode):
+    """As a context, it records the ops that are called inside. `ops.py` says how."""
+
+    def __init__(
+        self, table: Mapping[OpOverload, Rule], sizes: Sizes, weights: Weights, grad: bool
+    ) -> None:
+        super().__init__()
+        self.table, self.sizes, self.weights, self.grad = table, sizes, weights, grad
+        self.fakes, self.refusals = Fakes(sizes), Refusals()
+        self.graphs = Graphs(sizes, self.fakes, self.refusals, self.source)
+        self.aliases = Aliases(self.graphs, lambda tensor: weights.lift(tensor, self.graphs))
+        self.outermost: FrameType | None = None
+        self.called = ""
+        self.reseeded = False
+        self.oddly_laid_out: set[Slot] = set()
+        self._source: dict[str, Any] | None = None
+
+    def source(self) -> dict[str, Any]:
+        """The metadata of a node made now."""
+        if self._source is not None:
+            return self._source
+        meta = {"nn_module_stack": self.weights.stack(), "torch_fn": (self.called, self.called)}
+        return meta | running_source(self.outermost) | self.sizes.guide.notes()
+
+    def origin(self) -> Origin:
+        return origin_in(self.source())
+
+    def refusal(self, cause: str, way_out: str) -> TraceError:
+        if _HOST_CALL in cause:
+            way_out += ' torch.compile(model, backend="refimpl") can break the graph here.'
+        return self.refusals.add(f"{cause}\n  {self.origin().source}\n{way_out}")
+
+    @contextmanager
+    def calling(self, name: str) -> Iterator[None]:
+        """Names the nodes made inside after `name`, unless the user's call is further out."""
+        outer = self.called
+        self.called = outer or name
+        try:
+            yield
+        finally:
+            self.called = outer
+
+    def nodes(self, values: Any) -> Any:
+        """`values`, with the node of its present value for each tensor."""
+        with self:
+            return map_aggregate(
+                values, lambda x: self.aliases.node(x) if isinstance(x, Tensor) else x
+            )
+
+    def values(self, nodes: Any) -> Any:
+        """What the model gets for the results of a node."""
+        if isinstance(nodes, list):
+            return [self.values(node) for node in nodes]
+        val = nodes.meta["val"]
+        return self.aliases.tensor(nodes) if isinstance(val, Tensor) else val

@@ -1,0 +1,328 @@
+"""Repeats on each call what a trace wrote to Python objects.
+
+A later call brings other objects of the same make, so each is known by its position in the walk.
+The traced values among those written leave the graph as further results.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from refimpl._torch_compat import pytree
+from refimpl.errors import TraceError
+from refimpl.tracing.inputs import Input, Inputs
+from refimpl.tracing.origin import Author, author_of_module
+from refimpl.tracing.recording.fakes import SYMBOLIC
+from refimpl.tracing.recording.recorder import Recorder
+from refimpl.tracing.side_effects.changes import Effects
+from refimpl.tracing.side_effects.objects import Itself, Packer, Parts, is_traced
+from refimpl.tracing.side_effects.reads import Spy, spy_on
+from refimpl.tracing.state.habits import Habits, Learnt, is_countable, unboxed
+from refimpl.tracing.state.heap import Change, Found, Heap, Reading
+from refimpl.tracing.state.holders import MISSING, PLAIN, Globals
+
+# Beyond this many, the numbers that a call changes are a table.
+_MOST_COUNTERS = 256
+
+# The call that is being finished: its heap, the leaves of its arguments, and the objects made.
+_CALL: ContextVar[tuple[Heap, Sequence[Any], dict[int, Any]]] = ContextVar("call")
+
+
+def unflatten(results: Sequence[Any], spec: Any, heap: Heap, leaves: Sequence[Any]) -> Any:
+    """The outputs of a call, whose `heap` this brings up to date."""
+    token = _CALL.set((heap, leaves, {}))
+    try:
+        return pytree.tree_unflatten(results, spec)
+    finally:
+        _CALL.reset(token)
+
+
+def as_input(counter: int | float) -> Tensor:
+    return torch.from_numpy(np.array(counter, np.int64 if type(counter) is int else np.float64))
+
+
+@dataclass(frozen=True)
+class _Existing:
+    index: int
+
+    def __call__(self, values: Any) -> Any:
+        return _CALL.get()[0].objects[self.index].value
+
+
+@dataclass(frozen=True)
+class _Argument:
+    index: int
+
+    def __call__(self, values: Any) -> Any:
+        return _CALL.get()[1][self.index]
+
+
+@dataclass(frozen=True)
+class _Made:
+    """A new object. Only its first mention has a value, so that all get the same one."""
+
+    number: int
+
+    def __call__(self, values: Any) -> Any:
+        made = _CALL.get()[2]
+        return made.setdefault(self.number, values[0]) if values else made[self.number]
+
+
+@dataclass(frozen=True)
+class _Writes:
+    """Gives the model's outputs, once each edit is made in its holder and each log is extended."""
+
+    holders: tuple[int, ...]
+
+    def __call__(self, values: Any) -> Any:
+        outputs, edits, appended = values
+        readings = _CALL.get()[0].readings
+        for index, (key, value) in zip(self.holders, edits, strict=True):
+            readings[index].holder.put(key, value)
+        for log, items in appended:
+            log.extend(items)
+        return outputs
+
+
+@dataclass(frozen=True)
+class _Spread:
+    """Each of the `leaves` of `spec` is the position of a result, or is a constant."""
+
+    spec: Any
+    leaves: tuple[int | Itself, ...]
+
+    def __call__(self, values: Any) -> Any:
+        return self.spec.unflatten(
+            [values[x] if isinstance(x, int) else x.value for x in self.leaves]
+        )
+
+
+def _each_once(leaves: list[Any], spec: Any) -> tuple[list[Any], Any]:
+    """Leaves out constants and repeats, so traces that differ only in those give one graph."""
+    results = {id(x): x for x in leaves if isinstance(x, (Tensor, *SYMBOLIC))}
+    if len(results) == len(leaves):
+        return leaves, spec
+    positions = {key: position for position, key in enumerate(results)}
+    spread = _Spread(spec, tuple(positions.get(id(x), Itself(x)) for x in leaves))
+    return pytree.tree_flatten(Parts(list(results.values()), spread))
+
+
+class _StatePacker(Packer):
+    """`is_storing` is set once the outputs are done. A result that `is_single` suits one call."""
+
+    def __init__(self, heap: Heap, known: int, leaves: Sequence[Input], has_stores: bool) -> None:
+        super().__init__(heap)
+        self._known, self._has_stores = known, has_stores
+        self._leaves = {id(x.value): i for i, x in enumerate(leaves) if x.first is not None}
+        self._made: dict[int, Any] = {}
+        self.is_storing = self.is_single = False
+
+    def pack(self, value: Any) -> Any:
+        value = value.original if isinstance(value, Spy) else value
+        if value is MISSING:
+            return Parts([], Itself(MISSING))
+        if isinstance(value, PLAIN + SYMBOLIC):
+            return super().pack(value)
+        is_tensor, found = isinstance(value, Tensor), self._heap.find(value)
+        if self.is_storing or not is_tensor:
+            if found is not None and found.index < self._known:
+                return Parts([], _Existing(found.index))
+            if id(value) in self._leaves:
+                return Parts([], _Argument(self._leaves[id(value)]))
+            if is_tensor and not is_traced(value):
+                return Parts([], Itself(value))
+        if self.is_storing and isinstance(value, nn.Parameter):
+            raise self.refusal(value)
+        if is_tensor or not self._has_stores:
+            return super().pack(value)
+        if id(value) in self._made:
+            return Parts([], _Made(id(value)))
+        packed = super().pack(value)
+        self._made[id(value)] = value
+        return Parts([packed], _Made(id(value)))
+
+    def container(self, value: Any, children: list[Any], spec: Any) -> Any:
+        if not self._has_stores:
+            return super().container(value, children, spec)
+        return Parts(list(map(self.pack, children)), spec.unflatten)
+
+    def whole(self, value: Any) -> Parts:
+        if not self.is_storing:
+            return super().whole(value)
+        self.is_single |= not isinstance(value, np.ndarray)
+        return self._itself(value)
+
+    def refusal(self, value: Any) -> TraceError:
+        if not self.is_storing:
+            return super().refusal(value)
+        return TraceError(
+            f"the model keeps a new {type(value).__name__} that holds traced values, and a graph "
+            "can't make that on each call.\nIf that only sets the model up, call it once first."
+        )
+
+
+class Stores(Effects):
+    """One run of the model, for a caller that will `unflatten` the results of each call."""
+
+    def __init__(self, recorder: Recorder, inputs: Inputs, habits: Habits) -> None:
+        super().__init__(recorder, inputs)
+        self._habits, self._objects = habits, len(self.heap.objects)
+        self._counters = [
+            (reading, key, inputs.add(as_input(reading.parts[key])))
+            for reading, key in habits.counters_in(self.heap)
+        ]
+        self._unread = list(filter(habits.is_unread, self.heap.objects))
+        self._spies: list[tuple[Found, Spy, int]] = []
+        self._replaced: list[tuple[Reading, Any, Any]] = []
+        self._is_abandoned = False
+
+    def begin(self) -> tuple[Any, Any]:
+        self.inputs.keep_identities(self.heap)
+        for reading, key, leaf in self._counters:
+            self._replace(reading, key, leaf.value.item())
+        logs = [found for found in self._unread if not isinstance(found.value, Tensor)]
+        self._spies = [(found, spy_on(found.value), len(found.value)) for found in logs]
+        spies = {id(found.value): (found, spy) for found, spy, _ in self._spies}
+        for reading in self.heap.readings if spies else ():
+            for key in [key for key, part in reading.parts.items() if id(part) in spies]:
+                found, spy = spies[id(reading.parts[key])]
+                if not reading.holder.is_writable:
+                    self._habits.fix([found.name])
+                    raise Learnt
+                self._replace(reading, key, spy)
+        self._fakes = [(x, set(vars(x.value))) for x in self.inputs.leaves if x.first is not None]
+        args, kwargs = super().begin()
+        return tuple(map(unboxed, args)), {name: unboxed(x) for name, x in kwargs.items()}
+
+    def finish(self, outputs: Any) -> tuple[list[Any], Any]:
+        if self._is_abandoned:
+            raise Learnt
+        changes = self.changes()
+        logs = [(spy.original, spy.appended) for _, spy, _ in self._spies if spy.appended]
+        has_stores = bool(changes or logs)
+        packer = _StatePacker(self.heap, self._objects, self.inputs.leaves, has_stores)
+        packed = packer.pack(outputs)
+        if has_stores:
+            packer.is_storing = True
+            edits = [(packer.pack(change.key), packer.pack(change.new)) for change in changes]
+            appended = [(packer.pack(log), list(map(packer.pack, items))) for log, items in logs]
+            holders = tuple(change.reading.index for change in changes)
+            packed = Parts([packed, edits, appended], _Writes(holders))
+        leaves, spec = _each_once(*pytree.tree_flatten(packed))
+        results = self.results(leaves)
+        self._learn(changes, stores_tensors=has_stores and any(map(self.traced_in, changes)))
+        for change in changes:
+            if change.reading.index >= self.known or not change.reading.holder.is_writable:
+                raise self.refusal(change)
+        self.is_single, self.changes_itself = packer.is_single, has_stores
+        self.counters = {x.node.name: reading.name(key) for reading, key, x in self._counters}
+        return results, spec
+
+    def take_back(self) -> None:
+        super().take_back()
+        for reading, key, original in reversed(self._replaced):
+            reading.holder.put(key, original)
+        for found, _, length in self._spies:
+            while len(found.value) > length and type(found.value) is not dict:
+                found.value.pop()
+
+    def on_gradient(self, tensor: Tensor, is_set: bool) -> None:
+        habits, found = self._habits, self.heap.find(tensor)
+        if found is not None and found.index < self._objects:
+            if found.name not in habits.gradients:
+                habits.gradients.add(found.name)
+                self._abandon()
+        elif given := [x.argument for x in self.inputs.leaves if x.value is tensor]:
+            habits.whole.update(given)
+            self._abandon()
+        else:
+            super().on_gradient(tensor, is_set)
+
+    def _abandon(self) -> None:
+        """A bare `except` in the model would stop this exception, so `finish` raises it again."""
+        self._is_abandoned = True
+        raise Learnt
+
+    def _replace(self, reading: Reading, key: Any, stand_in: Any) -> None:
+        self._replaced.append((reading, key, reading.parts[key]))
+        reading.parts[key] = stand_in
+        reading.holder.put(key, stand_in)
+
+    def _learn(self, changes: list[Change], stores_tensors: bool) -> None:
+        habits, weights = self._habits, self.recorder.weights
+        read = self.reads.tensors | {id(weights.states[x].tensor) for x in weights.placeholders}
+        broken = [found.name for found in self._unread if id(found.value) in read]
+        broken += [f.name for f, spy, n in self._spies if spy.was_read or len(f.value) != n]
+        habits.fix(broken)
+        known = [change for change in changes if change.reading.index < self.known]
+        logs = {change.reading.of.name for change in known if _may_be_logged(change)}
+        logs -= habits.fixed
+        counted = (c for c in known if _may_be_counted(c) and c.reading.of.name not in logs)
+        counters = {change.name for change in counted} - habits.fixed - habits.counters
+        counters = counters if len(counters) <= _MOST_COUNTERS else set()
+        unread = logs
+        if stores_tensors:
+            tensors = (x for x in self.heap.objects[: self._objects] if _is_loose_tensor(x))
+            unread |= {x.name for x in tensors if id(x.value) not in read} - habits.fixed
+        unread -= habits.unread
+        whole = set(self._written_arguments()) - habits.whole
+        roots = {name: x for name, x in self._late_roots(changes) if name not in habits.roots}
+        habits.counters |= counters
+        habits.unread |= unread
+        habits.whole |= whole
+        habits.roots |= roots
+        if broken or counters or unread or whole or roots:
+            raise Learnt
+
+    def _written_arguments(self) -> Iterator[int | str]:
+        args, kwargs = self.inputs.examples
+        keys = dict(zip(self.inputs.names, (*range(len(args)), *kwargs), strict=True))
+        for change in self.copies.changes():
+            yield keys[change.way[-1][0].of.name]
+        for leaf, names in self._fakes:
+            if any(not name.startswith("_") for name in vars(leaf.value).keys() - names):
+                yield leaf.argument
+
+    def _late_roots(self, changes: list[Change]) -> Iterator[tuple[str, Any]]:
+        """The user's globals that the walk missed, and whatever else was written there."""
+        variables = [
+            (reading, name)
+            for reading in self.heap.readings[self.known :]
+            if type(reading.holder) is Globals and reading.holder.is_users
+            for name, value in reading.parts.items()
+            if not isinstance(value, ModuleType) or author_of_module(value) is Author.USER
+        ]
+        for change in (change for change in changes if change.reading.index >= self.known):
+            if change.variable is not None:
+                variables.append(change.variable)
+            else:
+                root = change.way[-1][0].of
+                yield root.name, root.value
+        for reading, name in variables:
+            yield reading.name(name), Globals(reading.holder.target, [name])
+
+
+def _may_be_logged(change: Change) -> bool:
+    kind = type(change.reading.holder.target)
+    return kind is deque or (kind is list and change.old is MISSING)
+
+
+def _may_be_counted(change: Change) -> bool:
+    is_number = type(change.new) in (int, float, torch.SymInt, torch.SymFloat)
+    return is_number and is_countable(change.old)
+
+
+def _is_loose_tensor(found: Found) -> bool:
+    """A graph has an input for every parameter and buffer, used or not."""
+    if not isinstance(found.value, Tensor) or found.parent is None:
+        return False
+    owner = found.parent.of.value
+    is_registered = isinstance(owner, nn.Module) and found.key not in vars(owner)
+    return not is_registered and not isinstance(found.value, nn.Parameter)

@@ -1,0 +1,93 @@
+"""What traces have shown of how a model uses its Python state, and so of how to watch it.
+
+Each habit is known by the name of a place. Every later trace puts it to the test, and gives it up
+for good if the model doesn't keep to it.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from refimpl._torch_compat import global_forward_hooks
+from refimpl.tracing.state.heap import Found, Heap, Reading
+from refimpl.tracing.state.holders import Holder, gradient_of, holders_of
+
+# A longer container is likely a vocabulary or a data set, so it starts out as unread.
+_LONGEST = 4096
+
+
+class Learnt(BaseException):
+    """Abandons a trace that has changed the habits: the call must be looked up again."""
+
+
+class Whole(list[Any]):
+    """Holds an argument that the model gets itself, where it would otherwise get a copy."""
+
+
+def unboxed(argument: Any) -> Any:
+    return argument[0] if type(argument) is Whole else argument
+
+
+@dataclass
+class Habits:
+    """`counters` are numbers that the model changes, and that its graph takes as inputs.
+
+    An `unread` list is only appended to, and an `unread` tensor is only replaced or left alone.
+    A `fixed` place has proved to be neither. `gradients` are the tensors whose `.grad` is used,
+    `whole` the arguments that are written to, and `roots` what only running the model revealed.
+    """
+
+    counters: set[str] = field(default_factory=set)
+    unread: set[str] = field(default_factory=set)
+    fixed: set[str] = field(default_factory=set)
+    gradients: set[str] = field(default_factory=set)
+    whole: set[int | str] = field(default_factory=set)
+    roots: dict[str, Any] = field(default_factory=dict)
+
+    def walk(self, roots: Sequence[Any]) -> Heap:
+        """From the model, and then the objects among its arguments."""
+        model, *arguments = roots
+        heap = Heap([("model", model)], self._open)
+        heap.add((f"argument {position}", each) for position, each in enumerate(arguments, 1))
+        heap.add([("the global hooks", global_forward_hooks), *self.roots.items()])
+        return heap
+
+    def is_unread(self, found: Found) -> bool:
+        value = found.value
+        if type(value) in (list, deque, dict):
+            is_likely = len(value) > _LONGEST or found.name in self.unread
+            return is_likely and found.name not in self.fixed
+        return found.name in self.unread and isinstance(value, Tensor)
+
+    def counters_in(self, heap: Heap) -> list[tuple[Reading, Any]]:
+        return [
+            (reading, key)
+            for reading in (heap.readings if self.counters else ())
+            for key, part in reading.parts.items()
+            if is_countable(part) and reading.holder.is_writable
+            if reading.name(key) in self.counters
+        ]
+
+    def copy(self) -> "Habits":
+        return Habits(**{name: each.copy() for name, each in vars(self).items()})
+
+    def fix(self, names: Iterable[str]) -> None:
+        self.fixed.update(names)
+        self.counters -= self.fixed
+        self.unread -= self.fixed
+
+    def _open(self, found: Found) -> Iterable[Holder]:
+        if isinstance(found.value, Tensor):
+            gradient = [gradient_of(found.value)] if found.name in self.gradients else []
+            return [*holders_of(found.value), *gradient]
+        if self.is_unread(found):
+            self.unread.add(found.name)
+            return ()
+        return holders_of(found.value)
+
+
+def is_countable(value: Any) -> bool:
+    return type(value) is float or (type(value) is int and abs(value) < 2**62)
