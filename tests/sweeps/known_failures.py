@@ -9,7 +9,7 @@ _NO_LOWERING = """
 _ONE_GRAPH_CANT = {
     "the number of results depends on the size": _RESULTS_VARY,
     "the result loses a dimension at size 1": _RANK_VARIES,
-    "there are residuals only for more rows than columns": "linalg.lstsq linalg.lstsq.grad_oriented",
+    "only a tall matrix has residuals": "linalg.lstsq linalg.lstsq.grad_oriented",
     "with no repeats, eager ignores a wrong output_size": "repeat_interleave",
 }
 _JAX_CANT = {"it has no lowering": _NO_LOWERING, "JAX has no complex32": "chalf"}

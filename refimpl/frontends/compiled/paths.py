@@ -50,7 +50,7 @@ class Search:
         """An error that the model catches, or an int that outgrows JAX's, is a path from now on."""
         self.error = failed.check.failure.exception(failed.observed)
         if kind := python_error_of(failed.check.node):
-            self.error = _check_error_that_is(kind)(*self.error.args)
+            self.error = _check_error_that_is(kind)(*self.error.args)  # type: ignore[arg-type]
         line, lessons = line_doubted_by(failed.check.node), entry.path.lessons
         if failed.check.what == OVERFLOW:
             origin = origin_of(failed.check.node)
