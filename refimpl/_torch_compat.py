@@ -76,6 +76,8 @@ except ImportError as error:
 
 global_forward_hooks = (_global_forward_pre_hooks, _global_forward_hooks)
 
+_MARKS = ("_is_", "_dynamo", "_has_dynamo")
+_OF_FAKES = {*FakeTensor.__annotations__, "_debug_trace"}
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 # The ops that only some of the supported releases have.
@@ -273,6 +275,16 @@ def names_set_by_hooks(module: torch.nn.Module) -> list[Any]:
     return [getattr(hook, "name", getattr(hook, "_tensor_name", None)) for hook in hooks]
 
 
+def attributes_of(tensor: torch.Tensor) -> dict[str, Any]:
+    """Those that a model has set: not a fake's own, nor the marks of torch and transformers."""
+    is_fake = isinstance(tensor, FakeTensor)
+    return {
+        name: value
+        for name, value in vars(tensor).items()
+        if not (name.startswith(_MARKS) or (is_fake and (name in _OF_FAKES or "_memo" in name)))
+    }
+
+
 def forget_tensors(program: torch.export.ExportedProgram) -> None:
     """Leaves the graph and its signature, for a caller that brings the weights itself."""
     program.state_dict.clear()
@@ -341,6 +353,7 @@ __all__ = [
     "address_of",
     "arguments_of",
     "associative_scans",
+    "attributes_of",
     "auto_functionalized",
     "below_autograd",
     "check_dynamic_shapes",

@@ -18,6 +18,7 @@ from refimpl._torch_compat import (
     DimHint,
     IntWrapper,
     ValueRanges,
+    attributes_of,
     check_dynamic_shapes,
     combine_args,
     int_oo,
@@ -196,8 +197,7 @@ def _argument_at(path: Any) -> int | str:
 
 
 def has_attributes(tensor: Tensor) -> bool:
-    """Other than the marks that torch and transformers leave."""
-    return not all(name.startswith(("_is_", "_dynamo", "_has_dynamo")) for name in vars(tensor))
+    return bool(attributes_of(tensor))
 
 
 def _redefines_ops(kind: type) -> bool:

@@ -11,15 +11,19 @@ import torch
 from torch import SymBool, SymFloat, SymInt, Tensor
 from torch.fx import Node
 
+from refimpl.decomps.strides import is_dense
 from refimpl.tracing.blocks.cutting import Cut, blank
 from refimpl.tracing.blocks.flow import Block
 from refimpl.tracing.blocks.lists import Appended, SomeOf, appended_to
 from refimpl.tracing.blocks.memory import Memory
 from refimpl.tracing.blocks.snapshot import Snapshot
 from refimpl.tracing.blocks.totals import Total, can_start_a_total
+from refimpl.tracing.blocks.twins import Twins, layout_of
 from refimpl.tracing.code.frames import Line
 from refimpl.tracing.recording.aliases import Slot
+from refimpl.tracing.recording.fakes import is_symbolic
 from refimpl.tracing.recording.recorder import Recorder
+from refimpl.tracing.state.holders import same
 
 UNBOUND: Any = object()
 
@@ -56,10 +60,17 @@ class Differences:
     """Made where the two sides meet. `refuse(reason, may_pass)` gives the block up."""
 
     def __init__(
-        self, block: OpenBlock, recorder: Recorder, memory: Memory, refuse: Callable[..., NoReturn]
+        self,
+        block: OpenBlock,
+        recorder: Recorder,
+        memory: Memory,
+        twins: Twins,
+        refuse: Callable[..., NoReturn],
     ) -> None:
         self._block, self._recorder, self._memory, self._refuse = block, recorder, memory, refuse
-        self._journal = memory.journals[-1]
+        self._twins, self._journal = twins, memory.journals[-1]
+        self._passed_on: list[Slot] = []
+        self._totals: list[Slot] = []
         self.replaced_lists: list[tuple[list[Any], list[Any], Line]] = []
 
     def in_python(self, variables: dict[str, Any], returned: Any) -> Iterator[Result]:
@@ -79,26 +90,24 @@ class Differences:
         old = self._block.variables[self._block.code.returns] if self._block.code.returns else None
         if self._block.code.join is None and returned is not old:
             yield self._returned(old, returned)
+        if any(self._passed_on.count(total) > 1 for total in self._totals):
+            self._refuse("it gives a running total another name")
 
     def _rebound(self, name: str, old: Any, new: Any) -> Iterator[Result]:
         recorder = self._recorder
         kinds = {_kind_of_number(old), _kind_of_number(new)}
-        if type(old) is type(new) and isinstance(old, int | float | str) and old == new:
+        if same(old, new):
             return
         # A closure rebinds a variable without any instruction of this frame.
         noted = name in self._block.operands
-        if noted and self._same_layout(old, new):
+        if noted and _same_layout(old, new):
 
             def bind_tensor(node: Node) -> None:
                 tensor = self._block.rebound[name] = recorder.aliases.tensor(node)
-                slots = map(recorder.aliases.slot, (tensor, old, new))
-                self._memory.may_be_the_same(slots, self._block.line)
+                self._stand_for(tensor, [old, new])
 
             yield Result(
-                operand_of(self._recorder, new),
-                self._block.operands[name],
-                self._like(new),
-                bind_tensor,
+                self._pass_on(new), self._block.operands[name], self._like(new), bind_tensor
             )
         elif noted and self._block.in_loop and self._adds_to_total(name, old, new):
             yield self._total(name, old, new)
@@ -125,12 +134,8 @@ class Differences:
         is_private = (
             name not in code.co_cellvars + code.co_freevars and "locals" not in code.co_names
         )
-        fits = (
-            self._same_layout(old.tensor, new)
-            if type(old) is Total
-            else can_start_a_total(old, new)
-        )
-        return is_private and fits and self._is_new(self._recorder.aliases.slot(new).root)
+        fits = _same_layout(old.tensor, new) if type(old) is Total else can_start_a_total(old, new)
+        return is_private and fits and self._is_new(new)
 
     def _total(self, name: str, old: Any, new: Tensor) -> Result:
         aliases, started = self._recorder.aliases, type(old) is Total
@@ -141,38 +146,46 @@ class Differences:
                 old.additions if started else 0
             )
             self._block.rebound[name] = Total(old.start if started else old, tensor, additions)
-            self._memory.may_be_the_same(map(aliases.slot, (tensor, new)), self._block.line)
+            self._stand_for(tensor, [new])
 
+        self._totals.append(aliases.slot(new).root)
         before = self._block.operands[name] if started else blank(self._recorder, new.shape, new)
-        return Result(operand_of(self._recorder, new), before, self._like(new), use)
+        return Result(self._pass_on(new), before, self._like(new), use)
 
     def _returned(self, old: Any, new: Any) -> Result:
         """A return value can't be replaced, but a new tensor can be given another node."""
         aliases = self._recorder.aliases
-        if not self._same_layout(old, new) or not self._is_new(aliases.slot(new).root):
+        if not _same_layout(old, new) or not self._is_new(new):
             self._refuse("its two sides return different kinds of value")
 
         def use(node: Node) -> None:
+            # Another name may have `new`, so the memory that it had stays in the group.
+            self._stand_for(new, [old, new])
             aliases.assign(new, Slot(node, self._recorder.graphs.body))
-            self._memory.may_be_the_same(map(aliases.slot, (new, old)), self._block.line)
+            self._memory.may_be_the_same([new, old], self._block.line)
 
         before = self._block.operands[self._block.code.returns or ""]
-        return Result(operand_of(self._recorder, new), before, self._like(new), use)
+        return Result(self._pass_on(new), before, self._like(new), use)
 
     def _appended(self, name: str, added: Appended) -> Iterator[Result]:
         recorder = self._recorder
-        some = self._block.rebound[name] = SomeOf(added.earlier)
+        some = self._block.rebound[name] = SomeOf(added.earlier, self._block.line)
         for tensor in added.tensors:
-            if not self._is_new(recorder.aliases.slot(tensor).root):
+            if not self._is_new(tensor):
                 self._refuse("it appends an older tensor to a list")
+            is_static = not is_symbolic(tensor)
+            if not (is_static or is_dense(tensor, range(tensor.ndim))):
+                self._refuse("it appends a tensor whose layout only the data knows")
             shape = [n if isinstance(n, int) else recorder.sizes.either(n, 0) for n in tensor.shape]
             nothing = [n if isinstance(n, int) else 0 for n in tensor.shape]
 
-            def use(node: Node) -> None:
-                some.append_if(self._block.condition, recorder.aliases.tensor(node))
+            def use(node: Node, tensor: Tensor = tensor) -> None:
+                entry = recorder.aliases.tensor(node)
+                some.append_if(self._block.condition, entry)
+                self._stand_for(entry, [tensor])
 
-            before, val = (blank(recorder, each, tensor) for each in (nothing, shape))
-            yield Result(operand_of(self._recorder, tensor), before, val, use)
+            val = self._like(tensor) if is_static else blank(recorder, shape, tensor)
+            yield Result(self._pass_on(tensor), blank(recorder, nothing, tensor), val, use)
 
     def in_memory(self) -> Iterator[Result]:
         for slot, was in self._journal.items():
@@ -189,16 +202,16 @@ class Differences:
                 val = self._like(was.node.meta["val"])
                 yield Result(slot.node, was.node, val, lambda n, s=slot: setattr(s, "node", n))  # type: ignore[misc]
 
-    def _is_new(self, slot: Slot) -> bool:
-        return not self._block.cut.is_outside(self._journal.get(slot, slot).node)
+    def _pass_on(self, tensor: Tensor) -> Node:
+        self._passed_on.append(self._recorder.aliases.slot(tensor).root)
+        return self._recorder.nodes(tensor)
 
-    def _same_layout(self, old: Any, new: Any) -> bool:
-        return (
-            isinstance(old, Tensor)
-            and isinstance(new, Tensor)
-            and (old.dtype, old.device, old.ndim) == (new.dtype, new.device, new.ndim)
-            and all(str(a) == str(b) for a, b in zip(old.shape, new.shape, strict=True))
-        )
+    def _stand_for(self, merged: Tensor, sides: list[Tensor]) -> None:
+        self._twins.add(merged, sides, self._block.line)
+        self._memory.may_be_the_same([merged, *sides], self._block.line)
+
+    def _is_new(self, tensor: Tensor) -> bool:
+        return self._memory.is_new(self._recorder.aliases.slot(tensor).root, self._block.cut)
 
     def _like(self, tensor: Tensor) -> Tensor:
         strides = tensor.stride() if all(map(self._block.cut.is_visible, tensor.stride())) else None
@@ -219,6 +232,10 @@ def operand_of(recorder: Recorder, value: Any) -> Any:
     if isinstance(value, Tensor):
         return recorder.nodes(value)
     return recorder.graphs.operand(value) if _kind_of_number(value) else None
+
+
+def _same_layout(old: Any, new: Any) -> bool:
+    return isinstance(old, Tensor) and layout_of(old) == layout_of(new)
 
 
 def _kind_of_number(value: Any) -> type | None:

@@ -6,7 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import SymBool, SymInt, Tensor
 
+from refimpl.decomps.checks import known
 from refimpl.tracing.blocks.snapshot import Snapshot
+from refimpl.tracing.blocks.twins import layout_of
+from refimpl.tracing.code.frames import Line
 
 
 class _Maybe(NamedTuple):
@@ -29,6 +32,10 @@ class Appended(NamedTuple):
 class SomeOf(list[Any]):
     """`append`, `len`, `cat`, `stack` and `sum` need not know what it holds. All else asks."""
 
+    def __init__(self, entries: list[Any], line: Line) -> None:
+        super().__init__(entries)
+        self.line = line
+
     def append_if(self, present: SymBool, tensor: Tensor) -> None:
         self.append(_Maybe(present, tensor))
 
@@ -47,8 +54,10 @@ class SomeOf(list[Any]):
     def __bool__(self) -> bool:
         return bool(self.length() > 0)
 
-    def __radd__(self, other: list[Any]) -> list[Any]:
-        return other + self.settled().entries()
+    def __radd__(self, other: list[Any]) -> Any:
+        """Leaves `+` and `+=` to the other list, which reads this one without its methods."""
+        self.settled()
+        return NotImplemented
 
     def joined(self, join: Callable[..., Tensor], dim: int = 0) -> Tensor:
         """`torch.cat` or `torch.stack` of the entries that are there."""
@@ -56,11 +65,7 @@ class SomeOf(list[Any]):
         tensors = [x.tensor if isinstance(x, _Maybe) else x for x in entries]
         along = dim % tensors[0].ndim if join is torch.cat and tensors[0].ndim else None
         others = [n for x in tensors for d, n in enumerate(x.shape) if d != along]
-        # An entry that isn't there must not promote the others, or clash with their shape.
-        layouts = {
-            (x.dtype, x.device, x.ndim, *(str(n) for d, n in enumerate(x.shape) if d != along))
-            for x in tensors
-        }
+        layouts = {_kind(x, along) for x in tensors}
         if len(layouts) > 1 or not all(isinstance(size, int) for size in others):
             return join(self.settled().entries(), dim)
         torch._check(self.length() > 0, lambda: f"{join.__name__} expects a non-empty list")
@@ -78,10 +83,23 @@ class SomeOf(list[Any]):
     def total(self) -> Any:
         """`sum` of the entries that are there. That of none is the int 0."""
         tensors = [x.tensor if isinstance(x, _Maybe) else x for x in self.entries()]
-        layouts = {(str(x.shape), x.dtype) if isinstance(x, Tensor) else None for x in tensors}
+        layouts = set(map(layout_of, tensors))
         if len(layouts) > 1 or None in layouts:
             return sum(self.settled().entries())
         return sum(tensors) if self else 0
+
+
+def settle(values: Iterable[Any]) -> None:
+    for value in values:
+        if type(value) is SomeOf:
+            value.settled()
+
+
+def _kind(x: Tensor, along: int | None) -> tuple[Any, ...]:
+    """An entry that isn't there must not change the result's type, shape or memory format."""
+    is_channels_last = x.ndim > 3 and known(x.stride(1) == 1)
+    sizes = (str(size) for dim, size in enumerate(x.shape) if dim != along)
+    return x.dtype, x.device, x.ndim, is_channels_last, *sizes
 
 
 def _count(entry: Any) -> Any:
@@ -90,7 +108,8 @@ def _count(entry: Any) -> Any:
 
 def _settling(name: str) -> Callable[..., Any]:
     def method(self: SomeOf, *args: Any, **kwargs: Any) -> Any:
-        return getattr(list, name)(self.settled(), *args, **kwargs)
+        settle([self, *args])
+        return getattr(list, name)(self, *args, **kwargs)
 
     return method
 
@@ -99,6 +118,7 @@ for _name in (
     *("copy", "count", "index", "insert", "pop", "remove", "reverse", "sort"),
     *("__add__", "__contains__", "__delitem__", "__eq__", "__getitem__", "__imul__", "__iter__"),
     *("__len__", "__mul__", "__ne__", "__reversed__", "__rmul__", "__setitem__"),
+    *("__ge__", "__gt__", "__le__", "__lt__", "__repr__"),
 ):
     setattr(SomeOf, _name, _settling(_name))
 

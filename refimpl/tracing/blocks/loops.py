@@ -142,6 +142,7 @@ def _unrolled(merger: Merger, frame: FrameType, block: Block, steps: Steps) -> I
                 continue
             item = steps.item(step)
             shared = () if steps.stands_for is None else (item, steps.stands_for)
+            blocks.memory.may_be_the_same(shared, line)
             values = [(root, root.node) for root in (slot(x).root for x in shared)]
         yield item
         if any(root.node is not node for root, node in values):

@@ -5,8 +5,10 @@ from contextlib import contextmanager
 from copy import copy
 from typing import Any, NoReturn
 
+from torch import Tensor
 from torch.fx import Node
 
+from refimpl.tracing.blocks.cutting import Cut
 from refimpl.tracing.code.frames import Line
 from refimpl.tracing.recording.aliases import Slot
 from refimpl.tracing.recording.recorder import Recorder
@@ -36,11 +38,23 @@ class Memory:
         with swapped(aliases, "read", self._read), swapped(aliases, "write", self._write):
             yield
 
-    def may_be_the_same(self, slots: Iterable[Slot], line: Line) -> None:
+    def may_be_the_same(self, tensors: Iterable[Tensor], line: Line) -> None:
+        roots = {self._recorder.aliases.slot(tensor).root for tensor in tensors}
+        # A copy that eager makes only at some sizes may be the same memory too.
+        roots |= {x.root for root in roots for p in root.pairs for x in (p.copy, p.source)}
         group: dict[Slot, Line] = {}
-        for slot in slots:
-            group |= self._maybe_same.get(slot.root, {slot.root: line})
+        for root in roots:
+            group |= self._maybe_same.get(root, {root: line})
         self._maybe_same |= dict.fromkeys(group, group)
+
+    def located(self, tensor: Tensor) -> None:
+        """Called when the model uses where in its memory `tensor` lies."""
+        for line in self._maybe_same.get(self._recorder.aliases.slot(tensor).root, {}).values():
+            self._refuse(line, "the model looks at the memory of its result")
+
+    def is_new(self, slot: Slot, cut: Cut) -> bool:
+        """Whether the innermost block, which starts at `cut`, made `slot`."""
+        return not cut.is_outside(self.journals[-1].get(slot, slot).node)
 
     def _read(self, read: Callable[[Slot], Node], slot: Slot) -> Node:
         if slot in self._stale:

@@ -11,7 +11,6 @@ import torch
 from torch import SymBool, SymInt, Tensor
 from torch.fx.experimental.sym_node import SymNode
 
-from refimpl._torch_compat import pytree
 from refimpl.tracing.blocks.flow import Block, flow_at
 from refimpl.tracing.blocks.lists import SomeOf
 from refimpl.tracing.blocks.open_blocks import Blocks
@@ -21,6 +20,7 @@ from refimpl.tracing.paths.chooser import Chooser
 from refimpl.tracing.paths.decisions import Answer, Retrace
 from refimpl.tracing.recording.one_path import OnePath
 from refimpl.tracing.recording.sizes import Sizes
+from refimpl.tracing.state.heap import inside
 
 _LONGEST_GUESSED_LOOP = 64
 # The modules that lie between the model's `if` and the question, if it is the model that asks.
@@ -35,7 +35,7 @@ class Merger(Chooser):
 
     @cached_property
     def blocks(self) -> Blocks:
-        return Blocks(self.recorder, self.lessons)
+        return Blocks(self.recorder, self.lessons, self.identities)
 
     @contextmanager
     def choosing(self) -> Iterator[None]:
@@ -43,19 +43,23 @@ class Merger(Chooser):
             yield
 
     def returned(self, outputs: Any) -> Any:
-        """Outputs with no stand-in, each read once so that any that a block kept is noticed."""
-        with unwatched():
-            if any(type(leaf) is SomeOf for leaf in pytree.tree_leaves(outputs)):
-                outputs = pytree.tree_map_only(SomeOf, list, outputs)
-            for leaf in pytree.tree_leaves(super().returned(outputs)):
-                if isinstance(leaf, Tensor):
-                    self.recorder.nodes(leaf)
-        return outputs
+        """Looks at all that outlives the call, for what a block made or left out of date."""
+        if self.blocks.has_merged:
+            with unwatched():
+                heap = self.recorder.weights.heap
+                stored = [x for change in heap.changes() for x in (change.key, change.new)]
+                for value in inside([outputs, *stored], heap):
+                    if type(value) is SomeOf:
+                        self.blocks.refuse(value.line, "it appends to a list that is kept")
+                    if isinstance(value, Tensor) and self.recorder.fakes.is_our_fake(value):
+                        self.recorder.nodes(value)
+        return super().returned(outputs)
 
     def stop_if_abandoned(self) -> None:
         super().stop_if_abandoned()
         if self.blocks.abandoned:
             raise Retrace from None
+        self.blocks.twins.check_attributes()
 
     def called(self, frame: FrameType) -> None:
         self.blocks.called(frame)
@@ -63,7 +67,7 @@ class Merger(Chooser):
 
     def stepped(self, frame: FrameType, event: str, value: Any) -> None:
         # First, since closing a block changes the counts of references that it compares.
-        self.bools.after_instruction()
+        self.identities.after_instruction()
         self.blocks.stepped(frame, event, value)
         super().stepped(frame, event, value)
 

@@ -7,13 +7,13 @@ graph: the trace starts again, and the line is a branch between paths.
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import FrameType
 from typing import Any, NoReturn
 
-from torch import SymBool
+from torch import SymBool, Tensor
 from torch.fx import Node
 
 from refimpl.tracing.blocks.cutting import Cut
@@ -22,23 +22,28 @@ from refimpl.tracing.blocks.flow import Block, flow_at
 from refimpl.tracing.blocks.memory import Memory
 from refimpl.tracing.blocks.snapshot import Snapshot
 from refimpl.tracing.blocks.totals import Total, settle_totals_read_by
+from refimpl.tracing.blocks.twins import Twins
+from refimpl.tracing.calls.gradients import depends_on_trained
 from refimpl.tracing.code.frames import Line
+from refimpl.tracing.numbers.identity import Identities
 from refimpl.tracing.paths.decisions import Lessons, Retrace
 from refimpl.tracing.recording.recorder import Recorder
+from refimpl.tracing.scope import swapped
 
 _DEEPEST = 4
 
 
 class Blocks:
-    def __init__(self, recorder: Recorder, lessons: Lessons) -> None:
+    def __init__(self, recorder: Recorder, lessons: Lessons, identities: Identities) -> None:
         self._recorder, self._lessons = recorder, lessons
-        self._memory = Memory(recorder, self.refuse)
+        self.memory = Memory(recorder, self.refuse)
+        self.twins = Twins(recorder, identities, self.refuse)
         self._open: list[OpenBlock] = []
         self._replaced: list[tuple[list[Any], list[Any], Line]] = []
         self._frames_with_totals: set[FrameType] = set()
         self.skipped: set[Line] = set()
         self.ran: set[Line] = set()
-        self.abandoned = False
+        self.abandoned = self.has_merged = False
 
     @property
     def conditions(self) -> list[Node]:
@@ -47,17 +52,33 @@ class Blocks:
 
     @contextmanager
     def following(self) -> Iterator[None]:
+        def changing(change: Callable[..., None], tensor: Tensor, *args: Any) -> None:
+            self.changing(tensor)
+            change(tensor, *args)
+
+        aliases = self._recorder.aliases
         try:
-            with self._memory.following():
+            with (
+                self.memory.following(),
+                swapped(aliases, "become", changing),
+                swapped(aliases, "rebind", changing),
+            ):
                 yield
         finally:
             for each in reversed(self._open):
                 each.facts.close()
         for each in self._open:
             self.refuse(each.line, "it doesn't come back to where the other side goes on")
-        for node, line in self._memory.moved.items():
+        for node, line in self.memory.moved.items():
             if node.users:
                 self.refuse(line, "a size that it makes is kept for later")
+
+    def changing(self, tensor: Tensor) -> None:
+        """Called before the model changes what no `cond` can, such as the tensor's shape."""
+        self.twins.told_apart(tensor)
+        slot = self._recorder.aliases.slot(tensor)
+        if self._open and not self.memory.is_new(slot, self._open[-1].cut):
+            self.refuse(self._open[-1].line, "it changes more of a tensor than its values")
 
     def may_merge(self, line: Line) -> bool:
         graphs = self._recorder.graphs
@@ -86,7 +107,7 @@ class Blocks:
             frame, block, Line.of(frame), step, in_loop, condition, variables, operands, cut, heap
         )
         self._open.append(opened)
-        self._memory.journals.append({})
+        self.memory.journals.append({})
         opened.facts.enter_context(recorder.sizes.forgetting())
         return opened.facts
 
@@ -138,16 +159,25 @@ class Blocks:
         self.refuse(top.line, f"it may raise {type(error).__name__}")
 
     def _close(self, top: OpenBlock, variables: dict[str, Any], returned: Any) -> None:
-        found = Differences(top, self._recorder, self._memory, partial(self.refuse, top.line))
+        found = Differences(
+            top, self._recorder, self.memory, self.twins, partial(self.refuse, top.line)
+        )
         results = [*found.in_python(variables, returned), *found.in_memory()]
         self._replaced += found.replaced_lists
-        self._memory.journals.pop()
+        self.memory.journals.pop()
         top.facts.close()
         self._open.pop()
-        self._memory.moved |= dict.fromkeys(top.cut.inside(), top.line)
+        self.memory.moved |= dict.fromkeys(top.cut.inside(), top.line)
+        is_trained = partial(depends_on_trained, self._recorder)
+        trained = [
+            all(isinstance(x, Node) and is_trained(x) for x in (r.after, r.before)) for r in results
+        ]
         sides = ([getattr(r, side) for r in results] for side in ("after", "before", "val"))
-        for result, node in zip(results, top.cut.finish(*sides), strict=True):
+        for result, node, is_sure in zip(results, top.cut.finish(*sides), trained, strict=True):
             result.use(node)
+            if not is_sure:
+                self.twins.may_lack_gradient[node] = top.line
+        self.has_merged = True
         if Total in map(type, top.rebound.values()):
             self._frames_with_totals.add(top.frame)
         self._lessons.trusted.add(top.line)

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from refimpl._torch_compat import attributes_of
 from refimpl.tracing.origin import Author
 from refimpl.tracing.state.heap import Found, Heap, undo
-from refimpl.tracing.state.holders import Holder, holders_of
+from refimpl.tracing.state.holders import Entries, Holder, holders_of
 
 
 class Snapshot:
@@ -38,9 +39,19 @@ class Snapshot:
         undo(self._heap.changes())
 
 
+class _OfTensor(Holder):
+    def read(self) -> dict[Any, Any]:
+        return attributes_of(self.target)
+
+    def put(self, key: Any, value: Any) -> None:
+        Entries(vars(self.target)).put(key, value)
+
+
 def _open(found: Found) -> Iterable[Holder]:
-    return () if isinstance(found.value, Tensor) else holders_of(found.value)
+    value = found.value
+    return [_OfTensor(value)] if isinstance(value, Tensor) else holders_of(value)
 
 
 def _settings() -> tuple[Any, ...]:
-    return torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.get_default_dtype()
+    autocast = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
+    return torch.is_grad_enabled(), torch.get_default_dtype(), *autocast

@@ -12,12 +12,21 @@ from torch import SymInt, Tensor
 from refimpl._torch_compat import FakeTensor
 from refimpl.tracing.blocks import loops
 from refimpl.tracing.blocks.flow import flow_at
-from refimpl.tracing.blocks.lists import SomeOf
+from refimpl.tracing.blocks.lists import SomeOf, settle
 from refimpl.tracing.blocks.merger import Merger
 from refimpl.tracing.code.frames import users_frame
 from refimpl.tracing.numbers.watched import eagers_type
+from refimpl.tracing.origin import is_library
 from refimpl.tracing.paths.stand_ins import StandIns
 from refimpl.tracing.scope import swapped
+
+_Tensor: Any = Tensor
+_CHANGE_THE_OBJECT = {Tensor.requires_grad_, _Tensor.requires_grad.__set__, _Tensor.grad.__set__}
+_LOCATE = {
+    *(Tensor.as_strided, Tensor.as_strided_, torch.as_strided, Tensor.storage_offset),
+    *(Tensor.data_ptr, Tensor.untyped_storage, Tensor.is_set_to),
+}
+_BEYOND_VALUES = {*_CHANGE_THE_OBJECT, *_LOCATE, _Tensor.requires_grad.__get__}
 
 
 class MergingStandIns(StandIns):
@@ -25,7 +34,7 @@ class MergingStandIns(StandIns):
 
     def __init__(self, merger: Merger) -> None:
         super().__init__(merger)
-        self.builtins |= {"range": self._range, "sum": _sum, "type": _type}
+        self.builtins |= {"id": self._id, "range": self._range, "sum": _sum, "type": _type}
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -38,10 +47,25 @@ class MergingStandIns(StandIns):
         joins = func in (torch.cat, torch.stack) and kwargs.keys() <= {"dim"}
         if joins and type(args[0]) is SomeOf:
             return args[0].joined(func, *args[1:], **kwargs)
-        for argument in (*args, *kwargs.values()):
-            if type(argument) is SomeOf:
-                argument.settled()
+        settle([*args, *kwargs.values()])
+        # Torch's own Python uses these only to choose between routes with the same result.
+        if func in _BEYOND_VALUES and not is_library(sys._getframe(2).f_code.co_filename):
+            self._look_beyond_values(func, args)
         return super()._call(func, args, kwargs)
+
+    def _look_beyond_values(self, func: Any, args: Any) -> None:
+        blocks = self.chooser.blocks
+        for tensor in (x for x in args if isinstance(x, Tensor)):
+            if func in _CHANGE_THE_OBJECT:
+                blocks.changing(tensor)
+            elif func in _LOCATE:
+                blocks.memory.located(tensor)
+            elif tensor.requires_grad:
+                blocks.twins.check_requires_grad(tensor)
+
+    def _id(self, value: Any, /) -> int:
+        self.chooser.blocks.twins.told_apart(value)
+        return id(value)
 
     def _len(self, x: Any, /) -> Any:
         return self._noted(x.length()) if type(x) is SomeOf else super()._len(x)

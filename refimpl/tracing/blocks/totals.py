@@ -1,5 +1,6 @@
 """A running total that starts as a Python number, and is a tensor once a block has added to it."""
 
+import operator
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from torch import SymInt, Tensor
 
 from refimpl.tracing.blocks.flow import flow_at
+from refimpl.tracing.blocks.twins import layout_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,9 +27,13 @@ class Total:
         return self.tensor if self.additions > 0 else self.start
 
     def __add__(self, other: Any) -> Any:
-        ours = self.tensor.dtype, str(self.tensor.shape)
-        is_alike = isinstance(other, Tensor) and (other.dtype, str(other.shape)) == ours
+        is_alike = layout_of(other) == layout_of(self.tensor)
         return (self.tensor if is_alike else self.settled()) + other
+
+    def __iadd__(self, other: Any) -> Any:
+        """No other name has `tensor`, so a new one serves as well as a write."""
+        is_alike = layout_of(other) == layout_of(self.tensor)
+        return self.tensor + other if is_alike else operator.iadd(self.settled(), other)
 
 
 def can_start_a_total(old: Any, new: Any) -> bool:

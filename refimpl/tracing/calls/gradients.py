@@ -73,10 +73,13 @@ def requires_grad(recorder: Recorder, x: Tensor) -> bool:
     """What autograd would say, had it run: whether `x` descends from a tensor that does."""
     if x.requires_grad or not recorder.fakes.is_our_fake(x):
         return x.requires_grad
-    graphs = recorder.graphs
-    pending: list[Node] = [recorder.aliases.node(x)]
+    return depends_on_trained(recorder, recorder.aliases.node(x))
+
+
+def depends_on_trained(recorder: Recorder, node: Node) -> bool:
+    graphs, pending = recorder.graphs, [node]
     seen = set()
-    while recorder.grad and pending:
+    while recorder.grad and graphs.requiring_grad and pending:
         node = pending.pop()
         if node in graphs.differentiable and node not in seen:
             if node in graphs.requiring_grad:

@@ -1,29 +1,22 @@
-"""Notices when the model applies `is` to a run-time bool, which no method can intercept."""
+"""Notices when the model applies `is` to a stand-in, which no method can intercept."""
 
 import sys
 import weakref
 from collections.abc import Callable
 from types import FrameType
 
-from torch import SymBool
-
 from refimpl.tracing.code.bytecode import listing_of, position_of
-from refimpl.tracing.code.frames import Line
 
 
-class Bools:
+class Identities:
     """A frame's stack can't be read, but an instruction drops a reference to each operand."""
 
-    def __init__(self, compared: Callable[[SymBool, Line], None]) -> None:
-        self._compared = compared
-        self._given: list[tuple[weakref.ref[SymBool], SymBool, Line]] = []
+    def __init__(self) -> None:
+        self._given: list[tuple[weakref.ref[object], Callable[[], None]]] = []
         self._before: list[int] | None = None
 
-    def give(self, flag: SymBool, line: Line) -> SymBool:
-        """A twin of `flag` that only the model holds."""
-        twin = SymBool(flag.node)
-        self._given.append((weakref.ref(twin), flag, line))
-        return twin
+    def watch(self, stand_in: object, compared: Callable[[], None]) -> None:
+        self._given.append((weakref.ref(stand_in), compared))
 
     def may_be_tested_in(self, frame: FrameType) -> bool:
         return bool(listing_of(frame.f_code).identity_tests)
@@ -38,11 +31,11 @@ class Bools:
     def after_instruction(self) -> None:
         before, self._before = self._before, None
         if before is not None:
-            for (_, flag, line), old, new in zip(
+            for (_, compared), old, new in zip(
                 self._given, before, self._references(), strict=True
             ):
                 if new < old:
-                    self._compared(flag, line)
+                    compared()
 
     def _references(self) -> list[int]:
-        return [sys.getrefcount(twin()) if twin() is not None else 0 for twin, _, _ in self._given]
+        return [sys.getrefcount(ref()) if ref() is not None else 0 for ref, _ in self._given]

@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from types import FrameType
 from typing import Any, NoReturn
 from unittest import mock
@@ -17,7 +18,7 @@ from refimpl.errors import TraceError
 from refimpl.tracing.code.bytecode import position_of
 from refimpl.tracing.code.frames import Line, Watcher, unwatched, users_frame
 from refimpl.tracing.numbers.arithmetic import PLAIN_TYPES, plain
-from refimpl.tracing.numbers.identity import Bools
+from refimpl.tracing.numbers.identity import Identities
 from refimpl.tracing.numbers.methods import is_model, is_symbol_of
 from refimpl.tracing.numbers.text import UNKNOWN_TEXT, is_only_reported, keeps_text, words_an_error
 from refimpl.tracing.recording.one_path import OnePath
@@ -33,7 +34,7 @@ class Watched(OnePath):
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
-        self.bools = Bools(self.compared)
+        self.identities = Identities()
         self._is_wording = self._gave_placeholder = False
         self._unreturnable: TraceError | None = None
 
@@ -57,13 +58,13 @@ class Watched(OnePath):
         if frame.f_code.co_exceptiontable and frame.f_trace is None:
             self.watcher.follow(frame)
             frame.f_trace_opcodes = False
-        if self.bools.may_be_tested_in(frame):
+        if self.identities.may_be_tested_in(frame):
             self.watcher.follow(frame)
 
     def stepped(self, frame: FrameType, event: str, value: Any) -> None:
-        self.bools.after_instruction()
+        self.identities.after_instruction()
         if event == "opcode":
-            self.bools.before_instruction(frame)
+            self.identities.before_instruction(frame)
         elif (
             event == "exception" and value[0] is TypeError and _NAMES_A_SYMBOL.search(str(value[1]))
         ):
@@ -86,7 +87,9 @@ class Watched(OnePath):
             return [self.given(item) for item in result]
         if type(result) is not SymBool:
             return result
-        return self.bools.give(result, Line.of(users_frame()))
+        own = SymBool(result.node)  # Only the model holds this one.
+        self.identities.watch(own, partial(self.compared, result, Line.of(users_frame())))
+        return own
 
     def compared(self, flag: SymBool, line: Line) -> None:
         """The model has applied `is` to a bool that it got at `line`."""

@@ -1,5 +1,7 @@
 """The ways in which people write a loop over experts that skips the empty ones."""
 
+import itertools
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -15,6 +17,11 @@ class Mixture(nn.Module):
 
     def forward(self, x, choice):
         return self.loop(self, x, choice)
+
+
+def every_subset(count):
+    subsets = [s for n in range(1, count + 1) for s in itertools.combinations(range(count), n)]
+    return [(torch.randn(6, 3), torch.tensor(s)[torch.arange(6) % len(s)]) for s in subsets[::-1]]
 
 
 def continue_if_empty(self, x, choice):

@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from types import SimpleNamespace
 
 import torch
 
@@ -49,5 +50,9 @@ def paths_needed(function, calls):
             results = [run(paths[-1], args)]
         expected = copy.deepcopy(function)(*copy.deepcopy(args))
         for result in results:
-            torch.testing.assert_close(result, expected, equal_nan=True)
+            torch.testing.assert_close(opened(result), opened(expected), equal_nan=True)
     return len(paths)
+
+
+def opened(result):
+    return vars(result) if isinstance(result, SimpleNamespace) else result
