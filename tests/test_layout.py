@@ -1,13 +1,18 @@
-"""Imports point one way, and importing or running refimpl changes nothing global."""
+"""Imports point one way, torch's private parts have one home, and nothing global changes."""
 
 import ast
+import graphlib
+import importlib
 import subprocess
 import sys
+from functools import cache
+from inspect import isroutine
 from pathlib import Path
 
 import pytest
 
 import refimpl
+from tests.private_uses import is_private, private_uses
 
 ROOT = Path(refimpl.__file__).parent
 LAYERS = [
@@ -49,6 +54,98 @@ def test_a_layer_imports_only_those_below_it(layer):
             assert parts[1] in LAYERS[LAYERS.index(layer) :], path
         if parts[0] == "torch" and layer != "_torch_compat":
             assert not any(part.startswith("_") for part in parts), f"{path}: {parts}"
+
+
+@cache
+def trees():
+    """The syntax of each module, by its name. A package goes by the name of its `__init__`."""
+    return {
+        ".".join(path.relative_to(ROOT.parent).with_suffix("").parts): ast.parse(path.read_text())
+        for path in sorted(ROOT.glob("**/*.py"))
+    }
+
+
+def import_graph(trees):
+    """Imports inside a function or under `TYPE_CHECKING` count too."""
+    graph = {module: set() for module in trees}
+    for module, tree in trees.items():
+        for node in ast.walk(tree):
+            for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+                name = f"{node.module}.{alias.name}" if hasattr(node, "module") else alias.name
+                choices = (name, name.rpartition(".")[0])
+                files = [x for each in choices for x in (each, f"{each}.__init__") if x in trees]
+                graph[module].update(files[:1])
+    return graph
+
+
+def test_no_modules_import_each_other_in_a_ring():
+    graphlib.TopologicalSorter(import_graph(trees())).prepare()
+
+
+def test_a_ring_is_found():
+    texts = {
+        "a.__init__": "from a import b",
+        "a.b": "import a.c",
+        "a.c": "def f(): from a import x",
+    }
+    with pytest.raises(graphlib.CycleError):
+        graphlib.TopologicalSorter(import_graph({x: ast.parse(texts[x]) for x in texts})).prepare()
+
+
+def test_paths_import_nothing_from_blocks_even_indirectly():
+    graph = import_graph(trees())
+    reached = {module for module in graph if module.startswith("refimpl.tracing.paths.")}
+    while more := set().union(*map(graph.get, reached)) - reached:
+        reached |= more
+    assert "refimpl.tracing.recording.recorder" in reached
+    assert [module for module in reached if module.startswith("refimpl.tracing.blocks.")] == []
+
+
+def test_torchs_private_parts_are_used_only_in_torch_compat():
+    assert (
+        private_uses({x: tree for x, tree in trees().items() if "._torch_compat." not in x}) == []
+    )
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "torch._C._set_conj(x, True)",
+        "torch._check(n > 0)",
+        "x._version",
+        "x._is_param = True",
+        "self.fake_mode._foo()",
+        "self._maybe_evaluate_static(n)",
+        "getattr(op, '_opoverload', op)",
+        "vars(module)['_parameters']",
+        "attrgetter('node._expr')",
+        "from unittest import mock",
+        "setattr(nn.Module, name, call)",
+        "swapped((torch.compiler, name), answer)",
+        "table = [(torch, 'manual_seed', seed)]",
+        "FakeTensor.tolist = tolist",
+    ],
+)
+def test_a_private_use_is_found(line):
+    header = "import torch; from torch import nn; from refimpl._torch_compat import FakeTensor"
+    assert private_uses({"module": ast.parse(f"{header}\n{line}")})
+
+
+def test_only_torch_compat_overrides_a_private_method_of_torchs():
+    layers = ("frontends", "runtime", "lowerings", "tracing", "decomps")
+    modules = [name.removesuffix(".__init__") for name in trees() if name.split(".")[1] in layers]
+    classes = {
+        value
+        for name in modules
+        for value in vars(importlib.import_module(name)).values()
+        if isinstance(value, type) and value.__module__ == name
+    }
+    pairs = [
+        (x, base) for x in classes for base in x.__mro__ if base.__module__.startswith("torch")
+    ]
+    assert pairs
+    shared = [(x, name) for x, base in pairs for name in vars(x).keys() & vars(base).keys()]
+    assert [(x, name) for x, name in shared if is_private(name) and isroutine(vars(x)[name])] == []
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,8 @@ import torch
 from torch import SymBool, SymInt, Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from refimpl._torch_compat import check_that
+
 Condition = bool | SymBool
 
 
@@ -16,7 +18,7 @@ def known(condition: Condition) -> bool:
 
 def check(condition: Condition, message: str) -> None:
     """Eager raises unless `condition` holds: raises now if it can't, else checks at run time."""
-    torch._check(condition, lambda: message)
+    check_that(condition, lambda: message)
 
 
 def assume(condition: Condition, message: str) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import SymBool, SymFloat, SymInt, Tensor
 
-from refimpl._torch_compat import without_dispatch_modes
+from refimpl._torch_compat import is_mutable, without_dispatch_modes
 from refimpl.decomps.broadcasting import broadcast_shapes
 from refimpl.decomps.registry import overloads_of, shape_rule
 from refimpl.decomps.strides import is_dense
@@ -47,5 +47,5 @@ def _register(op: Any) -> None:
 
 for _name in _NAMES.split():
     for _op in overloads_of(getattr(aten, _name)):
-        if torch.Tag.core in _op.tags and not _op._schema.is_mutable:
+        if torch.Tag.core in _op.tags and not is_mutable(_op):
             _register(_op)

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import SymInt, Tensor
 
+from refimpl._torch_compat import torchs_pad_packed_sequence
 from refimpl.decomps.checks import check
 from refimpl.decomps.registry import replaces, transcribes
 
@@ -130,7 +131,7 @@ def _packed_layout(counts: Tensor, sequences: Any) -> tuple[Tensor, Tensor]:
 
 def sequences_in(batch_sizes: Tensor) -> Any:
     """`batch_sizes[0]` of a sequence packed in this trace, as a size; otherwise None."""
-    return getattr(batch_sizes, "_sequences", None)
+    return getattr(batch_sizes, "refimpl_sequences", None)
 
 
 @transcribes(aten._pack_padded_sequence.default)
@@ -146,7 +147,7 @@ def pack_padded_sequence(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple
     live = torch.arange(x.shape[0], device=x.device)[:, None] < lengths
     counts = live.sum(1)
     batch_sizes = counts[counts > 0]
-    batch_sizes._sequences = x.shape[1]  # type: ignore[attr-defined]
+    batch_sizes.refimpl_sequences = x.shape[1]  # type: ignore[attr-defined]
     return x[live], batch_sizes
 
 
@@ -167,7 +168,7 @@ def pad_packed_sequence(
     return padded.transpose(0, 1) if batch_first else padded, live.sum(0)
 
 
-@replaces(torch._pad_packed_sequence)
+@replaces(torchs_pad_packed_sequence)
 def _pad_to_run_time_length(*args: Any) -> tuple[Tensor, Tensor]:
     """The op's schema has a plain `int` for the length, so its parser would ask for the value."""
     return pad_packed_sequence(*args)

@@ -9,7 +9,15 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from refimpl._torch_compat import CustomOpDef, OpOverload, OpOverloadPacket
+from refimpl._torch_compat import (
+    CustomOpDef,
+    OpOverload,
+    OpOverloadPacket,
+    arguments_of,
+    is_mutable,
+    overload_of,
+    schema_of,
+)
 
 Rule = Callable[..., Any]
 _F = TypeVar("_F", bound=Rule)
@@ -26,7 +34,7 @@ def overloads_of(op: object) -> list[OpOverload]:
     if isinstance(op, OpOverloadPacket):
         return [getattr(op, name) for name in op.overloads()]
     if isinstance(op, CustomOpDef):
-        return [op._opoverload]
+        return [overload_of(op)]
     raise TypeError(
         "expected an operator such as torch.ops.aten.roll.default or a torch.library.custom_op, "
         f"got {op!r}"
@@ -65,7 +73,7 @@ def _registrar(rules: dict[OpOverload, Rule], ops: tuple[object, ...]) -> Callab
     overloads = []
     for op in ops:
         named = overloads_of(op)
-        overloads += [each for each in named if not each._schema.is_mutable] or named
+        overloads += [each for each in named if not is_mutable(each)] or named
 
     def register(rule: _F) -> _F:
         if not callable(rule):
@@ -82,6 +90,6 @@ def _check_signature(rule: Rule, overloads: list[OpOverload]) -> None:
     if code is None or code.co_flags & inspect.CO_VARARGS:
         return
     for op in overloads:
-        needed = [a for a in op._schema.arguments if not (a.kwarg_only or a.has_default_value())]
+        needed = [a for a in arguments_of(op) if not (a.kwarg_only or a.has_default_value())]
         if code.co_argcount < len(needed):
-            raise TypeError(f"{rule.__name__} takes too few arguments to stand for {op._schema}")
+            raise TypeError(f"{rule.__name__} takes too few arguments to stand for {schema_of(op)}")

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import SymInt, Tensor
 
+from refimpl._torch_compat import check_index
 from refimpl.decomps.checks import assume, check, known
 from refimpl.decomps.registry import shape_rule, transcribes
 from refimpl.decomps.strides import Size
@@ -80,7 +81,7 @@ def _select_shape(x: Tensor, dim: int, index: Size) -> Any:
     dim = wrap_dim(dim, x.ndim)
     size = x.shape[dim]
     for in_range in (index >= -size, index < size):
-        torch._check_index(
+        check_index(
             in_range, lambda: f"index {index} is out of bounds for dimension {dim} of size {size}"
         )
     offset = x.storage_offset() + _wrapped(index, size) * x.stride(dim)
@@ -195,7 +196,7 @@ def tensor_split_by_tensor(x: Tensor, where: Tensor, dim: int = 0) -> list[Tenso
 
 @transcribes(aten.unbind.int)
 def unbind(x: Tensor, dim: int = 0) -> list[Tensor]:
-    torch._check_index(x.ndim > 0, lambda: f"can't unbind dimension {dim} of a 0-dim tensor")
+    check_index(x.ndim > 0, lambda: f"can't unbind dimension {dim} of a 0-dim tensor")
     return [x.select(dim, index) for index in range(x.shape[wrap_dim(dim, x.ndim)])]
 
 

@@ -17,6 +17,7 @@ from refimpl._torch_compat import (
     DispatchKey,
     OpOverload,
     has_kernel_for,
+    is_mutable,
     ops_with_kernel,
     upstream_decompositions,
 )
@@ -138,4 +139,4 @@ def _composite(name: str) -> OpOverload | None:
 
 
 def _leaves_core(op: OpOverload) -> bool:
-    return torch.Tag.core not in op.tags and not op._schema.is_mutable
+    return torch.Tag.core not in op.tags and not is_mutable(op)

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-_SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+from refimpl._torch_compat import STATE_TABLES
 
 
 class CompiledModule(nn.Module):
@@ -20,7 +20,7 @@ class CompiledModule(nn.Module):
     def __init__(self, model: nn.Module, compiled: Any) -> None:
         own = vars(self)
         own.update(vars(nn.Module()), _original=model, _compiled=compiled)
-        own.update({name: vars(model)[name] for name in _SHARED})
+        own.update({name: vars(model)[name] for name in STATE_TABLES})
         del own["training"]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -57,7 +57,7 @@ class CompiledModule(nn.Module):
         return getattr(self._original, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self) and name not in _SHARED:
+        if name in vars(self) and name not in STATE_TABLES:
             vars(self)[name] = value
         else:
             setattr(self._original, name, value)

@@ -7,7 +7,15 @@ from typing import Any, Literal, TypeVar, get_args
 import jax
 import torch
 
-from refimpl._torch_compat import OpOverload, OpOverloadPacket, has_kernel
+from refimpl._torch_compat import (
+    CustomOpDef,
+    OpOverload,
+    OpOverloadPacket,
+    has_kernel,
+    is_mutable,
+    overload_of,
+    schema_of,
+)
 from refimpl.lowerings import dtypes
 from refimpl.lowerings.call import Call
 from refimpl.padded import Padded, broadcast, filled, padded_dims
@@ -79,7 +87,7 @@ def lowers(*ops: Any, padding: Padding) -> Callable[[_Function], _Function]:
 
 
 def functional_overloads(op: Any) -> list[Any]:
-    op = getattr(op, "_opoverload", op)
+    op = overload_of(op) if isinstance(op, CustomOpDef) else op
     if isinstance(op, OpOverload):
         return [op]
     if not isinstance(op, OpOverloadPacket):
@@ -87,7 +95,7 @@ def functional_overloads(op: Any) -> list[Any]:
     return [
         overload
         for overload in (getattr(op, name) for name in op.overloads())
-        if not overload._schema.is_mutable
+        if not is_mutable(overload)
         and has_kernel(overload.name())
-        and "Dimname" not in str(overload._schema)
+        and "Dimname" not in str(schema_of(overload))
     ]

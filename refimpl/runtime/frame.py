@@ -55,6 +55,10 @@ class Frame:
         self._key, self._keys_drawn = key, 0
         self._values: dict[Node, Any] = {}
 
+    @property
+    def options(self) -> Options:
+        return self.walk.options
+
     def run(self, module: GraphModule, operands: Sequence[Any]) -> list[Any]:
         """Takes and returns a `Padded` for each tensor, static or not."""
         placeholders = module.graph.find_nodes(op="placeholder")

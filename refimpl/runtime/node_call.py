@@ -1,7 +1,7 @@
 """The runtime's side of `Call`: what a lowering learns of its node."""
 
 from functools import cached_property
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -10,21 +10,35 @@ from torch.fx import Node
 
 from refimpl.errors import RefimplError, UnsupportedError
 from refimpl.kernels._half import is_half
-from refimpl.lowerings.call import Layout
+from refimpl.lowerings.call import Layout, Options
 from refimpl.lowerings.dtypes import jax_dtype
 from refimpl.padded import Extent, is_static
-from refimpl.runtime.checks import Check, located
+from refimpl.runtime.capacities import Capacities
+from refimpl.runtime.checks import Check, Ledger, located
+from refimpl.runtime.sizes import SizeTable
 from refimpl.runtime.symbols import expr_of, traced_values
 from refimpl.tracing.origin import origin_of
 
-if TYPE_CHECKING:
-    from refimpl.runtime.frame import Frame
+
+class Surroundings(Protocol):
+    """What the frame that runs a node offers it."""
+
+    sizes: SizeTable
+    ledger: Ledger
+    capacities: Capacities
+
+    @property
+    def options(self) -> Options: ...
+
+    def layout(self, node: Node, traced: torch.Tensor) -> Layout: ...
+
+    def draw_key(self) -> jax.Array | None: ...
 
 
 class NodeCall:
-    def __init__(self, frame: "Frame", node: Node) -> None:
+    def __init__(self, frame: Surroundings, node: Node) -> None:
         self._frame, self._node = frame, node
-        self.options = frame.walk.options
+        self.options = frame.options
         for traced in traced_values(node):
             if torch.is_tensor(traced) and all(map(is_static, traced.shape)):
                 frame.capacities.reject_if_impossible(node, traced)

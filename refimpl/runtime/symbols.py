@@ -6,12 +6,14 @@ import sympy
 import torch
 from torch.fx import Node
 
+from refimpl._torch_compat import first_expr_of
+
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def expr_of(size: Any) -> sympy.Basic:
     """The size as it stood when it was traced: `.expr` would apply what later checks showed."""
-    return size.node._expr if isinstance(size, SYMBOLIC) else sympy.sympify(size)
+    return first_expr_of(size) if isinstance(size, SYMBOLIC) else sympy.sympify(size)
 
 
 def traced_values(node: Node) -> list[Any]:

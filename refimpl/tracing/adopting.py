@@ -7,7 +7,7 @@ import torch
 from torch import SymInt, Tensor
 from torch.export import Dim, ExportedProgram
 
-from refimpl._torch_compat import OpOverload, int_oo, pytree
+from refimpl._torch_compat import OpOverload, drop_forward_pre_hooks, int_oo, pytree
 from refimpl.decomps.registry import Rule
 from refimpl.tracing.capturing import capture
 from refimpl.tracing.inputs import LeafDims
@@ -34,7 +34,7 @@ def adopt(
     args, kwargs = pytree.tree_unflatten(examples, program.call_spec.in_spec)
     module = program.module(check_guards=False)
     # Its hook would compare our symbols with the program's own.
-    module._forward_pre_hooks.clear()
+    drop_forward_pre_hooks(module)
     return capture(
         module, args, kwargs, dynamic_shapes=shapes, decompositions=decompositions
     ).program

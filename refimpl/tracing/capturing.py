@@ -13,7 +13,7 @@ from torch import nn
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from refimpl._torch_compat import FakeTensorMode, OpOverload
+from refimpl._torch_compat import FakeTensorMode, OpOverload, patches
 from refimpl.decomps import decomposition_table
 from refimpl.decomps.registry import Rule
 from refimpl.errors import TraceError
@@ -108,7 +108,7 @@ def _alone() -> Iterator[None]:
         is_on = torch.is_inference_mode_enabled()
         stack.enter_context(scope.alone())
         if is_on:
-            stack.enter_context(scope.swapped(torch, "is_inference_mode_enabled", is_enabled))
+            stack.enter_context(patches.swapped(patches.IS_INFERENCE_MODE, is_enabled))
         yield
 
 

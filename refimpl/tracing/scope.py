@@ -12,23 +12,20 @@ import random
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
 from torch import SymBool, nn
 
 from refimpl._torch_compat import (
-    associative_scans,
     below_autograd,
-    control_flow_without_dynamo,
-    corrections,
     fake_tensor_log,
-    masked_ops,
-    shape_broadcasters,
+    has_backward_hooks,
+    patches,
+    weights_of,
 )
 from refimpl.decomps import broadcasting
 from refimpl.tracing.calls import gradients, layers
@@ -48,13 +45,13 @@ _NUMPY_DRAWS = (*_SHARED_DRAWS, "rand", "randn", "normal", "beta", "binomial", "
 @contextmanager
 def recording(recorder: Recorder) -> Iterator[None]:
     with ExitStack() as stack:
-        for holder, name, replacement in _replacements(recorder):
-            stack.enter_context(swapped(holder, name, replacement))
+        for swap in _replacements(recorder):
+            stack.enter_context(patches.swapped(*swap))
         stack.enter_context(methods.as_pythons(recorder.sizes))
-        stack.enter_context(
-            mock.patch.object(nn.modules.batchnorm, "float", layers.count_as_float, create=True)
-        )
-        stack.enter_context(_custom_functions(recorder))
+        stack.enter_context(patches.replaced(patches.FLOAT_IN_BATCH_NORM, layers.count_as_float))
+        if recorder.grad:
+            marking = functools.partial(gradients.marking_forward, recorder)
+            stack.enter_context(patches.wrapping_custom_forwards(marking))
         stack.enter_context(_quiet(fake_tensor_log))
         stack.enter_context(_without_autocast_cache())
         stack.enter_context(torch.set_grad_enabled(recorder.grad))
@@ -71,35 +68,14 @@ def alone() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def swapped(holder: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    """On this thread, `holder.name(...)` calls `replacement(original, ...)`."""
-    original, thread = getattr(holder, name), threading.get_ident()
-    active = True
-
-    @functools.wraps(original)
-    def switch(*args: Any, **kwargs: Any) -> Any:
-        if active and threading.get_ident() == thread:
-            return replacement(original, *args, **kwargs)
-        return original(*args, **kwargs)
-
-    setattr(holder, name, switch)
-    try:
-        yield
-    finally:
-        # A module imported meanwhile may have kept a reference to the switch.
-        active = False
-        setattr(holder, name, original)
-
-
-def _replacements(recorder: Recorder) -> list[tuple[Any, str, Callable[..., Any]]]:
+def _replacements(recorder: Recorder) -> list[patches.Swap]:
     weights = recorder.weights
 
     def call_module(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         weights.meet(module)
         weights.running.append(module)
         try:
-            if not any(map(any, (*module._get_backward_hooks(), module._get_backward_pre_hooks()))):
+            if not has_backward_hooks(module):
                 return original(module, *args, **kwargs)
             return gradients.call_hooked_module(recorder, original, module, args, kwargs)
         finally:
@@ -110,7 +86,7 @@ def _replacements(recorder: Recorder) -> list[tuple[Any, str, Callable[..., Any]
         original(module, *args, **kwargs)
 
     def get_attribute(original: Any, module: nn.Module, name: str) -> Any:
-        if name in vars(module).get("_parameters", ()) or name in vars(module).get("_buffers", ()):
+        if name in weights_of(module):
             weights.meet(module)
         return original(module, name)
 
@@ -139,27 +115,27 @@ def _replacements(recorder: Recorder) -> list[tuple[Any, str, Callable[..., Any]
         )
 
     return [
-        *((random, name, draw_in_python) for name in _PYTHON_DRAWS),
-        *((np.random, name, draw_in_python) for name in _NUMPY_DRAWS),
-        (torch, "manual_seed", manual_seed),
-        (nn.Module, "_call_impl", call_module),
-        (nn.Module, "__init__", build_module),
-        (nn.Module, "__getattr__", get_attribute),
-        (nn.Module, "__setattr__", set_attribute),
-        (torch, "_check_with", check_with),
-        *corrections,
-        *((holder, name, _broadcast_shapes) for holder, name in shape_broadcasters),
+        *(((random, name), draw_in_python) for name in _PYTHON_DRAWS),
+        *(((np.random, name), draw_in_python) for name in _NUMPY_DRAWS),
+        (patches.MANUAL_SEED, manual_seed),
+        (patches.MODULE_CALL, call_module),
+        (patches.MODULE_INIT, build_module),
+        (patches.MODULE_GETATTR, get_attribute),
+        (patches.MODULE_SETATTR, set_attribute),
+        (patches.CHECK, check_with),
+        *patches.corrections,
+        *((place, _broadcast_shapes) for place in patches.SHAPE_BROADCASTERS),
         # torch hands control flow to Dynamo, to find what a body closes over. We find it ourselves.
-        *control_flow_without_dynamo,
-        (associative_scans, "generic_associative_scan", control_flow.generic_associative_scan),
-        (masked_ops, "_input_mask", _input_mask),
+        *patches.control_flow_without_dynamo,
+        (patches.ASSOCIATIVE_SCAN, control_flow.generic_associative_scan),
+        (patches.INPUT_MASK, _input_mask),
         # Libraries skip their data-dependent shortcuts and checks when they see these.
-        (torch.compiler, "is_compiling", lambda original: True),
-        (torch.compiler, "is_exporting", lambda original: True),
-        (torch, "batch_norm", layers.batch_norm),
-        (torch.distributions.Distribution, "_validate_sample", layers.validate_sample),
-        *((builtins, name, methods.extreme) for name in ("max", "min")),
-        *((math, name, methods.function) for name in (*arithmetic.MATH, "pow")),
+        (patches.IS_COMPILING, lambda original: True),
+        (patches.IS_EXPORTING, lambda original: True),
+        (patches.BATCH_NORM, layers.batch_norm),
+        (patches.VALIDATE_SAMPLE, layers.validate_sample),
+        *(((builtins, name), methods.extreme) for name in ("max", "min")),
+        *(((math, name), methods.function) for name in (*arithmetic.MATH, "pow")),
     ]
 
 
@@ -181,25 +157,6 @@ def _input_mask(original: Any, x: Any, *args: Any, mask: Any = None, **kwargs: A
     if mask is not None and is_symbolic((x, mask)):
         mask = mask.expand(x.shape)
     return original(x, *args, mask=mask, **kwargs)
-
-
-def _custom_functions(recorder: Recorder) -> Any:
-    """Wraps `forward` as `Function.apply` looks it up, since `apply` is often bound at import."""
-    thread, grad_enabled = threading.get_ident(), True
-
-    def look_up(function: type, name: str) -> Any:
-        nonlocal grad_enabled
-        found = type.__getattribute__(function, name)
-        if threading.get_ident() != thread:
-            return found
-        # `apply` asks for this first, then turns gradients off for the forward.
-        if name == "_backward_cls":
-            grad_enabled = torch.is_grad_enabled()
-        if name == "forward" and grad_enabled and recorder.grad:
-            return gradients.marking_forward(recorder, function, found)
-        return found
-
-    return mock.patch.object(torch.autograd.function.FunctionMeta, "__getattribute__", look_up)
 
 
 @contextmanager

@@ -2,8 +2,7 @@
 
 from contextlib import ExitStack, contextmanager
 
-from refimpl._torch_compat import control_flow_without_dynamo
-from refimpl.tracing.scope import swapped
+from refimpl._torch_compat.patches import control_flow_without_dynamo, swapped
 
 
 @contextmanager

@@ -86,4 +86,4 @@ def test_another_thread_runs_the_same_module_during_a_trace():
 def test_an_unsupported_torch_gets_one_message(holder, name, value, monkeypatch):
     monkeypatch.setattr(holder, name, value) if value else monkeypatch.delattr(holder, name)
     with pytest.raises(refimpl.RefimplError, match=r"needs torch 2\.11 to 2\.14"):
-        runpy.run_path(_torch_compat.__file__)
+        runpy.run_path(_torch_compat.names.__file__)

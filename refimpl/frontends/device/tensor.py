@@ -11,6 +11,7 @@ from jax.sharding import Sharding
 from torch import Tensor, nn
 
 from refimpl._torch_compat import (
+    PARAMETER_MARK,
     DispatchKey,
     OpOverload,
     has_kernel_for,
@@ -188,7 +189,7 @@ class DeviceTensor(Tensor):
 
     @staticmethod
     def _with_attributes(tensor: Tensor, attributes: dict[str, Any]) -> Tensor:
-        vars(tensor).update({name: x for name, x in attributes.items() if name != "_is_param"})
+        vars(tensor).update({name: x for name, x in attributes.items() if name != PARAMETER_MARK})
         return tensor
 
 

@@ -7,6 +7,7 @@ import sympy
 import torch
 from torch.fx import Node
 
+from refimpl._torch_compat import arguments_of
 from refimpl.runtime.symbols import expr_of, traced_values
 
 
@@ -38,7 +39,7 @@ def without_factor(size: sympy.Basic) -> sympy.Basic:
 
 def arguments(node: Node) -> dict[str, Any]:
     """An ATen node's arguments by name, defaults included."""
-    parameters = node.target._schema.arguments  # type: ignore[union-attr]
+    parameters = arguments_of(node.target)  # type: ignore[arg-type]
     given = {each.name: each.default_value for each in parameters} | dict(node.kwargs)
     return given | dict(zip(given, node.args, strict=False))
 

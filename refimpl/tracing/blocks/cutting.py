@@ -7,14 +7,12 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from refimpl._torch_compat import without_dispatch_modes
+from refimpl._torch_compat import FAKE_MEMOS, without_dispatch_modes
 from refimpl.tracing.recording.fakes import SYMBOLIC
 from refimpl.tracing.recording.graphs import finish
 from refimpl.tracing.recording.recorder import Recorder
 
 SKIPPED = "skipped"
-
-_MEMOS = ("nonzero_memo", "item_memo", "unique_memo", "unique_consecutive_memo")
 
 
 class Cut:
@@ -95,7 +93,7 @@ class Cut:
 
     def _forget_inner_sizes(self, val: Any) -> None:
         """A fake remembers the size of its `nonzero`, which a later one would use again."""
-        for memo in _MEMOS if isinstance(val, Tensor) else ():
+        for memo in FAKE_MEMOS if isinstance(val, Tensor) else ():
             if not self.is_visible(getattr(val, memo, None)):
                 setattr(val, memo, None)
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import SymBool, SymInt, Tensor
 
+from refimpl._torch_compat import check_that
 from refimpl.decomps.checks import known
 from refimpl.tracing.blocks.snapshot import Snapshot
 from refimpl.tracing.blocks.twins import layout_of
@@ -68,7 +69,7 @@ class SomeOf(list[Any]):
         layouts = {_kind(x, along) for x in tensors}
         if len(layouts) > 1 or not all(isinstance(size, int) for size in others):
             return join(self.settled().entries(), dim)
-        torch._check(self.length() > 0, lambda: f"{join.__name__} expects a non-empty list")
+        check_that(self.length() > 0, lambda: f"{join.__name__} expects a non-empty list")
         if along is None:
             there = torch.stack(
                 [torch.scalar_tensor(_count(x), dtype=torch.int64) for x in entries]

@@ -15,6 +15,7 @@ import torch
 from torch import SymBool, SymInt, Tensor
 from torch.fx import Node
 
+from refimpl._torch_compat import check_that
 from refimpl.decomps.checks import known
 from refimpl.tracing.blocks.flow import Block, flow_at
 from refimpl.tracing.blocks.merger import Merger
@@ -117,7 +118,7 @@ def _candidates(merger: Merger, maker: Node) -> tuple[Any, Callable[[int], Tenso
     if not ((source >= 0) & (source < _MOST_CANDIDATES)).all():
         return 0, None
     count = torch.cat([source.flatten() + 1, source.new_zeros(1)]).max().item()
-    torch._check(count <= _MOST_CANDIDATES)
+    check_that(count <= _MOST_CANDIDATES)
     return count, lambda step: (source == step).any()
 
 

@@ -8,11 +8,11 @@ from typing import Any, NoReturn
 from torch import Tensor
 from torch.fx import Node
 
+from refimpl._torch_compat.patches import swapped
 from refimpl.tracing.blocks.cutting import Cut
 from refimpl.tracing.code.frames import Line
 from refimpl.tracing.recording.aliases import Slot
 from refimpl.tracing.recording.recorder import Recorder
-from refimpl.tracing.scope import swapped
 
 _SHARED = "it rebinds a tensor whose memory is written later, and read by another name"
 
@@ -35,7 +35,7 @@ class Memory:
     @contextmanager
     def following(self) -> Iterator[None]:
         aliases = self._recorder.aliases
-        with swapped(aliases, "read", self._read), swapped(aliases, "write", self._write):
+        with swapped((aliases, "read"), self._read), swapped((aliases, "write"), self._write):
             yield
 
     def may_be_the_same(self, tensors: Iterable[Tensor], line: Line) -> None:

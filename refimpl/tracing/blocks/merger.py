@@ -11,6 +11,7 @@ import torch
 from torch import SymBool, SymInt, Tensor
 from torch.fx.experimental.sym_node import SymNode
 
+from refimpl._torch_compat.patches import swapped
 from refimpl.tracing.blocks.flow import Block, flow_at
 from refimpl.tracing.blocks.lists import SomeOf
 from refimpl.tracing.blocks.open_blocks import Blocks
@@ -25,7 +26,7 @@ from refimpl.tracing.state.heap import inside
 _LONGEST_GUESSED_LOOP = 64
 # The modules that lie between the model's `if` and the question, if it is the model that asks.
 _ASKING_FOR_TRUTH = (
-    *(SymNode.__module__, Sizes.__module__, OnePath.__module__, "refimpl.tracing.scope"),
+    *(SymNode.__module__, Sizes.__module__, OnePath.__module__, swapped.__module__),
     *("refimpl.tracing.numbers.", "refimpl.tracing.paths.", "refimpl.tracing.blocks."),
 )
 

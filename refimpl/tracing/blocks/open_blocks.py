@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 from torch import SymBool, Tensor
 from torch.fx import Node
 
+from refimpl._torch_compat.patches import swapped
 from refimpl.tracing.blocks.cutting import Cut
 from refimpl.tracing.blocks.differences import UNBOUND, Differences, OpenBlock, operand_of
 from refimpl.tracing.blocks.flow import Block, flow_at
@@ -28,7 +29,6 @@ from refimpl.tracing.code.frames import Line
 from refimpl.tracing.numbers.identity import Identities
 from refimpl.tracing.paths.decisions import Lessons, Retrace
 from refimpl.tracing.recording.recorder import Recorder
-from refimpl.tracing.scope import swapped
 
 _DEEPEST = 4
 
@@ -60,8 +60,8 @@ class Blocks:
         try:
             with (
                 self.memory.following(),
-                swapped(aliases, "become", changing),
-                swapped(aliases, "rebind", changing),
+                swapped((aliases, "become"), changing),
+                swapped((aliases, "rebind"), changing),
             ):
                 yield
         finally:

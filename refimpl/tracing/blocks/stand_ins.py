@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import SymInt, Tensor
 
-from refimpl._torch_compat import FakeTensor
+from refimpl._torch_compat import patches
 from refimpl.tracing.blocks import loops
 from refimpl.tracing.blocks.flow import flow_at
 from refimpl.tracing.blocks.lists import SomeOf, settle
@@ -18,7 +18,6 @@ from refimpl.tracing.code.frames import users_frame
 from refimpl.tracing.numbers.watched import eagers_type
 from refimpl.tracing.origin import is_library
 from refimpl.tracing.paths.stand_ins import StandIns
-from refimpl.tracing.scope import swapped
 
 _Tensor: Any = Tensor
 _CHANGE_THE_OBJECT = {Tensor.requires_grad_, _Tensor.requires_grad.__set__, _Tensor.grad.__set__}
@@ -38,7 +37,7 @@ class MergingStandIns(StandIns):
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        with swapped(FakeTensor, "tolist", self._tolist), super().installed():
+        with patches.swapped(patches.FAKE_TOLIST, self._tolist), super().installed():
             yield
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:

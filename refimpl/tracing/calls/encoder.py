@@ -6,10 +6,11 @@ padded positions. Under a trace the module takes its dense route, which computes
 
 import threading
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
+
+from refimpl._torch_compat import patches
 
 
 def zeroing_padding() -> Any:
@@ -34,7 +35,7 @@ def zeroing_padding() -> Any:
         stand_in: Any = _Unpacking(self, dropped & packs)
         return dense(stand_in, src, mask, padding, is_causal)
 
-    return mock.patch.object(nn.TransformerEncoder, "forward", forward)
+    return patches.replaced(patches.ENCODER_FORWARD, forward)
 
 
 def _may_pack(encoder: nn.TransformerEncoder, src: Tensor, mask: Tensor | None) -> bool:

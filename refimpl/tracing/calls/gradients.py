@@ -4,7 +4,6 @@ import functools
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -12,7 +11,7 @@ from torch.fx import Node
 from torch.utils.checkpoint import CheckpointFunction
 from torch.utils.hooks import RemovableHandle
 
-from refimpl._torch_compat import pytree
+from refimpl._torch_compat import patches, pytree
 from refimpl.tracing.recording import mutation
 from refimpl.tracing.recording.opaque import marked
 from refimpl.tracing.recording.recorder import Recorder
@@ -93,10 +92,7 @@ def call_hooked_module(
     recorder: Recorder, call: Callable[..., Any], module: torch.nn.Module, args: Any, kwargs: Any
 ) -> Any:
     """Calls a module that has backward hooks, which torch would hang on autograd's nodes."""
-    with (
-        mock.patch.object(module, "_get_backward_hooks", lambda: ([], [])),
-        mock.patch.object(module, "_get_backward_pre_hooks", list),
-    ):
+    with patches.without_backward_hooks(module):
         outputs = call(module, *args, **kwargs)
     name = f"the backward hook of {recorder.weights.path(module) or type(module).__name__}"
     return marked(recorder, outputs, outputs, name)

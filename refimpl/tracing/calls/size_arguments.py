@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from refimpl._torch_compat import FakeTensor
+from refimpl._torch_compat import FakeTensor, arguments_of
 
 _INTS = {"int", "Optional[int]", "List[int]", "Optional[List[int]]"}
 
@@ -42,7 +42,7 @@ def _size_parameters(name: str) -> frozenset[int | str]:
     ints: set[int | str] = set()
     tensors: set[int | str] = set()
     for overload in packet.overloads() if hasattr(packet, "overloads") else ():  # type: ignore[union-attr]
-        arguments = getattr(packet, overload)._schema.arguments
+        arguments = arguments_of(getattr(packet, overload))
         positional = [each for each in arguments if not each.kwarg_only]
         for index, argument in enumerate(arguments):
             kind = str(argument.type)

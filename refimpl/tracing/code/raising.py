@@ -9,6 +9,7 @@ from types import CodeType, FrameType
 import sympy
 import torch
 
+from refimpl._torch_compat import CONTROL_FLOW_FOLDER, CONTROL_FLOW_VALIDATORS
 from refimpl.tracing.origin import is_library
 
 _TORCH = str(Path(torch.__file__).parent)
@@ -18,9 +19,7 @@ _PLUMBING = (
     str(Path(_TORCH, "fx", "experimental")),
 )
 _DISTRIBUTIONS = str(Path(_TORCH, "distributions"))
-_CONTROL_FLOW = str(Path(_TORCH, "_higher_order_ops"))
-# `map` and the scans validate with `if any(... for ...): raise`.
-_VALIDATORS = ("_validate_input", "map")
+_CONTROL_FLOW = str(Path(_TORCH, CONTROL_FLOW_FOLDER))
 
 
 def side_that_does_not_raise(question: sympy.Basic) -> bool | None:
@@ -31,9 +30,10 @@ def side_that_does_not_raise(question: sympy.Basic) -> bool | None:
     frame = callee.f_back
     if frame is None or not frame.f_code.co_filename.startswith(_TORCH):
         return None
-    if frame.f_code.co_filename.startswith(_CONTROL_FLOW) and frame.f_code.co_name in _VALIDATORS:
+    code = frame.f_code
+    if code.co_filename.startswith(_CONTROL_FLOW) and code.co_name in CONTROL_FLOW_VALIDATORS:
         return False
-    return _surviving_side(frame.f_code, frame.f_lasti, _may_be_of_items(question, callee))
+    return _surviving_side(code, frame.f_lasti, _may_be_of_items(question, callee))
 
 
 def side_that_is_valid() -> bool | None:

@@ -4,7 +4,7 @@ import math
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial, reduce
 from numbers import Number
 from types import FrameType
@@ -15,19 +15,25 @@ import torch
 from torch import SymBool, SymFloat, SymInt
 from torch.fx.experimental.sym_node import SymNode
 
+from refimpl._torch_compat import patches
 from refimpl.tracing.numbers import arithmetic
 from refimpl.tracing.numbers.arithmetic import PLAIN_TYPES, is_number, plain
 from refimpl.tracing.recording.sizes import Sizes
 
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen")
 _OWN_ALGEBRA = ("torch", "refimpl", "sympy")
-_ABSENT = object()
 _get_attribute = object.__getattribute__
 
 
 @contextmanager
 def as_pythons(sizes: Sizes) -> Iterator[None]:
-    before = []
+    with ExitStack() as stack:
+        for place, method in _methods(sizes):
+            stack.enter_context(patches.replaced(place, method))
+        yield
+
+
+def _methods(sizes: Sizes) -> Iterator[tuple[patches.Place, Any]]:
     for kind in PLAIN_TYPES:
         methods: dict[str, Any] = {
             "__getattribute__": _attributes(sizes),
@@ -45,17 +51,7 @@ def as_pythons(sizes: Sizes) -> Iterator[None]:
             methods["__index__"] = _switch(sizes, kind, "__index__", lambda x: int(plain(x)))
         if kind is not SymFloat:
             methods["__float__"] = _switch(sizes, kind, "__float__", lambda x: float(plain(x)))
-        for name, method in methods.items():
-            before.append((kind, name, vars(kind).get(name, _ABSENT)))
-            setattr(kind, name, method)
-    try:
-        yield
-    finally:
-        for kind, name, original in before:
-            if original is _ABSENT:
-                delattr(kind, name)
-            else:
-                setattr(kind, name, original)
+        yield from (((kind, name), method) for name, method in methods.items())
 
 
 def function(original: Callable[..., Any], x: Any, *others: Any) -> Any:

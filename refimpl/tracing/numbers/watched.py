@@ -7,13 +7,12 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from types import FrameType
 from typing import Any, NoReturn
-from unittest import mock
 
 import sympy
 from torch import SymBool, Tensor
 from torch.overrides import TorchFunctionMode
 
-from refimpl._torch_compat import FakeTensor, HigherOrderOperator, pytree
+from refimpl._torch_compat import FakeTensor, HigherOrderOperator, patches, pytree
 from refimpl.errors import TraceError
 from refimpl.tracing.code.bytecode import position_of
 from refimpl.tracing.code.frames import Line, Watcher, unwatched, users_frame
@@ -45,7 +44,7 @@ class Watched(OnePath):
             for kind in PLAIN_TYPES:
                 for name in ("__format__", "__str__", "__repr__"):
                     stack.enter_context(
-                        mock.patch.object(kind, name, self._text_method(kind, name))
+                        patches.replaced((kind, name), self._text_method(kind, name))
                     )
             stack.enter_context(_Results(self))
             stack.enter_context(self.watcher.watching())

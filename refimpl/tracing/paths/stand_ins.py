@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import SymBool, SymFloat, SymInt, Tensor
 from torch.overrides import TorchFunctionMode
 
-from refimpl._torch_compat import HigherOrderOperator
+from refimpl._torch_compat import HigherOrderOperator, patches
 from refimpl.decomps.checks import check
 from refimpl.decomps.recurrent import sequences_in
 from refimpl.tracing.code.frames import unwatched
@@ -33,7 +32,7 @@ class StandIns(TorchFunctionMode):
     def installed(self) -> Iterator[None]:
         with ExitStack() as stack:
             for kind in PLAIN_TYPES:
-                stack.enter_context(mock.patch.object(kind, "__hash__", self._hash(kind)))
+                stack.enter_context(patches.replaced((kind, "__hash__"), self._hash(kind)))
             stack.enter_context(self)
             yield
 

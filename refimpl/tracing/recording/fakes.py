@@ -13,6 +13,7 @@ from refimpl._torch_compat import (
     FakeTensorMode,
     OpOverload,
     enable_python_dispatcher,
+    has_symbolic_layout,
     set_ctx_getter,
     without_dispatch_modes,
 )
@@ -27,7 +28,7 @@ def is_symbolic(value: object) -> bool:
     if isinstance(value, list | tuple):
         return any(map(is_symbolic, value))
     if isinstance(value, FakeTensor):
-        return value._has_symbolic_sizes_strides
+        return has_symbolic_layout(value)
     return isinstance(value, SYMBOLIC)
 
 

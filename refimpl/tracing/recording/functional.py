@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from refimpl._torch_compat import OpOverload
+from refimpl._torch_compat import OpOverload, arguments_of, is_mutable
 
 _FACTORY_OPTIONS = ("dtype", "layout", "device", "pin_memory")
 
@@ -15,7 +15,7 @@ def writes(argument: torch.Argument) -> bool:
 
 
 def by_name(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    names = (argument.name for argument in op._schema.arguments)
+    names = (argument.name for argument in arguments_of(op))
     return dict(zip(names, args, strict=False)) | kwargs
 
 
@@ -31,7 +31,7 @@ def functional_variant(op: OpOverload) -> OpOverload | None:
     for packet in (getattr(namespace, each, None) for each in (f"{name}_functional", name)):
         for overload in packet.overloads() if packet else ():
             candidate = getattr(packet, overload)
-            if not candidate._schema.is_mutable and _signature(candidate) == wanted:
+            if not is_mutable(candidate) and _signature(candidate) == wanted:
                 return candidate
     return None
 
@@ -39,6 +39,6 @@ def functional_variant(op: OpOverload) -> OpOverload | None:
 def _signature(op: OpOverload) -> list[str]:
     return [
         str(argument.type)
-        for argument in op._schema.arguments
+        for argument in arguments_of(op)
         if not argument.is_out and not (argument.kwarg_only and argument.name in _FACTORY_OPTIONS)
     ]

@@ -14,7 +14,14 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings
 from torch.fx.node import map_aggregate, map_arg
 
-from refimpl._torch_compat import HigherOrderOperator, OpOverload, pytree, without_dispatch_modes
+from refimpl._torch_compat import (
+    HigherOrderOperator,
+    OpOverload,
+    first_expr_of,
+    pytree,
+    results_of,
+    without_dispatch_modes,
+)
 from refimpl.decomps.checks import known
 from refimpl.tracing.origin import origin_of
 from refimpl.tracing.recording import spelling
@@ -146,12 +153,12 @@ class Graphs:
         )
         new: dict[sympy.Symbol, tuple[Node, int | None]] = {}
         for dim, size in shown:
-            symbols = size.node._expr.free_symbols if isinstance(size, SYMBOLIC) else set()
+            symbols = first_expr_of(size).free_symbols if isinstance(size, SYMBOLIC) else set()
             unknown = symbols - self._makers.keys() - new.keys()
             if len(unknown) == len(symbols) == 1:
                 new[unknown.pop()] = (node, dim)
                 if dim is None:
-                    self.body.scalars[size.node._expr] = node
+                    self.body.scalars[first_expr_of(size)] = node
         self._makers |= new
         return new
 
@@ -284,7 +291,7 @@ class Graphs:
             node = self._node(aten.sym_size.int, (node, dim), {}, val)
         if isinstance(val, SymBool):
             return self._apply(torch.sym_ite, node, 1, 0)
-        offset, multiple = val.node._expr.as_coeff_Add()
+        offset, multiple = first_expr_of(val).as_coeff_Add()
         if offset:
             node = self._apply(operator.sub, node, int(offset))
         if multiple != symbol:
@@ -311,7 +318,7 @@ def finish(graph: Graph) -> None:
 
 
 def _matters(node: Node) -> bool:
-    checks = isinstance(node.target, OpOverload) and not node.target._schema.returns
+    checks = isinstance(node.target, OpOverload) and not results_of(node.target)
     return (
         checks or isinstance(node.target, HigherOrderOperator) or "unbacked_bindings" in node.meta
     )

@@ -10,8 +10,10 @@ from torch.fx.node import map_arg
 from refimpl._torch_compat import (
     FakeTensor,
     OpOverload,
+    arguments_of,
     auto_functionalized,
     pytree,
+    results_of,
 )
 from refimpl.decomps.checks import check, known
 from refimpl.decomps.table import Decomposition
@@ -55,17 +57,17 @@ def record(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
         return _reshape_in_place(recorder, args[0], variant(*args, **kwargs))
 
     given = by_name(op, args, kwargs)
-    written = [argument for argument in op._schema.arguments if writes(argument)]
+    written = [argument for argument in arguments_of(op) if writes(argument)]
     outs = [argument.name for argument in written if argument.is_out]
     options = {name: value for name, value in kwargs.items() if name not in outs}
-    accepted = {argument.name for argument in variant._schema.arguments}
+    accepted = {argument.name for argument in arguments_of(variant)}
     if outs and "device" in accepted:
         options = {"dtype": given[outs[0]].dtype, "device": given[outs[0]].device} | options
     # The two schemas may differ in their defaults, as `bernoulli_`'s and `bernoulli`'s do.
-    omitted = [a for a in op._schema.arguments[len(args) :] if not a.kwarg_only]
-    needed = [a for a in variant._schema.arguments[len(args) :] if not a.has_default_value()]
+    omitted = [a for a in arguments_of(op)[len(args) :] if not a.kwarg_only]
+    needed = [a for a in arguments_of(variant)[len(args) :] if not a.has_default_value()]
     results = variant(*args, *(a.default_value for a in omitted[: len(needed)]), **options)
-    results = list(results) if len(variant._schema.returns) > 1 else [results]
+    results = list(results) if len(results_of(variant)) > 1 else [results]
 
     # A variant returns the op's own results first, then the arguments updated on the side.
     returned = [a for a in written if a.is_out or op.overloadpacket.__name__.endswith("_")]
@@ -81,7 +83,7 @@ def record(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
         for argument, value in zip(aside, updates, strict=True):
             store(recorder, given[argument.name], value)
     own = [given[argument.name] for argument in returned] or own
-    return None if not op._schema.returns else own[0] if len(own) == 1 else tuple(own)
+    return None if not results_of(op) else own[0] if len(own) == 1 else tuple(own)
 
 
 def store(recorder: Recorder, target: Tensor, value: Tensor, reach: Reach | None = None) -> None:
@@ -191,7 +193,7 @@ def _without_variant(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any)
             "Restate it in other ops with refimpl.transcribes.",
         )
     given = by_name(op, args, kwargs)
-    targets = [given.get(argument.name) for argument in op._schema.arguments if writes(argument)]
+    targets = [given.get(argument.name) for argument in arguments_of(op) if writes(argument)]
     nodes = map_arg(recorder.nodes(given), recorder.graphs.local)
     own = recorder.fakes.run(op, **map_arg(nodes, lambda node: node.meta["val"]))
     val = (

@@ -17,7 +17,9 @@ from refimpl._torch_compat import (
     OpOverload,
     UnsupportedOperatorException,
     is_alias_of,
+    is_mutable,
     pytree,
+    results_of,
     without_dispatch_modes,
 )
 from refimpl.decomps.broadcasting import stretched
@@ -100,7 +102,7 @@ class OpRecorder(Recorder):
         self.sizes.guide.check_operands(op, args, kwargs)
         if self.called.startswith("as_strided") and op.name().startswith("aten::as_strided"):
             args, kwargs = self._addressing_memory(op, args, kwargs)
-        if op._schema.is_mutable:
+        if is_mutable(op):
             with self:
                 return mutation.record(self, op, args, kwargs)
         result = self._decompose(op, args, kwargs)
@@ -152,7 +154,7 @@ class OpRecorder(Recorder):
             return pytree.tree_map_only(Tensor, self._literal, result)
         detach = self.grad and not torch.is_grad_enabled()
         result = self.values(self.graphs.call(op, args, kwargs, detach=detach))
-        return tuple(result) if len(op._schema.returns) > 1 else result
+        return tuple(result) if len(results_of(op)) > 1 else result
 
     def _addressing_memory(self, op: OpOverload, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """`as_strided` may read outside a view, so it is given the whole tensor behind it."""

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
-from refimpl._torch_compat import FakeTensor
+from refimpl._torch_compat import FakeTensor, is_buffer, is_persistent_buffer, weights_of
 from refimpl.errors import TraceError
 from refimpl.tracing.origin import Origin
 from refimpl.tracing.recording.graphs import Graphs, carries_gradient
@@ -44,12 +44,11 @@ class State:
 
     @property
     def persistent(self) -> bool:
-        hidden = self.owner._non_persistent_buffers_set if self.owner is not None else ()
-        return self._registered and self.attribute not in hidden
+        return self.owner is not None and is_persistent_buffer(self.owner, self.attribute)
 
     @property
     def _registered(self) -> bool:
-        return self.owner is not None and self.attribute in self.owner._buffers
+        return self.owner is not None and is_buffer(self.owner, self.attribute)
 
     def as_mutable(self) -> "State":
         return replace(self, mutated=True)
@@ -128,7 +127,7 @@ class Weights:
                 self._paths[id(module)], self.modules[id(module)] = path, module
                 if id(module) not in self.temporary:
                     self.heap.add([(path, module)])
-            for attribute, value in (module._parameters | module._buffers | vars(module)).items():
+            for attribute, value in (weights_of(module) | vars(module)).items():
                 name = f"{path}.{attribute}" if path else attribute
                 if isinstance(value, Tensor) and not isinstance(value, FakeTensor):
                     self._add(State(value, module, attribute, name))

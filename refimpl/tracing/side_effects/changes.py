@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from refimpl._torch_compat import names_set_by_hooks, pytree
+from refimpl._torch_compat import FLAT_WEIGHTS, names_set_by_hooks, pytree
 from refimpl.errors import TraceError
 from refimpl.tracing.inputs import Inputs
 from refimpl.tracing.origin import origin_of
@@ -190,7 +190,7 @@ def _is_recomputed(change: Change) -> bool:
     """`weight_norm`, `prune` and the recurrent layers set weights anew before each call."""
     owner = change.reading.of.value
     by_hook = isinstance(owner, nn.Module) and change.key in names_set_by_hooks(owner)
-    return by_hook or "._flat_weight" in change.name
+    return by_hook or FLAT_WEIGHTS in change.name
 
 
 def _replaces_buffer(change: Change) -> bool:

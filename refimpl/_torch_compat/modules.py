@@ -1,0 +1,50 @@
+"""The private attributes of a module, and of an exported program."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+STATE_TABLES = (*MODULE_TABLES, "_non_persistent_buffers_set")
+# In the names of the attributes that a recurrent layer sets anew before each call.
+FLAT_WEIGHTS = "._flat_weight"
+
+
+def weights_of(module: nn.Module) -> dict[str, Any]:
+    """Its own parameters and buffers, even those that are None or tied."""
+    return vars(module).get("_parameters", {}) | vars(module).get("_buffers", {})
+
+
+def is_buffer(module: nn.Module, name: str | None) -> bool:
+    return name in module._buffers
+
+
+def is_persistent_buffer(module: nn.Module, name: str | None) -> bool:
+    return is_buffer(module, name) and name not in module._non_persistent_buffers_set
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    return any(map(any, (*module._get_backward_hooks(), module._get_backward_pre_hooks())))
+
+
+def drop_forward_pre_hooks(module: nn.Module) -> None:
+    module._forward_pre_hooks.clear()
+
+
+def convert_tensors(module: nn.Module, convert: Callable[[Any], Any]) -> None:
+    module._apply(convert)
+
+
+def names_set_by_hooks(module: nn.Module) -> list[Any]:
+    """The weights that `weight_norm`, `spectral_norm` and `prune` compute before each call."""
+    hooks = vars(module).get("_forward_pre_hooks", {}).values()
+    return [getattr(hook, "name", getattr(hook, "_tensor_name", None)) for hook in hooks]
+
+
+def forget_tensors(program: torch.export.ExportedProgram) -> None:
+    """Leaves the graph and its signature, for a caller that brings the weights itself."""
+    program.state_dict.clear()
+    program.constants.clear()
+    program._example_inputs = None

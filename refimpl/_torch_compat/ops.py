@@ -1,0 +1,32 @@
+"""The schemas and kernels of torch's ops."""
+
+from typing import Any
+
+import torch
+
+from refimpl._torch_compat.names import CustomOpDef, DispatchKey, OpOverload
+
+
+def run_composite(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    """Eager's own kernel, where `op.decompose` would prefer a restatement in Python."""
+    return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def schema_of(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def arguments_of(op: OpOverload) -> list[Any]:
+    return op._schema.arguments
+
+
+def is_mutable(op: OpOverload) -> bool:
+    return op._schema.is_mutable
+
+
+def results_of(op: OpOverload) -> list[Any]:
+    return op._schema.returns
+
+
+def overload_of(op: CustomOpDef) -> OpOverload:
+    return op._opoverload

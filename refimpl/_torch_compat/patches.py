@@ -1,0 +1,152 @@
+"""Each function of torch's that a trace replaces, by its holder and its name, and the ways to."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx.experimental.sym_node import SymNode
+
+from refimpl._torch_compat.names import (
+    RELEASE,
+    FakeTensor,
+    associative_scans,
+    higher_order_utils,
+    masked_ops,
+    refs,
+)
+
+Place = tuple[Any, str]
+# The replacement takes the original as its first argument.
+Swap = tuple[Place, Callable[..., Any]]
+
+ASSOCIATIVE_SCAN: Place = associative_scans, "generic_associative_scan"
+BATCH_NORM: Place = torch, "batch_norm"
+CHECK: Place = torch, "_check_with"
+ENCODER_FORWARD: Place = nn.TransformerEncoder, "forward"
+FAKE_TOLIST: Place = FakeTensor, "tolist"
+FLOAT_IN_BATCH_NORM: Place = nn.modules.batchnorm, "float"
+INPUT_MASK: Place = masked_ops, "_input_mask"
+IS_COMPILING: Place = torch.compiler, "is_compiling"
+IS_EXPORTING: Place = torch.compiler, "is_exporting"
+IS_INFERENCE_MODE: Place = torch, "is_inference_mode_enabled"
+MANUAL_SEED: Place = torch, "manual_seed"
+MODULE_CALL: Place = nn.Module, "_call_impl"
+MODULE_GETATTR: Place = nn.Module, "__getattr__"
+MODULE_INIT: Place = nn.Module, "__init__"
+MODULE_SETATTR: Place = nn.Module, "__setattr__"
+VALIDATE_SAMPLE: Place = torch.distributions.Distribution, "_validate_sample"
+
+# Where torch broadcasts two shapes. Before 2.13, `binary_cross_entropy` takes only plain ints.
+SHAPE_BROADCASTERS: list[Place] = [(torch, "broadcast_shapes"), (refs, "_broadcast_shapes")]
+if hasattr(torch.nn.functional, "_infer_size"):
+    SHAPE_BROADCASTERS.append((torch.nn.functional, "_infer_size"))
+
+_ABSENT, _NO_BACKEND = object(), object()
+
+
+@contextmanager
+def replaced(place: Place, value: Any) -> Iterator[None]:
+    """Sets an attribute, for every thread. Its holder may have only inherited it, or lack it."""
+    holder, name = place
+    own = vars(holder).get(name, _ABSENT)
+    setattr(holder, name, value)
+    try:
+        yield
+    finally:
+        if own is _ABSENT:
+            delattr(holder, name)
+        else:
+            setattr(holder, name, own)
+
+
+@contextmanager
+def swapped(place: Place, replacement: Callable[..., Any]) -> Iterator[None]:
+    """On this thread, the function at `place` calls `replacement(original, ...)`."""
+    original, thread = getattr(*place), threading.get_ident()
+    active = True
+
+    @functools.wraps(original)
+    def switch(*args: Any, **kwargs: Any) -> Any:
+        if active and threading.get_ident() == thread:
+            return replacement(original, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    try:
+        with replaced(place, switch):
+            yield
+    finally:
+        # A module imported meanwhile may have kept a reference to the switch.
+        active = False
+
+
+@contextmanager
+def without_backward_hooks(module: nn.Module) -> Iterator[None]:
+    with (
+        replaced((module, "_get_backward_hooks"), lambda: ([], [])),
+        replaced((module, "_get_backward_pre_hooks"), list),
+    ):
+        yield
+
+
+def wrapping_custom_forwards(wrap: Callable[[type, Any], Any]) -> Any:
+    """On this thread, a `Function` applied with gradients on runs `wrap(function, forward)`.
+
+    It acts as `apply` looks `forward` up, since `apply` itself is often bound at import.
+    """
+    thread, grad_enabled = threading.get_ident(), True
+
+    def look_up(function: type, name: str) -> Any:
+        nonlocal grad_enabled
+        found = type.__getattribute__(function, name)
+        if threading.get_ident() != thread:
+            return found
+        # `apply` asks for this first, then turns gradients off for the forward.
+        if name == "_backward_cls":
+            grad_enabled = torch.is_grad_enabled()
+        return wrap(function, found) if name == "forward" and grad_enabled else found
+
+    return replaced((torch.autograd.function.FunctionMeta, "__getattribute__"), look_up)
+
+
+def _call_directly(original: Any, function: Any, args: Any, kwargs: Any = None) -> Any:
+    return function(*args, **(kwargs or {}))
+
+
+def _compile_unless_control_flow(original: Any, *args: Any, **kwargs: Any) -> Any:
+    return args[0] if kwargs.get("backend") is _NO_BACKEND else original(*args, **kwargs)
+
+
+control_flow_without_dynamo: list[Swap] = (
+    [((higher_order_utils, "_hop_compile_and_call"), _call_directly)]
+    if hasattr(higher_order_utils, "_hop_compile_and_call")
+    else [
+        ((higher_order_utils, "setup_compilation_env"), lambda original: nullcontext(_NO_BACKEND)),
+        ((torch, "compile"), _compile_unless_control_flow),
+    ]
+)
+
+
+def _choose_without_guessing(original: Any, condition: SymNode, *sides: SymNode) -> SymNode:
+    """torch 2.11 takes a condition with no hint for false, and hints at that side's value."""
+    chosen = original(condition, *sides)
+    if condition.hint is None and chosen.expr.free_symbols:
+        chosen._hint = None
+    return chosen
+
+
+def _with_bools_as_ints(original: Any, *operands: SymNode) -> SymNode:
+    """Before torch 2.13, `size - True` hands sympy a truth value, which it can't subtract."""
+    return original(
+        *(x.wrap_int(int(x.constant)) if type(x.constant) is bool else x for x in operands)
+    )
+
+
+corrections: list[Swap] = []
+if RELEASE < (2, 12):
+    corrections += [((SymNode, "sym_ite"), _choose_without_guessing)]
+if RELEASE < (2, 13):
+    corrections += [((SymNode, name), _with_bools_as_ints) for name in ("add", "sub", "mul")]
