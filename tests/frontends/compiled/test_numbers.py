@@ -283,7 +283,9 @@ def test_one_graph_serves_a_reported_program(name):
         quick=1,
     ),
 )
-def test_trace_accepts_distributions(source):
+def test_trace_accepts_distributions(source, monkeypatch):
+    # The first use of Dynamo turns validation off for the whole process.
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
     function = eval(
         f"lambda x, m: (lambda v: {source})(x[m])",
         vars(torch.distributions) | NAMES | {"__name__": __name__},
