@@ -66,7 +66,17 @@ class Cut:
             names.append(graphs.body.graph.get_attr(name))
         with without_dispatch_modes():
             arguments = self.condition, *names, tuple(operands)
-            return graphs.add(torch.ops.higher_order.cond, arguments, {}, tuple(vals))
+            results = graphs.add(torch.ops.higher_order.cond, arguments, {}, tuple(vals))
+            # Or a count in a buffer would take on the history of the block's other results.
+            return [
+                graphs.detached(node)
+                if self._recorder.grad and not any(map(self._has_gradient, sides))
+                else node
+                for node, *sides in zip(results, after, before, strict=True)
+            ]
+
+    def _has_gradient(self, side: Any) -> bool:
+        return isinstance(side, Node) and side in self._recorder.graphs.differentiable
 
     def _body(self, operands: list[Node], nodes: list[Node], results: Sequence[Any]) -> GraphModule:
         graphs, graph = self._recorder.graphs, Graph()

@@ -13,6 +13,9 @@ from tests.tracing.blocks import experts, programs
 from tests.tracing.blocks.programs import EVERY_CHOICE
 from tests.tracing.paths.helpers import opened, paths_needed
 
+# The first has tensors, numbers and a buffer among its block's results.
+LOOPS = list(dict.fromkeys([experts.counting, *experts.ONE_PATH]))
+
 
 def compilations(model, calls, outcome, monkeypatch):
     """With merging and without, each of which must give the other's `outcome` and eager's."""
@@ -43,7 +46,7 @@ def test_each_subset_is_a_path_with_merging_off(loop, monkeypatch):
     assert paths_needed(experts.Mixture(loop, 2), experts.every_subset(2)) > 1
 
 
-@pytest.mark.parametrize("loop", mostly_swept(experts.ONE_PATH, quick=1))
+@pytest.mark.parametrize("loop", mostly_swept(LOOPS, quick=1))
 def test_merging_experts_only_saves_compilations(loop, monkeypatch):
     model, calls = experts.Mixture(loop, 2), experts.every_subset(2)
     merged, separate = compilations(model, calls, values_and_gradients, monkeypatch)
