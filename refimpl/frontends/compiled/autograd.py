@@ -37,10 +37,9 @@ class _Backward:
         self._executable, self._wanted = executable, wanted
         self._linear, self._saved = outcome.report.linear, outcome.saved
         self._weights, self._held = operands.as_they_are(self._linear.reads)
-        self._is_on_device = bool(operands.values)
         self._home = operands.home if operands.values else None
         self._may_run_ahead = len(operands.values) == len(operands.tensors) or (
-            self._is_on_device and all(i in operands.values for i in self._linear.reads)
+            self._home is not None and all(i in operands.values for i in self._linear.reads)
         )
         self.outputs = reach.results_of(wanted)
         self._sources = reach.sources(outcome.values[len(outcome.values) - reach.conditions :])
@@ -73,7 +72,7 @@ class _Backward:
             ]
 
     def _handed_over(self, cotangent: Tensor, room: tuple[int, ...]) -> Any:
-        if type(cotangent) is DeviceTensor and self._is_on_device:
+        if type(cotangent) is DeviceTensor and self._home is not None:
             return views.read(cotangent, room).array()
         plain = views.host_copy(cotangent) if type(cotangent) is DeviceTensor else cotangent
         return boundary.to_argument(plain.clone() if self._may_run_ahead else plain, room)

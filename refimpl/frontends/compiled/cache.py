@@ -50,7 +50,7 @@ class Cache:
         self.recompiled: list[str] = []
         self.executables: dict[Any, Executable] = {}
         # A trace puts stand-ins in the model, so no call may write to it meanwhile.
-        self._lock = self._weights.lock
+        self.lock = self._weights.lock
         self._watched: tuple[Watch, object] | None = None
         self._states: dict[tuple[Any, ...], object] = {}
         self._by_call: dict[Key, Paths] = {}
@@ -71,7 +71,7 @@ class Cache:
                 continue
 
     def trace_path(self, call: Call, paths: Paths, search: Search) -> Entry:
-        with self._lock:
+        with self.lock:
             # Another thread may have traced it meanwhile.
             if entry := paths.best_for(search):
                 return entry
@@ -90,7 +90,7 @@ class Cache:
         """What the model raises on this path. One that quotes a tensor must quote this call's."""
         path = entry.path
         if path.quotes_data:
-            with self._lock, suppress(Learnt):
+            with self.lock, suppress(Learnt):
                 path = self._trace(call, path.answers)
         error = path.raises or entry.path.raises
         assert error is not None
@@ -115,7 +115,7 @@ class Cache:
 
     def _watch(self, roots: Sequence[Any]) -> tuple[Watch, object]:
         """The model's Python state now, and a token that is the same for equal states."""
-        with self._lock:
+        with self.lock:
             watch = Watch(roots, self._habits)
             values = tuple(watch.values)
             state = self._states[values] = self._states.pop(values, None) or object()
@@ -133,7 +133,7 @@ class Cache:
 
     def _find(self, key: Key, call: Call) -> Paths:
         by_rank = tuple(map(_without_sizes, key[0])), *key[1:]
-        with self._lock:
+        with self.lock:
             group = self._by_ranks.get(by_rank, [])
             # Sizes are fixed only before the first decision, so all the paths take the same inputs.
             paths = next((each for each in group if each.likeliest.accepts(call.leaves)), None)

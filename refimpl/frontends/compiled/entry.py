@@ -118,13 +118,13 @@ class Entry:
             operands.assign_roles(tuple(wanted), self.lowered.mutated)
         return operands
 
-    def run(self, operands: Operands, call: Call) -> Outcome | Failed:
+    def run(self, operands: Operands, call: Call, donates: bool) -> Outcome | Failed:
         executable, roles = self.executable, operands.roles
         seed = call.seed() if self.lowered.program.is_random else None
         executable.growth.start(operands.tensors)
         try:
             if operands.values:
-                take, ran = _on_device, self._run_on_device(operands, seed)
+                take, ran = _on_device, self._run_on_device(operands, seed, donates)
             else:
                 take, ran = _on_host, executable.forward(roles, operands.arrays, [], seed)
             results, status, report, saved = ran
@@ -150,7 +150,7 @@ class Entry:
         outputs = values[len(mutated) : len(self.lowered.traced_results)]
         return unflatten(outputs, self._out_spec, call.watch.heap, call.leaves)
 
-    def _run_on_device(self, operands: Operands, seed: Any) -> Any:
+    def _run_on_device(self, operands: Operands, seed: Any, donates: bool) -> Any:
         """Donates the buffers that the call replaces, and gives their tensors the old values back.
 
         A program that runs out of memory loses what it was given, so its first run gets copies.
@@ -162,7 +162,7 @@ class Entry:
         )
         home = operands.home
         has_run = shapes in executable.has_run
-        given = [i for i in roles.donated if has_run and operands.is_only_holder(i)]
+        given = [i for i in roles.donated if donates and has_run and operands.is_only_holder(i)]
         with boundary.own_settings():
             donated = [arrays[i] if i in given else jnp.copy(arrays[i]) for i in roles.donated]
             for position in roles.donated:

@@ -9,8 +9,10 @@ import jax
 import torch
 from torch import nn
 
+from refimpl.frontends.compiled import verification
 from refimpl.frontends.compiled.cache import Cache
-from refimpl.frontends.compiled.entry import Failed
+from refimpl.frontends.compiled.entry import Entry, Failed
+from refimpl.frontends.compiled.executable import Report
 from refimpl.frontends.compiled.paths import Search
 from refimpl.frontends.explain import explain_compiled
 from refimpl.frontends.lowered import check_kernels
@@ -29,20 +31,23 @@ def compile(
     kernels: str = "auto",
     memory_limit: int = DEFAULT_MEMORY_LIMIT,
     max_paths: int = DEFAULT_MAX_PATHS,
+    verify: bool = False,
 ) -> Any:
     """Returns a stand-in for a module or a function that runs it on JAX, with eager's results.
 
     `bounds` caps run-time sizes, which otherwise get the room that their operands imply or grow on
     demand. `dynamic_shapes` is `torch.export`'s. `kernels` is "auto", "pallas" or "xla". No padded
     buffer may need more than `memory_limit` bytes. Calls of one kind may take at most `max_paths`
-    paths through the model's Python.
+    paths through the model's Python. With `verify`, each new program is first compared with eager.
     """
     if not callable(model) or isinstance(model, torch.jit.ScriptModule):
         raise TypeError(f"compile takes a module or a function, not {type(model).__name__}")
     check_kernels(kernels)
     check_max_paths(max_paths)
+    if not isinstance(verify, bool):
+        raise TypeError(f"verify must be True or False, not {verify!r}")
     limits = Bounds(bounds, memory_limit)
-    function = CompiledFunction(model, limits, dynamic_shapes, kernels, max_paths)
+    function = CompiledFunction(model, limits, dynamic_shapes, kernels, max_paths, verify)
     if isinstance(model, nn.Module):
         return CompiledModule(model, function)
     return functools.update_wrapper(function, model, updated=())
@@ -59,13 +64,19 @@ class CompiledFunction(Wrapper):
         dynamic_shapes: Any,
         kernels: str,
         max_paths: int,
+        verify: bool = False,
     ) -> None:
         self._model, self._options = model, (bounds, dynamic_shapes, kernels, max_paths)
         self._cache = Cache(model, *self._options)
+        # The compilations that have matched eager, if they must.
+        self._verified: set[Report] | None = set() if verify else None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_exporting():
             return self._model(*args, **kwargs)
+        return self._run(args, kwargs, self._verified)
+
+    def _run(self, args: tuple[Any, ...], kwargs: Any, verified: set[Report] | None) -> Any:
         cache = self._cache
         with jax.enable_x64(True):
             call, paths = cache.look_up(args, kwargs)
@@ -73,10 +84,13 @@ class CompiledFunction(Wrapper):
             while True:
                 with entry.turn:
                     operands = entry.hand_over(call)
-                    outcome = entry.run(operands, call)
+                    outcome = entry.run(operands, call, donates=verified is None)
                     if not isinstance(outcome, Failed):
                         if entry.path.raises is not None:
                             raise cache.exception_of(entry, call)
+                        if verified is not None and outcome.report not in verified:
+                            self._verify(args, kwargs, entry)
+                            verified.add(outcome.report)
                         paths.credit(entry)
                         return entry.commit(operands, outcome, call)
                 if outcome.check.site is not None:
@@ -89,6 +103,13 @@ class CompiledFunction(Wrapper):
                 except Learnt:
                     call, paths = cache.look_up(args, kwargs)
                     entry, search = paths.likeliest, None
+
+    def _verify(self, args: tuple[Any, ...], kwargs: Any, entry: Entry) -> None:
+        def unverified(*args: Any, **kwargs: Any) -> Any:
+            return self._run(args, kwargs, None)
+
+        with self._cache.lock:
+            verification.verify(self._model, unverified, args, kwargs, entry.lowered)
 
     @property
     def compilations(self) -> int:
@@ -106,4 +127,4 @@ class CompiledFunction(Wrapper):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy follows a copy of the model, and compiles afresh."""
-        return CompiledFunction, (self._model, *self._options)
+        return CompiledFunction, (self._model, *self._options, self._verified is not None)
