@@ -22,6 +22,8 @@ CAUSES = {
     },
     "static": {**_JAX_CANT, "it is a backward op": "_softmax_backward_data"},
     "unbacked": _ONE_GRAPH_CANT | _JAX_CANT,
+    "gradients": {},
+    "dtypes": {},
 }
 
 

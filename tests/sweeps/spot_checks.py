@@ -1,4 +1,4 @@
-"""Checks other dtypes, and gradients, on a seeded sample of OpInfo ops. Fails on any difference."""
+"""Checks gradients, or other dtypes, on a seeded sample of each OpInfo op's inputs."""
 
 import functools
 import random
@@ -12,6 +12,7 @@ from tests import harness
 from tests.lowerings.poison import poisoned_padding
 from tests.sweeps import lowering, runner
 from tests.sweeps.invariants import comparable
+from tests.sweeps.known_failures import passes_gate
 from tests.sweeps.opinfo_cases import OPS, mismatch, resized_cases, static_cases
 
 # Half-precision results may differ by a few roundings, as a decomposed op rounds at other places.
@@ -104,18 +105,13 @@ CHECKS = {"dtypes": check_dtypes, "gradients": check_gradients}
 def main(arguments=None):
     parser = runner.argument_parser(__doc__)
     parser.add_argument("--check", choices=CHECKS, required=True)
-    parser.add_argument(
-        "--count", type=int, default=100, help="how many ops, unless some are named"
-    )
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args(arguments)
     lowering.compile_quickly()
-    names = random.Random(options.seed).sample(sorted(OPS), len(OPS))
     check = functools.partial(CHECKS[options.check], options.seed)
-    names = names if options.ops else names[: options.count]
-    results = runner.sweep(check, names, options, f"build/sweeps/{options.check}.jsonl")
-    passed, total, _ = lowering.report(options.check, results)
-    return 0 if passed == total else 1
+    results = runner.sweep(check, OPS, options, f"build/sweeps/{options.check}.jsonl")
+    lowering.report(options.check, results)
+    return 0 if passes_gate(options.check, results) else 1
 
 
 if __name__ == "__main__":
