@@ -13,8 +13,11 @@ from dataclasses import dataclass
 from unittest import mock
 
 import torch
-from torch.testing._internal import common_methods_invocations as database
 from torch.utils import _pytree as pytree
+
+# The import would otherwise freeze torch's backend flags for every test in the process.
+with torch.backends.__allow_nonbracketed_mutation():
+    from torch.testing._internal import common_methods_invocations as database
 
 SAMPLES_PER_OP = 3
 MOST_TIED_DIMENSIONS = 4
