@@ -15,7 +15,7 @@ from torch.export import Dim
 from refimpl._torch_compat import OpOverload, is_mutable, upstream_decompositions
 from refimpl.decomps.table import Table
 from refimpl.frontends import boundary
-from refimpl.frontends.device.values import Value, number
+from refimpl.frontends.device.values import Value, compute, number
 from refimpl.frontends.failures import naming_buffers
 from refimpl.frontends.lowered import Lowered, logger
 from refimpl.lowerings.dtypes import exact_dtype
@@ -96,18 +96,21 @@ class Operation:
         self._is_elementwise = isinstance(only, jax.ShapeDtypeStruct) and all(
             room == only.shape or math.prod(room) == 1 for room in signature.rooms
         )
+        # Clipping takes a norm of each gradient, and that many programs would fill JAX's queue.
+        self._is_total = isinstance(only, jax.ShapeDtypeStruct) and not only.shape
 
     def __call__(self, *arrays: jax.Array) -> jax.Array:
-        """The step of an elementwise op."""
+        """The step of an op that may wait."""
         return self._jitted(*arrays)[0][0]
 
     def run(self, operands: list[Value], varying: Sequence[int]) -> list[Value | None] | None:
         """None if a check fails. `varying` are the live sizes, in the order of their names."""
-        if self._is_elementwise and not varying:
+        if (self._is_elementwise or self._is_total) and not varying:
             (result,) = self._results
             sharding = _sharding(operands, result.shape, self.written)
             return [Value.of_step(self, operands, _like(result, sharding))]
         sizes = [number(np.int32(size), operands[0].sharding) for size in varying]
+        compute(operands)
         arrays = [value.array() for value in (*operands, *sizes)]
         buffers = [(f"a result of {self._name}", x) for x in jax.tree.leaves(self._results)]
         with naming_buffers(buffers), boundary.own_settings():
@@ -154,6 +157,8 @@ def _sharding(operands: Sequence[Value], shape: Shape, written: Sequence[int]) -
         return operands[written[0]].sharding
     alike = [value.sharding for value in operands if value.room == shape]
     split = (sharding for sharding in alike if not sharding.is_fully_replicated)
+    if not alike and not shape:
+        return boundary.replicated(operands[0].sharding)
     return next(split, alike[0] if alike else None)
 
 

@@ -1,4 +1,4 @@
-"""What a device tensor holds at one moment: an array, or an elementwise step that will give it.
+"""What a device tensor holds at one moment: an array, or a step that will give it.
 
 An optimiser takes about ten small ops for each parameter. Left to wait, they become one program
 that passes over the parameter once and reuses its buffers.
@@ -71,8 +71,7 @@ class Value:
 
     def array(self) -> jax.Array:
         if self._step is not None:
-            with lock:
-                _compute(self)
+            compute([self])
         return self._array
 
     def settle(self, array: jax.Array) -> None:
@@ -122,25 +121,33 @@ def _number(bits: bytes, dtype: np.dtype, sharding: Sharding) -> Value:
     return value
 
 
-def _count_uses(value: Value, uses: dict[Value, int]) -> dict[Value, int]:
+def _count_uses(value: Value, uses: dict[Value, int]) -> None:
     """Adds `value` after all that it is computed from, each with the steps that read it."""
     for operand in value._operands:
         if operand not in uses:
             _count_uses(operand, uses)
         uses[operand] += 1
     uses[value] = 0
-    return uses
 
 
-def _compute(wanted: Value) -> None:
-    uses = _count_uses(wanted, {})
+def compute(wanted: Sequence[Value]) -> None:
+    """Those that wait become one program."""
+    with lock:
+        _compute([value for value in wanted if value._step is not None])
+
+
+def _compute(wanted: Sequence[Value]) -> None:
+    uses: dict[Value, int] = {}
+    for value in wanted:
+        if value not in uses:
+            _count_uses(value, uses)
     inputs = [value for value in uses if value._step is None]
     steps = [value for value in uses if value._step is not None]
     if not steps:
         return
     places = {value: place for place, value in enumerate(inputs + steps)}
     plan = tuple([(x._step, tuple([places[each] for each in x._operands])) for x in steps])
-    needed = [x for x in steps if x.holders > uses[x] or x is wanted]
+    needed = [x for x in steps if x.holders > uses[x] or x in wanted]
     reusable = Counter([(x.room, x.dtype, x.sharding) for x in needed])
     donated = []
     for value in inputs:
