@@ -117,6 +117,12 @@ def rfftfreq(n: Size, d: float = 1.0, *, dtype: Any = None, device: Any = None, 
     return torch.arange(n // 2 + 1, dtype=dtype or torch.get_default_dtype(), device=device) / n / d
 
 
+@transcribes(aten.zero.default)
+def zero(x: Tensor) -> Tensor:
+    """Unlike new zeros, the result of `zero_` stays in the autograd graph."""
+    return aten.fill(x, 0)
+
+
 @transcribes(aten.empty_permuted)
 def empty_permuted(shape: Sequence[Size], order: Sequence[int], **options: Any) -> Tensor:
     physical = torch.empty([shape[dim] for dim in order], **options)

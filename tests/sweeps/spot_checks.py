@@ -66,9 +66,9 @@ def check_dtypes(seed, name):
     return {"status": "pass"}
 
 
-def _gradients(name, function, run, tracked=None):
+def _gradients(name, function, args, tracked=None):
     """The gradients of the results that eager tracks, and which those are."""
-    args = [x.requires_grad_(x.is_floating_point()) for x in run.args()]
+    args = [x.requires_grad_(x.is_floating_point()) for x in args]
     results = pytree.tree_leaves(comparable(name, function(*(x.clone() for x in args))))
     tracked = tracked or [torch.is_tensor(x) and x.requires_grad for x in results]
     loss = harness.weighted_sum([x for x, wanted in zip(results, tracked, strict=True) if wanted])
@@ -80,16 +80,30 @@ def _gradient_outcomes(name, case):
     fast = refimpl.compile(case.function)
     for run in case.runs:
         try:
-            expected, tracked = _gradients(name, case.function, run)
+            expected, tracked = _gradients(name, case.function, run.args())
         except (RuntimeError, TypeError, ValueError, IndexError, AssertionError):
             continue
         try:
             with poisoned_padding():
-                difference = mismatch(_gradients(name, fast, run, tracked)[0], expected)
+                actual, _ = _gradients(name, fast, run.args(), tracked)
         except Exception as error:
             yield lowering.failure(error)
+            continue
+        difference = mismatch(actual, expected)
+        if difference and not _matches_float64(name, case, run, actual):
+            yield "wrong", f"{run.label}: {difference}"
         else:
-            yield ("wrong", f"{run.label}: {difference}") if difference else ("pass", "")
+            yield "pass", ""
+
+
+def _matches_float64(name, case, run, actual):
+    """As in the sweep of values, that may stand in where rounding spoils eager's float32."""
+    args = [x.double() if x.is_floating_point() else x for x in run.args()]
+    try:
+        precise, _ = _gradients(name, case.function, args)
+    except RuntimeError:
+        return False
+    return not mismatch(actual, [x.to(y.dtype) for x, y in zip(precise, actual, strict=True)])
 
 
 def check_gradients(seed, name):
