@@ -38,6 +38,7 @@ class Capture:
     `specialised` names the dimensions that `dynamic_shapes` wanted free, but the model fixed.
     `counters` has the place that each counter's placeholder stands for. A program that `stores`
     writes to Python objects, and one that `is_single` stores something that suits only one call.
+    Autograd must learn of the writes to the `outdated` placeholders.
     """
 
     program: ExportedProgram
@@ -47,6 +48,7 @@ class Capture:
     counters: dict[str, str] = field(default_factory=dict)
     stores: bool = False
     is_single: bool = False
+    outdated: frozenset[str] = frozenset()
 
 
 def capture(
@@ -153,9 +155,9 @@ def _capture(model: Any, effects: Effects) -> Capture:
     recorder.fakes.__class__ = FakeTensorMode  # type: ignore[assignment]
     fixed = tuple(name for name, size in inputs.dynamic if size.node.expr.is_number)
     modules = tuple(recorder.weights.modules.values())
-    return Capture(
-        exported, state, modules, fixed, effects.counters, effects.changes_itself, effects.is_single
-    )
+    outdated = frozenset(each.placeholder.name for each in written if each.outdates)
+    of_effects = effects.counters, effects.changes_itself, effects.is_single
+    return Capture(exported, state, modules, fixed, *of_effects, outdated)
 
 
 def _check_arguments(model: Any, args: Any, kwargs: Any, decompositions: Any) -> None:

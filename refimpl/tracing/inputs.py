@@ -37,6 +37,9 @@ from refimpl.tracing.state.heap import Heap
 
 CONSTANTS = (bool, int, float, str, type(None))
 
+# A tensor's dimensions from the innermost out, and whether a gap comes before each.
+Layout = tuple[tuple[int, bool], ...]
+
 
 @dataclass(eq=False)
 class Input:
@@ -116,6 +119,15 @@ class Inputs:
                 leaf.first = recorder.graphs.call(torch.ops.aten.clone.default, (leaf.node,), plain)
                 recorder.aliases.slot(leaf.value).node = leaf.first
 
+    def keep_layouts(self, recorder: Recorder) -> None:
+        """For a caller that tells calls apart by the `layout_of` each tensor."""
+        for leaf in self.leaves:
+            if leaf.first is not None and (layout := layout_of(leaf.example)):
+                room = _empty_with(layout, leaf.value)
+                leaf.first = recorder.aliases.node(torch.ops.aten.copy(room, leaf.value))
+                recorder.aliases.slot(leaf.value).node = leaf.first
+                recorder.aliases.lay_out(leaf.value, room)
+
     def for_model(self) -> tuple[Any, Any]:
         values = [leaf.value for leaf in self.leaves[: self.spec.num_leaves]]
         return pytree.tree_unflatten(values, self.spec)
@@ -153,8 +165,9 @@ class Inputs:
             return example
         if example.layout != torch.strided or example.is_nested or example.is_quantized:
             raise TraceError(f"{leaf.name} is sparse, nested or quantized. Pass a dense tensor.")
-        find = recorder.weights.heap.find
-        if _redefines_ops(type(example)) or (find(type(example)) and not find(example)):
+        kind, find = kind_of_tensor(example), recorder.weights.heap.find
+        is_asked_for = kind not in (Tensor, torch.nn.Parameter) and find(kind) and not find(example)
+        if _redefines_ops(type(example)) or is_asked_for:
             raise TraceError(
                 f"{leaf.name} is a {type(example).__name__}, but a trace has only plain tensors, "
                 "and this class redefines ops or is one that the model asks for. "
@@ -194,6 +207,33 @@ class Inputs:
 
 def _argument_at(path: Any) -> int | str:
     return path[1].key if path[0].idx else path[1].idx
+
+
+def kind_of_tensor(tensor: Tensor) -> type:
+    """Its class as a model would tell it. One of refimpl's own stands for a plain one."""
+    if not type(tensor).__module__.startswith("refimpl."):
+        return type(tensor)
+    return torch.nn.Parameter if isinstance(tensor, torch.nn.Parameter) else Tensor
+
+
+def layout_of(tensor: Tensor) -> Layout:
+    """All that decides which reshapes are views, or nothing if the tensor is contiguous."""
+    if tensor.is_contiguous():
+        return ()
+    layout, reach = [], 1
+    for dim in sorted(range(tensor.ndim), key=tensor.stride):
+        size, stride = tensor.size(dim), tensor.stride(dim)
+        layout.append((dim, size > 1 and stride != reach))
+        reach = size * stride if size > 1 else reach
+    return tuple(layout)
+
+
+def _empty_with(layout: Layout, like: Tensor) -> Tensor:
+    strides, reach = {}, 1
+    for dim, has_gap in layout:
+        strides[dim] = reach * (1 + has_gap)
+        reach = strides[dim] * like.shape[dim]
+    return like.new_empty_strided(like.shape, [strides[dim] for dim in range(like.ndim)])
 
 
 def has_attributes(tensor: Tensor) -> bool:

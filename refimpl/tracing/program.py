@@ -1,7 +1,7 @@
 """Packs a recorded graph as a `torch.export.ExportedProgram`."""
 
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import SymBool, SymFloat, SymInt, Tensor
@@ -35,7 +35,13 @@ _ARGUMENTS = {
 }
 _KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
-Mutation = tuple[Node, Node]  # A placeholder and its new value.
+
+class Mutation(NamedTuple):
+    """One that `outdates` its tensor fails a backward pass that saved the old value."""
+
+    placeholder: Node
+    value: Node
+    outdates: bool
 
 
 def mutations(recorder: Recorder, inputs: Inputs) -> list[Mutation]:
@@ -55,7 +61,9 @@ def mutations(recorder: Recorder, inputs: Inputs) -> list[Mutation]:
                 f"{a.name} and {b.name} share memory, and the model writes to {a.name}. "
                 "A graph's inputs are separate tensors: pass a clone, or take the view inside."
             )
-    return [(each.node, now[each]) for each in written]
+    return [
+        Mutation(x.node, now[x], aliases.slot(x.value).root in recorder.outdated) for x in written
+    ]
 
 
 def span_of(x: Tensor) -> range:
@@ -72,11 +80,11 @@ def export(
     graph = recorder.graphs.root.graph
     states = _states(recorder, written, results)
     order = [*states, *(leaf.node for leaf in inputs.leaves)]
-    written = sorted(written, key=lambda pair: order.index(pair[0]))
+    written = sorted(written, key=lambda each: order.index(each.placeholder))
     for node in reversed(order):
         if node is not (first := next(iter(graph.nodes))):
             first.prepend(node)
-    graph.output((*(value for _, value in written), *results))
+    graph.output((*(each.value for each in written), *results))
     finish(graph)
     for node in [n for n in recorder.graphs.literals if not n.users]:
         graph.erase_node(node)
@@ -84,7 +92,7 @@ def export(
 
     input_specs = [_input_spec(node, state) for node, state in states.items()]
     input_specs += [InputSpec(InputKind.USER_INPUT, _argument(x.node), None) for x in inputs.leaves]
-    output_specs = [_mutation_spec(node, value, states.get(node)) for node, value in written]
+    output_specs = [_mutation_spec(node, value, states.get(node)) for node, value, _ in written]
     output_specs += [OutputSpec(OutputKind.USER_OUTPUT, _argument(x), None) for x in results]
 
     stored = {s.name: s.tensor for s in states.values()}
@@ -116,7 +124,7 @@ def _states(recorder: Recorder, written: list[Mutation], results: list[Any]) -> 
     }
     for index, (node, value) in enumerate(graphs.literals.items()):
         states[node] = State(value, name=f"lifted_tensor_{index}")
-    mutated = {node for node, _ in written}
+    mutated = {each.placeholder for each in written}
     for node in mutated & states.keys():
         states[node] = states[node].as_mutable()
     return dict(sorted(states.items(), key=lambda item: _KINDS.index(item[1].kind)))

@@ -12,7 +12,14 @@ from torch.export import ExportedProgram
 from refimpl._torch_compat import pytree
 from refimpl.frontends.compiled.entry import Call, Entry
 from refimpl.frontends.compiled.executable import Executable
-from refimpl.frontends.compiled.keys import Key, described, difference, identities, settings
+from refimpl.frontends.compiled.keys import (
+    Key,
+    described,
+    difference,
+    identities,
+    layouts,
+    settings,
+)
 from refimpl.frontends.compiled.paths import Paths, Search
 from refimpl.frontends.compiled.watch import Watch
 from refimpl.frontends.compiled.weights import PlainWeights
@@ -111,7 +118,9 @@ class Cache:
             watched = self._watch(roots)
         watch, state = watched
         same = identities(leaves, watch.places) if watch.places or len(leaves) > 1 else None
-        return Call(args, kwargs, leaves, watch), (kinds, structure, settings(), same, state)
+        strides = layouts(leaves) if self._habits.heeds_layouts else ()
+        key = kinds, structure, settings(), same, strides, state
+        return Call(args, kwargs, leaves, watch), key
 
     def _watch(self, roots: Sequence[Any]) -> tuple[Watch, object]:
         """The model's Python state now, and a token that is the same for equal states."""

@@ -69,6 +69,9 @@ class Entry:
         # Calls that read state and then write it back take turns, or one's update would be lost.
         writes_state = capture.stores or not set(lowered.mutated) <= set(lowered.user_inputs)
         self.turn: Any = weights.lock if writes_state or capture.counters else _UNLOCKED
+        self._outdated = [
+            i for i, x in enumerate(lowered.placeholders) if x.name in capture.outdated
+        ]
         self._out_spec = program.call_spec.out_spec
         self._is_single = self._out_spec.is_leaf()
         self._traced_inputs = [lowered.placeholders[i].meta.get("val") for i in lowered.user_inputs]
@@ -121,7 +124,7 @@ class Entry:
     def run(self, operands: Operands, call: Call, donates: bool) -> Outcome | Failed:
         executable, roles = self.executable, operands.roles
         seed = call.seed() if self.lowered.program.is_random else None
-        executable.growth.start(operands.tensors)
+        executable.growth.operands, has_raised = operands.tensors, False
         try:
             if operands.values:
                 take, ran = _on_device, self._run_on_device(operands, seed, donates)
@@ -131,11 +134,13 @@ class Entry:
             if status is not None and (numbers := boundary.download(status).tolist())[0]:
                 return Failed(report.walk.checks[numbers[0] - 1], numbers[1:])
             return Outcome(list(map(take, results, self._kinds)), results, report, saved)
-        except Exception as error:
-            self._explain(error, operands)
+        except BaseException as error:
+            has_raised = True
+            if isinstance(error, Exception):
+                self._explain(error, operands)
             raise
         finally:
-            executable.growth.start(None)
+            executable.growth.end_attempt(keeps_capacities=not has_raised)
 
     def commit(self, operands: Operands, outcome: Outcome, call: Call) -> Any:
         """Writes the new state, records the call for autograd, and returns its outputs."""
@@ -143,8 +148,7 @@ class Entry:
         if operands.roles.wanted:
             autograd.record(self.executable, operands, outcome)
         for slot, position in enumerate(mutated):
-            is_input = position in self.lowered.user_inputs
-            _write_back(operands.tensors[position], values[slot], is_input)
+            _write_back(operands.tensors[position], values[slot], position in self._outdated)
         if self._is_single:
             return values[len(mutated)]
         outputs = values[len(mutated) : len(self.lowered.traced_results)]
@@ -252,11 +256,14 @@ def _on_device(result: Any, kind: tuple[torch.dtype, torch.device] | None) -> An
     return device_tensor(value_of(result), kind[0], is_state=False)
 
 
-def _write_back(target: Tensor, value: Tensor, is_input: bool) -> None:
-    if (is_input or value.requires_grad) and not (target.is_leaf and target.requires_grad):
+def _write_back(target: Tensor, value: Tensor, outdates: bool) -> None:
+    gains_history = value.requires_grad and not target.requires_grad
+    if gains_history or (not target.is_leaf and (outdates or value.requires_grad)):
         target.copy_(value)
-    elif type(target) is DeviceTensor:
+        return
+    if type(target) is DeviceTensor:
         views.write(target, views.read(value))
     else:
-        # Through .data, as eager's running statistics: a graph that saved the tensor stays valid.
         target.data.copy_(value.detach())
+    if outdates:
+        torch.autograd.graph.increment_version(target)

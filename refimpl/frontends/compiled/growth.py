@@ -1,7 +1,6 @@
 """Capacities for sizes that nothing bounds: what the first call needs, and then double."""
 
 import math
-import sys
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -33,22 +32,18 @@ class Growth(threading.local):
 
     operands: Sequence[Any] | None = None
     _shapes: dict[Node, Sequence[int]] | None = None
-    _handling: BaseException | None = None
 
     def __init__(self, module: GraphModule, capacities: dict[str, int]) -> None:
         self._module, self.capacities = module, capacities
         self._asked: dict[str, int] = {}
         self._tried: dict[str, int] = {}
 
-    def start(self, operands: Sequence[Any] | None) -> None:
-        """Starts an attempt. None ends it, from a `finally` clause."""
-        if operands is None:
-            if sys.exception() is self._handling:
-                for site, room in self._tried.items():
-                    self.capacities[site] = max(self.capacities.get(site, 0), room)
-            self._asked, self._tried = {}, {}
-        self.operands, self._shapes = operands, None
-        self._handling = None if operands is None else sys.exception()
+    def end_attempt(self, *, keeps_capacities: bool) -> None:
+        if self._tried or self._asked or self._shapes is not None:
+            for site, room in self._tried.items() if keeps_capacities else ():
+                self.capacities[site] = max(self.capacities.get(site, 0), room)
+            self._asked, self._tried, self._shapes = {}, {}, None
+        self.operands = None
 
     def capacity(self, site: str, node: Node, dim: int | None) -> int:
         shape = self._measured().get(node)

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from refimpl.errors import TraceError
-from refimpl.frontends.compiled.watch import differences, kind_of_tensor
+from refimpl.frontends.compiled.watch import differences
 from refimpl.lowerings.precision import current_precision
-from refimpl.tracing.inputs import has_attributes
+from refimpl.tracing.inputs import has_attributes, kind_of_tensor, layout_of
 from refimpl.tracing.state.holders import plain_value
 
-# Each leaf `described`, their structure, the `settings`, the `identities`, and the Python state.
+# Each leaf `described`, their structure, the `settings`, the `identities`, the `layouts` if the
+# model can tell them, and the Python state.
 Key = tuple[Any, ...]
 
 _ASPECTS = "type", "shape", "dtype", "device", "requires_grad"
@@ -57,9 +58,14 @@ def identities(leaves: Sequence[Any], state: Mapping[int, int]) -> tuple[Any, ..
     return tuple([(ids.index(each), state.get(each)) for each in ids])
 
 
+def layouts(leaves: Sequence[Any]) -> tuple[Any, ...]:
+    tensors = ((i, x) for i, x in enumerate(leaves) if isinstance(x, Tensor))
+    return tuple([(position, layout_of(x)) for position, x in tensors if not x.is_contiguous()])
+
+
 def difference(old_key: Key, old_state: Any, key: Key, state: Any) -> str:
-    old_leaves, old_structure, old_settings, old_same, _ = old_key
-    leaves, structure, new_settings, same, _ = key
+    old_leaves, old_structure, old_settings, old_same, old_layouts, _ = old_key
+    leaves, structure, new_settings, same, new_layouts, _ = key
     if structure != old_structure or len(leaves) != len(old_leaves):
         return "the arguments have another structure"
     for position, (old, new) in enumerate(zip(old_leaves, leaves, strict=True)):
@@ -72,5 +78,6 @@ def difference(old_key: Key, old_state: Any, key: Key, state: Any) -> str:
     pairs = zip(_SETTINGS, old_settings, new_settings, strict=True)
     changed = [name for name, a, b in pairs if a != b]
     changed += ["which inputs are the same tensor"] * (same != old_same)
+    changed += ["the strides of an input"] * (new_layouts != old_layouts)
     first, *others = changed + differences(old_state, state) or ["a dynamic size's range"]
     return f"{first} changed" + (f", and {len(others)} more" if others else "")

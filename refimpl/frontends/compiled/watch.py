@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from refimpl.tracing.inputs import kind_of_tensor
 from refimpl.tracing.side_effects.stores import as_input
 from refimpl.tracing.state.habits import Habits, is_countable
 from refimpl.tracing.state.heap import Found, Reading
@@ -125,13 +126,6 @@ def _but_for_counters(reading: Reading, counted: set[tuple[int, Any]]) -> list[A
         )
         for key, part in reading.holder.read().items()
     ]
-
-
-def kind_of_tensor(tensor: Tensor) -> type:
-    """Its class as a model would tell it. One of refimpl's own stands for a plain one."""
-    if not type(tensor).__module__.startswith("refimpl."):
-        return type(tensor)
-    return nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor
 
 
 def differences(old: Sequence[tuple[str, Any]], new: Sequence[tuple[str, Any]]) -> list[str]:

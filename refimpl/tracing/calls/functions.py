@@ -29,6 +29,8 @@ _LEAVE_THE_GRAPH = {
     Tensor.apply_: "apply_",
     Tensor.map_: "map_",
 }
+_READ_STRIDES = (Tensor.is_contiguous, Tensor.stride)
+_MAY_COPY = ("contiguous", "flatten", "ravel", "reshape", "reshape_as")
 _DIFFERENTIATE = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 
@@ -41,6 +43,7 @@ class Functions(TorchFunctionMode):
             Tensor.__getitem__: indexing.getitem,
             Tensor.__setitem__: indexing.setitem,
             Tensor.__deepcopy__: lambda x, memo: x.detach().clone(),
+            Tensor.data.__get__: partial(mutation.data_of, recorder),  # type: ignore[attr-defined]
             Tensor.data.__set__: partial(mutation.rebind, recorder),  # type: ignore[attr-defined]
             Tensor.new_tensor: literals.new_tensor,
             Tensor.register_hook: partial(gradients.register_hook, recorder),
@@ -93,7 +96,11 @@ class Functions(TorchFunctionMode):
                 # These call each other, and a mode is otherwise off until the outer one returns.
                 with self:
                     return redispatch_function(func, types, args, kwargs)
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+        recorder.read_strides |= func in _READ_STRIDES
+        if name in _MAY_COPY and args and isinstance(args[0], Tensor):
+            recorder.reshaped.update(recorder.aliases.slot(x).root for x in (args[0], result))
+        return result
 
 
 def _tolist(x: Tensor) -> Any:

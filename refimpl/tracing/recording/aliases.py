@@ -30,11 +30,16 @@ class Slot:
     taken_from: Node | None = None
     pairs: list["Pair"] = field(default_factory=list)
     is_rebound: bool = False  # An input or a weight that now has its base's memory.
+    is_data: bool = False  # Taken by `.data`, so autograd doesn't learn of a write through it.
 
     @property
     def root(self) -> "Slot":
         """The tensor that it views. A rebound one is its own, as the caller gets it back whole."""
         return self.base.root if self.base and not self.is_rebound else self
+
+    @property
+    def hides_writes(self) -> bool:
+        return self.is_data or (self.base is not None and self.base.hides_writes)
 
     @property
     def overlaps(self) -> list[View]:
@@ -86,6 +91,7 @@ class Aliases:
         self._histories: dict[Node, Node] = {}
         self._copies: dict[Node, Node] = {}
         self._handed_on: set[Node] = set()
+        self.written: set[Slot] = set()
 
     def slot(self, tensor: Tensor) -> Slot:
         if id(tensor) not in self._slots:
@@ -140,7 +146,7 @@ class Aliases:
 
     def become(self, tensor: Tensor, other: Tensor) -> None:
         """Gives `tensor` the shape and memory of `other`, as `squeeze_` or `out=` does."""
-        self._lay_out(tensor, other)
+        self.lay_out(tensor, other)
         self.assign(tensor, self.slot(other))
 
     def rebind(self, tensor: Tensor, other: Tensor, history: Node) -> None:
@@ -162,7 +168,7 @@ class Aliases:
         node, view = self.node(new), View(aten.detach.default)
         self._histories[node] = self._histories.get(history, history)
         if home is None:
-            self._lay_out(tensor, other)
+            self.lay_out(tensor, other)
         slot = Slot(node, self._graphs.body, source, view, value, is_rebound=home is not None)
         self.assign(tensor, slot)
 
@@ -191,7 +197,7 @@ class Aliases:
         node = self._histories.get(node, node)
         return node if node in self._graphs.differentiable else None
 
-    def _lay_out(self, tensor: Tensor, other: Tensor) -> None:
+    def lay_out(self, tensor: Tensor, other: Tensor) -> None:
         fakes = self._graphs.fakes
         if (first := self._first_nodes.pop(id(tensor), None)) is not None:
             first.meta["val"] = fakes.like(tensor)
@@ -233,6 +239,7 @@ class Aliases:
             old = self.read(slot)
             if slot.base is None or slot.view is None:
                 slot.node = self._replacement(old, value, tracked)
+                self.written.add(slot)
                 for pair in slot.pairs:
                     pair.written = slot
                 return

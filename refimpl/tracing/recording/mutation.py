@@ -48,7 +48,7 @@ def record(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
         # `aten.copy` would do, but torch can't differentiate it.
         target, source = args[:2]
         value = source.to(target.device, target.dtype).expand(target.shape).clone()
-        store(recorder, target, value, _reach(recorder, op, args, kwargs))
+        _store_in_place(recorder, target, value, _reach(recorder, op, args, kwargs))
         return target
     variant = functional_variant(op)
     if variant is None or op in recorder.table:
@@ -92,6 +92,22 @@ def store(recorder: Recorder, target: Tensor, value: Tensor, reach: Reach | None
     if reach is None and slot.overlaps:
         reach = Reach(value.new_ones(value.shape, dtype=torch.bool), may_repeat=False)
     recorder.aliases.write(slot, value, tracked=_is_tracked(recorder), reach=reach)
+
+
+def _store_in_place(
+    recorder: Recorder, target: Tensor, value: Tensor, reach: Reach | None = None
+) -> None:
+    store(recorder, target, value, reach)
+    slot = recorder.aliases.slot(target)
+    # Autograd also misses a write that is part of another op, as batch norm's to its statistics.
+    if not (slot.hides_writes or recorder.depth):
+        recorder.outdated.add(slot.root)
+
+
+def data_of(recorder: Recorder, x: Tensor) -> Tensor:
+    data = x.data
+    recorder.aliases.slot(data).is_data = True
+    return data
 
 
 def rebind(recorder: Recorder, target: Tensor, source: Tensor) -> Tensor:
@@ -157,7 +173,7 @@ def _store_result(
     message = f"a result of shape {list(value.shape)} can't be written to {list(target.shape)}"
     for fits in (target.ndim == value.ndim, *(a == b for a, b in sizes)):
         check(fits, message)
-    store(recorder, target, value, reach)
+    _store_in_place(recorder, target, value, reach)
 
 
 def _reshape_in_place(recorder: Recorder, target: Tensor, view: Tensor) -> Tensor:
@@ -205,5 +221,5 @@ def _without_variant(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any)
     updates = pytree.tree_leaves(results[-len(targets) :])
     for target, value in zip(pytree.tree_leaves(targets), updates, strict=True):
         if target is not None:
-            store(recorder, target, value)
+            _store_in_place(recorder, target, value)
     return own[0] if len(own) == 1 else tuple(own)

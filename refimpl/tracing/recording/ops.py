@@ -64,7 +64,6 @@ _DEEPEST_DECOMPOSITION = 40
 
 class OpRecorder(Recorder):
     supports_higher_order_operators = True
-    _depth = 0
 
     def __torch_dispatch__(
         self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
@@ -125,12 +124,12 @@ class OpRecorder(Recorder):
             rule = Decomposition(op)
         if rule is None:
             return NotImplemented
-        if self._depth > _DEEPEST_DECOMPOSITION:
+        if self.depth > _DEEPEST_DECOMPOSITION:
             raise self.refusal(
                 f"the decomposition of {op} never ends",
                 "A transcription must call other ops than its own, or return NotImplemented.",
             )
-        self._depth += 1
+        self.depth += 1
         try:
             if autocast:
                 with torch.overrides.enable_reentrant_dispatch(), self:
@@ -138,7 +137,7 @@ class OpRecorder(Recorder):
             with self:
                 return rule(*args, **kwargs)
         finally:
-            self._depth -= 1
+            self.depth -= 1
 
     def _emit(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         if torch.Tag.nondeterministic_seeded in op.tags:

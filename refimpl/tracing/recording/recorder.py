@@ -35,9 +35,20 @@ class Recorder(DispatchMode):
         self.aliases = Aliases(self.graphs, lambda tensor: weights.lift(tensor, self.graphs))
         self.outermost: FrameType | None = None
         self.called = ""
+        self.depth = 0  # Of the decompositions that are running.
         self.reseeded = False
         self.oddly_laid_out: set[Slot] = set()
+        # The memory on which eager would count a new version, and so fail an older backward pass.
+        self.outdated: set[Slot] = set()
+        # The sources and results of calls that copy or not, according to the strides.
+        self.reshaped: set[Slot] = set()
+        self.read_strides = False
         self._source: dict[str, Any] | None = None
+
+    @property
+    def layouts_show(self) -> bool:
+        """Whether inputs with other strides might have given other values."""
+        return self.read_strides or not self.reshaped.isdisjoint(self.aliases.written)
 
     def source(self) -> dict[str, Any]:
         """The metadata of a node made now."""

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from refimpl._torch_compat import pytree
 from refimpl.errors import TraceError
-from refimpl.tracing.inputs import Input, Inputs
+from refimpl.tracing.inputs import Input, Inputs, layout_of
 from refimpl.tracing.origin import Author, author_of_module
 from refimpl.tracing.recording.fakes import SYMBOLIC
 from refimpl.tracing.recording.recorder import Recorder
@@ -185,6 +185,8 @@ class Stores(Effects):
 
     def begin(self) -> tuple[Any, Any]:
         self.inputs.keep_identities(self.heap)
+        if self._habits.heeds_layouts:
+            self.inputs.keep_layouts(self.recorder)
         for reading, key, leaf in self._counters:
             self._replace(reading, key, leaf.value.item())
         logs = [found for found in self._unread if not isinstance(found.value, Tensor)]
@@ -278,7 +280,11 @@ class Stores(Effects):
         habits.unread |= unread
         habits.whole |= whole
         habits.roots |= roots
-        if broken or counters or unread or whole or roots:
+        relaid = False
+        if self.recorder.layouts_show and not habits.heeds_layouts:
+            habits.heeds_layouts = True
+            relaid = any(layout_of(x.example) for x in self.inputs.leaves if x.first is not None)
+        if broken or counters or unread or whole or roots or relaid:
             raise Learnt
 
     def _written_arguments(self) -> Iterator[int | str]:

@@ -6,6 +6,7 @@ for good if the model doesn't keep to it.
 
 from collections import deque
 from collections.abc import Iterable, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,6 +39,7 @@ class Habits:
     An `unread` list is only appended to, and an `unread` tensor is only replaced or left alone.
     A `fixed` place has proved to be neither. `gradients` are the tensors whose `.grad` is used,
     `whole` the arguments that are written to, and `roots` what only running the model revealed.
+    A model that `heeds_layouts` can tell an argument's strides.
     """
 
     counters: set[str] = field(default_factory=set)
@@ -46,6 +48,7 @@ class Habits:
     gradients: set[str] = field(default_factory=set)
     whole: set[int | str] = field(default_factory=set)
     roots: dict[str, Any] = field(default_factory=dict)
+    heeds_layouts: bool = False
 
     def walk(self, roots: Sequence[Any]) -> Heap:
         """From the model, and then the objects among its arguments."""
@@ -72,7 +75,7 @@ class Habits:
         ]
 
     def copy(self) -> "Habits":
-        return Habits(**{name: each.copy() for name, each in vars(self).items()})
+        return Habits(**{name: copy(each) for name, each in vars(self).items()})
 
     def fix(self, names: Iterable[str]) -> None:
         self.fixed.update(names)

@@ -206,6 +206,17 @@ def test_the_attributes_of_a_tensor_argument_are_read_and_written():
         assert_close(found, model(x))
 
 
+def test_a_model_may_name_the_plain_classes_of_its_arguments():
+    kinds = torch.Tensor, nn.Parameter
+
+    def model(x):
+        return x * sum(isinstance(x, kind) for kind in kinds)
+
+    fast = refimpl.compile(model)
+    for x in (X, nn.Parameter(X), refimpl.to_device(X)):
+        assert_close(fast(x), model(x))
+
+
 def test_a_subclass_that_redefines_ops_is_refused():
     class Negating(torch.Tensor):
         @classmethod
