@@ -120,9 +120,9 @@ class Inputs:
                 recorder.aliases.slot(leaf.value).node = leaf.first
 
     def keep_layouts(self, recorder: Recorder) -> None:
-        """For a caller that tells calls apart by the `layout_of` each tensor."""
+        """For a caller that tells calls apart by the `stride_order` each tensor."""
         for leaf in self.leaves:
-            if leaf.first is not None and (layout := layout_of(leaf.example)):
+            if leaf.first is not None and (layout := stride_order(leaf.example)):
                 room = _empty_with(layout, leaf.value)
                 leaf.first = recorder.aliases.node(torch.ops.aten.copy(room, leaf.value))
                 recorder.aliases.slot(leaf.value).node = leaf.first
@@ -216,7 +216,7 @@ def kind_of_tensor(tensor: Tensor) -> type:
     return torch.nn.Parameter if isinstance(tensor, torch.nn.Parameter) else Tensor
 
 
-def layout_of(tensor: Tensor) -> Layout:
+def stride_order(tensor: Tensor) -> Layout:
     """All that decides which reshapes are views, or nothing if the tensor is contiguous."""
     if tensor.is_contiguous():
         return ()

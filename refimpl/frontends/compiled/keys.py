@@ -9,7 +9,7 @@ from torch import Tensor
 from refimpl.errors import TraceError
 from refimpl.frontends.compiled.watch import differences
 from refimpl.lowerings.precision import current_precision
-from refimpl.tracing.inputs import has_attributes, kind_of_tensor, layout_of
+from refimpl.tracing.inputs import has_attributes, kind_of_tensor, stride_order
 from refimpl.tracing.state.holders import plain_value
 
 # Each leaf `described`, their structure, the `settings`, the `identities`, the `layouts` if the
@@ -60,7 +60,7 @@ def identities(leaves: Sequence[Any], state: Mapping[int, int]) -> tuple[Any, ..
 
 def layouts(leaves: Sequence[Any]) -> tuple[Any, ...]:
     tensors = ((i, x) for i, x in enumerate(leaves) if isinstance(x, Tensor))
-    return tuple([(position, layout_of(x)) for position, x in tensors if not x.is_contiguous()])
+    return tuple([(position, stride_order(x)) for position, x in tensors if not x.is_contiguous()])
 
 
 def difference(old_key: Key, old_state: Any, key: Key, state: Any) -> str:

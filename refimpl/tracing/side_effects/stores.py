@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from refimpl._torch_compat import pytree
 from refimpl.errors import TraceError
-from refimpl.tracing.inputs import Input, Inputs, layout_of
+from refimpl.tracing.inputs import Input, Inputs, stride_order
 from refimpl.tracing.origin import Author, author_of_module
 from refimpl.tracing.recording.fakes import SYMBOLIC
 from refimpl.tracing.recording.recorder import Recorder
@@ -283,7 +283,7 @@ class Stores(Effects):
         relaid = False
         if self.recorder.layouts_show and not habits.heeds_layouts:
             habits.heeds_layouts = True
-            relaid = any(layout_of(x.example) for x in self.inputs.leaves if x.first is not None)
+            relaid = any(stride_order(x.example) for x in self.inputs.leaves if x.first is not None)
         if broken or counters or unread or whole or roots or relaid:
             raise Learnt
 
