@@ -14,3 +14,23 @@ def seeded():
     import torch
 
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def precision_flags():
+    """Puts them back. Parents come first, since setting one may set its children."""
+    import torch
+    from torch import backends
+
+    from refimpl.lowerings.precision import current_precision
+
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    families = backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv
+    owners = backends, cudnn, *families
+    snapshot, saved = current_precision(), [owner.fp32_precision for owner in owners]
+    yield
+    torch.set_float32_matmul_precision("highest")
+    cudnn.allow_tf32 = True
+    for owner, value in zip(owners, saved, strict=True):
+        owner.fp32_precision = value
+    assert current_precision() == snapshot

@@ -140,9 +140,9 @@ def _replacements(recorder: Recorder) -> list[patches.Swap]:
 
 
 def _called_by_model() -> bool:
-    """Whether the nearest caller outside this file is the model's code, and not torch's."""
+    """Whether the nearest caller beyond the swap is the model's code, and not torch's."""
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
-    return not is_library(next(file for file in files if file != __file__))
+    return not is_library(next(file for file in files if file not in (__file__, patches.__file__)))
 
 
 def _broadcast_shapes(original: Any, *shapes: Any) -> Any:

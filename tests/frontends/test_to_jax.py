@@ -52,17 +52,14 @@ def test_masked_network_compiles_for_tpus_with_both_kernels(kernels):
         assert any("batch_norm" in name for name in result.kernels)
 
 
-def test_float32_products_follow_torchs_precision():
+def test_float32_products_follow_torchs_precision(precision_flags):
     def lowered():
         net = refimpl.to_jax(torch.matmul, (torch.ones(8, 8),) * 2, kernels="xla")
         return jax.jit(net.apply).lower({}, {}, *(jnp.ones((8, 8)),) * 2).as_text()
 
     assert "HIGHEST" in lowered()
     torch.set_float32_matmul_precision("medium")
-    try:
-        assert "HIGHEST" not in lowered()
-    finally:
-        torch.set_float32_matmul_precision("highest")
+    assert "HIGHEST" not in lowered()
 
 
 def test_state_has_torchs_names_and_is_a_copy():

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import backends, nn
 
 import refimpl
-from refimpl.lowerings.precision import current_precision
 from refimpl.runtime.regions.work import tuned
 from tests.harness import first, to_jax_args, torch_gradients
 from tests.lowered_text import PLATFORMS, lowered_texts, products
@@ -16,28 +15,6 @@ from tests.lowered_text import PLATFORMS, lowered_texts, products
 
 def sweep(*values):
     return pytest.param(*values, marks=pytest.mark.sweep)
-
-
-@pytest.fixture
-def flags():
-    """Parents come first, since setting one may set its children."""
-    cudnn, mkldnn = backends.cudnn, backends.mkldnn
-    owners = (
-        backends,
-        cudnn,
-        backends.cuda.matmul,
-        cudnn.conv,
-        cudnn.rnn,
-        mkldnn.matmul,
-        mkldnn.conv,
-    )
-    snapshot, saved = current_precision(), [owner.fp32_precision for owner in owners]
-    yield
-    torch.set_float32_matmul_precision("highest")
-    cudnn.allow_tf32 = True
-    for owner, value in zip(owners, saved, strict=True):
-        owner.fp32_precision = value
-    assert current_precision() == snapshot
 
 
 def precisions(model, *args):
@@ -71,14 +48,14 @@ FULL, TF32 = "HIGHEST HIGHEST", "HIGH HIGH"
         sweep("backends.mkldnn.conv.fp32_precision = 'bf16'", FULL, "DEFAULT DEFAULT", TF32),
     ],
 )
-def test_each_family_follows_its_own_flags(flags, setting, matmul, conv, rnn):
+def test_each_family_follows_its_own_flags(precision_flags, setting, matmul, conv, rnn):
     exec(setting)
     assert precisions(nn.Linear(4, 4), torch.ones(3, 4)) == matmul
     assert precisions(nn.Conv1d(2, 3, 2), torch.ones(1, 2, 9)) == conv
     assert precisions(nn.RNN(4, 4), torch.ones(9, 1, 4)) == rnn
 
 
-def test_a_new_flag_compiles_again(flags):
+def test_a_new_flag_compiles_again(precision_flags):
     x, fast = torch.randn(4, 4), refimpl.compile(torch.matmul)
     expected = x @ x
     fast(x, x)
@@ -87,7 +64,7 @@ def test_a_new_flag_compiles_again(flags):
     assert fast.compilations == 2
 
 
-def test_float64_ignores_the_flags(flags):
+def test_float64_ignores_the_flags(precision_flags):
     backends.fp32_precision = "tf32"
     x = torch.ones(1, 2, 5, dtype=torch.float64)
     (text,) = lowered_texts(lambda x: F.conv1d(x, x) @ x[:, :1], x)["cuda"]

@@ -40,7 +40,12 @@ def slow(names, *quick):
 
 def counting(monkeypatch, owner, method):
     calls, original = [], getattr(owner, method)
-    monkeypatch.setattr(owner, method, lambda *args: (calls.append(1), original(*args))[1])
+
+    def counted(*args, **kwargs):
+        calls.append(1)
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(owner, method, counted)
     return calls
 
 
