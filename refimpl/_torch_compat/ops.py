@@ -30,3 +30,9 @@ def results_of(op: OpOverload) -> list[Any]:
 
 def overload_of(op: CustomOpDef) -> OpOverload:
     return op._opoverload
+
+
+def foreach_ops() -> dict[str, Any]:
+    """By the name of the op on one tensor. Each release adds some."""
+    names = (name for name in dir(torch) if name.startswith("_foreach_"))
+    return {name.removeprefix("_foreach_"): getattr(torch.ops.aten, name) for name in names}

@@ -40,7 +40,8 @@ def _register(op: Any) -> None:
         if is_static or not all(is_dense(x, range(x.ndim)) for x in tensors):
             return NotImplemented
         with without_dispatch_modes():
-            dtype = op(*map(_stand_in, args), **kwargs).dtype
+            options = {name: _stand_in(option) for name, option in kwargs.items()}
+            dtype = op(*map(_stand_in, args), **options).dtype
         shape = broadcast_shapes(*(x.shape for x in tensors))
         return torch.empty(shape, dtype=dtype, device=tensors[0].device)
 

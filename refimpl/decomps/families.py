@@ -10,6 +10,7 @@ from refimpl.decomps import (  # noqa: F401
     elementwise,
     embedding,
     factorisations,
+    foreach,
     formulas,
     fourier,
     grid_sampling,
