@@ -45,7 +45,8 @@ def bilinear(first: Tensor, second: Tensor, weight: Tensor, bias: Tensor | None 
     halfway = (first @ merge(weight.transpose(0, 1), 1)).reshape(
         [*first.shape[:-1], weight.shape[0], weight.shape[2]]
     )
-    result = (halfway * second.unsqueeze(-2)).sum(-1)
+    terms = halfway * second.unsqueeze(-2)
+    result = terms.sum(-1, dtype=terms.dtype)
     return result if bias is None else result + bias
 
 

@@ -1,4 +1,4 @@
-"""Modified Bessel functions and Chebyshev polynomials, from their integrals and closed forms."""
+"""Bessel functions, `log_ndtr` and Chebyshev polynomials, from integrals and closed forms."""
 
 import math
 from collections.abc import Callable
@@ -64,6 +64,17 @@ _register(
 )
 _register(lambda x: _scaled_k(0, x) * (-x).exp(), aten.special_modified_bessel_k0)
 _register(lambda x: _scaled_k(1, x) * (-x).exp(), aten.special_modified_bessel_k1)
+
+
+def _log_ndtr(x: Tensor) -> Tensor:
+    """Each side gets only its own arguments: an overflow on the other would make a NaN gradient."""
+    is_left = x < 0
+    left, right = (torch.where(side, x, 0) * math.sqrt(0.5) for side in (is_left, ~is_left))
+    tail = (torch.special.erfcx(-left) / 2).log() - left.square()
+    return torch.where(is_left, tail, (right.erfc() / -2).log1p())
+
+
+_register(_log_ndtr, aten.special_log_ndtr)
 
 
 # Each kind is f((n + shift) t) / f(shift t) at cos(t), where f is a cosine or a sine. Beyond 1 the

@@ -5,6 +5,7 @@ import torch
 
 import refimpl
 from tests.decomps.expressions import assert_matches_eager
+from tests.harness import assert_trains_like_eager
 
 BESSEL = ["i0", "i0e", "i1", "i1e"] + [
     f"{scaled}modified_bessel_k{order}" for scaled in ("", "scaled_") for order in (0, 1)
@@ -34,3 +35,8 @@ def test_chebyshev_polynomials_inside_outside_and_at_the_ends():
 
 def test_bessel_functions_have_eagers_gradients():
     assert_matches_eager("torch.special.i0e(v), torch.special.i1(v)")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_log_ndtr_has_a_finite_gradient_in_both_tails(dtype):
+    assert_trains_like_eager(torch.special.log_ndtr, (torch.linspace(-20, 40, 61, dtype=dtype),))
