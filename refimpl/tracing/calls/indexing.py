@@ -15,10 +15,12 @@ aten = torch.ops.aten
 
 def getitem(x: Tensor, key: Any) -> Any:
     items = key if isinstance(key, tuple) else (key,)
-    if not any(map(_is_run_time_number, items)):
+    # Torch's own check of an int against a run-time size has neither a message nor a class.
+    selects = int in map(type, items) and is_symbolic(x)
+    if not (selects or any(map(_is_run_time_number, items))):
         return NotImplemented
     x, rest = _basic(x, items)
-    return x[rest]
+    return x if selects and all(isinstance(item, slice) for item in rest) else x[rest]
 
 
 def setitem(x: Tensor, key: Any, value: Any) -> Any:

@@ -149,3 +149,15 @@ def test_a_host_call_points_to_the_backend():
 @pytest.mark.sweep
 def test_the_backend_breaks_the_graph_at_a_host_call():
     torch.testing.assert_close(torch.compile(calls_scipy, backend="refimpl")(X), calls_scipy(X))
+
+
+def test_the_first_of_nothing_is_an_index_error():
+    def model(x):
+        try:
+            return x[x > 0][0]
+        except RuntimeError:
+            return x.sum() * 2
+        except IndexError:
+            return x.sum()
+
+    assert_same_outcomes(model, [(torch.ones(3),), (-torch.ones(3),)])
