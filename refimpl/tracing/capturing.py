@@ -29,6 +29,7 @@ from refimpl.tracing.side_effects.changes import Effects
 from refimpl.tracing.side_effects.stores import Stores
 from refimpl.tracing.state.habits import Habits
 from refimpl.tracing.state.heap import Heap
+from refimpl.tracing.state.holders import holders_with_flags
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ class Capture:
     `specialised` names the dimensions that `dynamic_shapes` wanted free, but the model fixed.
     `counters` has the place that each counter's placeholder stands for. A program that `stores`
     writes to Python objects, and one that `is_single` stores something that suits only one call.
-    Autograd must learn of the writes to the `outdated` placeholders.
+    Autograd must learn of the writes to the `outdated` placeholders. The `unfrozen` ones have a
+    gradient though they came without `requires_grad`.
     """
 
     program: ExportedProgram
@@ -49,6 +51,7 @@ class Capture:
     stores: bool = False
     is_single: bool = False
     outdated: frozenset[str] = frozenset()
+    unfrozen: frozenset[str] = frozenset()
 
 
 def capture(
@@ -66,7 +69,7 @@ def capture(
     """Traces `model`. With `grad=False` it runs under `no_grad`, and no `detach` is added.
 
     With `habits`, the caller watches the state that `roots` lead to, and repeats what the model
-    writes there: see `stores.unflatten`. The trace itself then leaves that state as it was.
+    writes there: see `replay.unflatten`. The trace itself then leaves that state as it was.
     """
     _check_arguments(model, args, kwargs, decompositions)
     table = decomposition_table() if decompositions is None else decompositions
@@ -115,7 +118,7 @@ def _alone() -> Iterator[None]:
 
 
 def _heap_of(model: Any, inputs: Inputs) -> Heap:
-    heap = Heap([("self", model)])
+    heap = Heap([("self", model)], lambda found: holders_with_flags(found.value))
     heap.add((x.name, x.example) for x in inputs.leaves if not isinstance(x.example, torch.Tensor))
     return heap
 
@@ -156,8 +159,9 @@ def _capture(model: Any, effects: Effects) -> Capture:
     fixed = tuple(name for name, size in inputs.dynamic if size.node.expr.is_number)
     modules = tuple(recorder.weights.modules.values())
     outdated = frozenset(each.placeholder.name for each in written if each.outdates)
+    unfrozen = frozenset(node.name for node in recorder.unfrozen)
     of_effects = effects.counters, effects.changes_itself, effects.is_single
-    return Capture(exported, state, modules, fixed, *of_effects, outdated)
+    return Capture(exported, state, modules, fixed, *of_effects, outdated, unfrozen)
 
 
 def _check_arguments(model: Any, args: Any, kwargs: Any, decompositions: Any) -> None:

@@ -58,8 +58,19 @@ class LeafDims(list[Any]):
     """`dynamic_shapes` with one entry for each leaf of the arguments."""
 
 
+def check_dimensions(dynamic_shapes: Any) -> None:
+    if not isinstance(
+        dynamic_shapes, dict | list | tuple | ShapesCollection | AdditionalInputs | None
+    ):
+        raise TypeError(
+            "dynamic_shapes is a dict or a tuple with an entry for each argument, as in "
+            f"torch.export, not {dynamic_shapes!r}"
+        )
+
+
 class Inputs:
     def __init__(self, model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> None:
+        check_dimensions(dynamic_shapes)
         self.examples = (args, kwargs)
         self.names = _argument_names(model, len(args)) + list(kwargs)
         leaves, self.spec = pytree.tree_flatten_with_path(self.examples)

@@ -8,6 +8,7 @@ import builtins
 import functools
 import logging
 import math
+import queue
 import random
 import sys
 import threading
@@ -35,6 +36,8 @@ from refimpl.tracing.origin import is_library
 from refimpl.tracing.recording import control_flow
 from refimpl.tracing.recording.fakes import is_symbolic
 from refimpl.tracing.recording.recorder import Recorder
+from refimpl.tracing.side_effects.objects import is_traced
+from refimpl.tracing.state.heap import inside
 
 _LOCK = threading.RLock()
 _SHARED_DRAWS = ("random", "uniform", "randint", "choice", "shuffle", "sample")
@@ -114,7 +117,16 @@ def _replacements(recorder: Recorder) -> list[patches.Swap]:
             "Draw it with torch, or outside the model and pass it in as a tensor.",
         )
 
+    def put_in_queue(original: Any, channel: Any, item: Any, *args: Any, **kwargs: Any) -> Any:
+        if any(map(is_traced, inside([item], weights.heap))):
+            raise recorder.refusal(
+                "the model puts a tensor in a queue, and a graph can't repeat that on each call",
+                "Append it to a list, or return it.",
+            )
+        return original(channel, item, *args, **kwargs)
+
     return [
+        ((queue.Queue, "put"), put_in_queue),
         *(((random, name), draw_in_python) for name in _PYTHON_DRAWS),
         *(((np.random, name), draw_in_python) for name in _NUMPY_DRAWS),
         (patches.MANUAL_SEED, manual_seed),

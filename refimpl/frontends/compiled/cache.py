@@ -19,6 +19,7 @@ from refimpl.frontends.compiled.keys import (
     identities,
     layouts,
     settings,
+    sharing_containers,
 )
 from refimpl.frontends.compiled.paths import Paths, Search
 from refimpl.frontends.compiled.watch import Watch
@@ -71,8 +72,8 @@ class Cache:
 
     def look_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Paths]:
         while True:
-            call, key = self._call(args, kwargs)
             try:
+                call, key = self._call(args, kwargs)
                 return call, self._by_call.get(key) or self._find(key, call)
             except Learnt:
                 continue
@@ -109,14 +110,18 @@ class Cache:
             kwargs = {name: Whole([x]) if name in whole else x for name, x in kwargs.items()}
         leaves: Sequence[Any] = args
         structure = None
+        met: Any = []
         if kwargs or not all([isinstance(arg, Tensor) for arg in args]):  # noqa: C419
-            leaves, structure = pytree.tree_flatten((args, kwargs))
+            leaves, structure = pytree.tree_flatten((args, kwargs), is_leaf=met.append)
         roots = [self._model]
         kinds = tuple([described(leaf, roots) for leaf in leaves])
         watched = self._watched
         if watched is None or not watched[0].holds(roots):
             watched = self._watch(roots)
         watch, state = watched
+        if met and (shared := sharing_containers(args, kwargs, met, leaves, watch.heap)):
+            self._habits.whole |= shared
+            raise Learnt
         same = identities(leaves, watch.places) if watch.places or len(leaves) > 1 else None
         strides = layouts(leaves) if self._habits.heeds_layouts else ()
         key = kinds, structure, settings(), same, strides, state

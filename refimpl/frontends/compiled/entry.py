@@ -26,7 +26,7 @@ from refimpl.padded import Padded, is_static
 from refimpl.runtime.checks import Check
 from refimpl.runtime.symbols import expr_of
 from refimpl.tracing.paths.decisions import Path
-from refimpl.tracing.side_effects.stores import unflatten
+from refimpl.tracing.side_effects.replay import unflatten
 
 _UNLOCKED = nullcontext()
 
@@ -69,9 +69,10 @@ class Entry:
         # Calls that read state and then write it back take turns, or one's update would be lost.
         writes_state = capture.stores or not set(lowered.mutated) <= set(lowered.user_inputs)
         self.turn: Any = weights.lock if writes_state or capture.counters else _UNLOCKED
-        self._outdated = [
-            i for i, x in enumerate(lowered.placeholders) if x.name in capture.outdated
-        ]
+        self._outdated, self._unfrozen = (
+            [i for i, x in enumerate(lowered.placeholders) if x.name in names]
+            for names in (capture.outdated, capture.unfrozen)
+        )
         self._out_spec = program.call_spec.out_spec
         self._is_single = self._out_spec.is_leaf()
         self._traced_inputs = [lowered.placeholders[i].meta.get("val") for i in lowered.user_inputs]
@@ -116,7 +117,7 @@ class Entry:
             self._reject_aliases(tensors, position)
         operands = Operands(tensors, len(self._state), self._dynamic, self._weights)
         reachable = self.executable.reach.operands if torch.is_grad_enabled() else ()
-        wanted = [i for i in reachable if tensors[i].requires_grad]
+        wanted = [i for i in reachable if tensors[i].requires_grad or i in self._unfrozen]
         if wanted or operands.values:
             operands.assign_roles(tuple(wanted), self.lowered.mutated)
         return operands
@@ -145,10 +146,14 @@ class Entry:
     def commit(self, operands: Operands, outcome: Outcome, call: Call) -> Any:
         """Writes the new state, records the call for autograd, and returns its outputs."""
         values, mutated = outcome.values, self.lowered.mutated
+        # The model switches these on before it uses them. Its stores say how it leaves them.
+        unfrozen = [operands.tensors[i].requires_grad_() for i in self._unfrozen]
         if operands.roles.wanted:
             autograd.record(self.executable, operands, outcome)
         for slot, position in enumerate(mutated):
             _write_back(operands.tensors[position], values[slot], position in self._outdated)
+        for tensor in unfrozen:
+            tensor.requires_grad_(False)
         if self._is_single:
             return values[len(mutated)]
         outputs = values[len(mutated) : len(self.lowered.traced_results)]
@@ -207,6 +212,11 @@ class Entry:
     def _reject_aliases(self, tensors: Sequence[Any], mutated: int) -> None:
         """The graph takes its operands to be distinct, so a write to one can't show in another."""
         target, placeholders = tensors[mutated], self.lowered.placeholders
+        if any(n > 1 and not step for n, step in zip(target.shape, target.stride(), strict=True)):
+            raise UnsupportedError(
+                f"the model writes to {placeholders[mutated].name}, whose elements share memory, "
+                "as after expand: pass a clone of it"
+            )
         memory = storage_address(target)
         for position, other in enumerate(tensors):
             if (

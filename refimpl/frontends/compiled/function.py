@@ -18,6 +18,7 @@ from refimpl.frontends.explain import explain_compiled
 from refimpl.frontends.lowered import check_kernels
 from refimpl.frontends.module import CompiledModule
 from refimpl.runtime.bounds import DEFAULT_MEMORY_LIMIT, Bounds
+from refimpl.tracing.inputs import check_dimensions
 from refimpl.tracing.state.habits import Learnt
 from refimpl.tracing.state.holders import Wrapper
 from refimpl.tracing.tree import DEFAULT_MAX_PATHS, check_max_paths
@@ -42,6 +43,7 @@ def compile(
     """
     if not callable(model) or isinstance(model, torch.jit.ScriptModule):
         raise TypeError(f"compile takes a module or a function, not {type(model).__name__}")
+    check_dimensions(dynamic_shapes)
     check_kernels(kernels)
     check_max_paths(max_paths)
     if not isinstance(verify, bool):

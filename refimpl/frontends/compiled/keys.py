@@ -1,15 +1,18 @@
 """What tells one kind of call from another, and which part of that has changed."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from refimpl._torch_compat import pytree
 from refimpl.errors import TraceError
 from refimpl.frontends.compiled.watch import differences
 from refimpl.lowerings.precision import current_precision
 from refimpl.tracing.inputs import has_attributes, kind_of_tensor, stride_order
+from refimpl.tracing.state.heap import Heap
 from refimpl.tracing.state.holders import plain_value
 
 # Each leaf `described`, their structure, the `settings`, the `identities`, the `layouts` if the
@@ -56,6 +59,27 @@ def identities(leaves: Sequence[Any], state: Mapping[int, int]) -> tuple[Any, ..
     if len(set(ids)) == len(ids) and state.keys().isdisjoint(ids):
         return None
     return tuple([(ids.index(each), state.get(each)) for each in ids])
+
+
+def sharing_containers(
+    args: Any, kwargs: Any, met: list[Any], leaves: Sequence[Any], state: Heap
+) -> set[int | str]:
+    """The arguments with a container that is also elsewhere, so that a copy can't stand for it.
+
+    `met` has all that was passed on the way to their `leaves`.
+    """
+    if len(met) == len(leaves) + 3:  # The arguments, the keywords and the pair of those.
+        return set()
+    plain = set(map(id, leaves))
+    containers = [x for x in met if id(x) not in plain and not isinstance(x, tuple)]
+    counts = Counter(map(id, containers))
+    shared = {id(x) for x in containers if counts[id(x)] > 1 or state.find(x)}
+    return {
+        key
+        for key, argument in (*enumerate(args), *kwargs.items())
+        if shared
+        and not shared.isdisjoint(map(id, pytree.tree_leaves(argument, lambda x: id(x) in shared)))
+    }
 
 
 def layouts(leaves: Sequence[Any]) -> tuple[Any, ...]:

@@ -48,6 +48,8 @@ class Functions(TorchFunctionMode):
             Tensor.new_tensor: literals.new_tensor,
             Tensor.register_hook: partial(gradients.register_hook, recorder),
             Tensor.requires_grad.__get__: partial(gradients.requires_grad, recorder),  # type: ignore[attr-defined]
+            Tensor.requires_grad.__set__: partial(gradients.switch, recorder),  # type: ignore[attr-defined]
+            Tensor.requires_grad_: partial(gradients.switch, recorder),
             Tensor.retain_grad: lambda x: None,
             Tensor.tolist: _tolist,
             torch.as_tensor: literals.tensor,

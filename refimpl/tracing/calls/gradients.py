@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from refimpl._torch_compat import patches, pytree
 from refimpl.tracing.recording import mutation
+from refimpl.tracing.recording.graphs import carries_gradient
 from refimpl.tracing.recording.opaque import marked
 from refimpl.tracing.recording.recorder import Recorder
 
@@ -73,6 +74,21 @@ def requires_grad(recorder: Recorder, x: Tensor) -> bool:
     if x.requires_grad or not recorder.fakes.is_our_fake(x):
         return x.requires_grad
     return depends_on_trained(recorder, recorder.aliases.node(x))
+
+
+def switch(recorder: Recorder, x: Tensor, requires_grad: bool = True) -> Any:
+    """An input or a weight has a gradient from the uses while its flag is on. Torch sets that."""
+    aliases, graphs = recorder.aliases, recorder.graphs
+    if carries_gradient(x) and aliases.is_given(x):
+        recorder.flags[id(x)] = requires_grad
+        if requires_grad and not recorder.fakes.is_our_fake(x):
+            leaf = recorder.weights.lift(x, graphs)
+            if leaf not in graphs.requiring_grad:
+                with recorder:
+                    aliases.track(x, leaf)
+                graphs.requiring_grad.add(leaf)
+                recorder.unfrozen.add(leaf)
+    return NotImplemented
 
 
 def depends_on_trained(recorder: Recorder, node: Node) -> bool:

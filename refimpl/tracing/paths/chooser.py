@@ -16,7 +16,7 @@ from torch import SymBool, SymInt, Tensor
 from torch.fx import Node
 from torch.fx.experimental.sym_node import SymNode
 
-from refimpl._torch_compat import OpOverload, without_dispatch_modes
+from refimpl._torch_compat import FakeTensor, OpOverload, pytree, without_dispatch_modes
 from refimpl.errors import RefimplError
 from refimpl.tracing.code.bytecode import listing_of
 from refimpl.tracing.code.frames import Line, unwatched, users_frame
@@ -28,7 +28,7 @@ from refimpl.tracing.origin import is_library
 from refimpl.tracing.paths import op_errors
 from refimpl.tracing.paths.decisions import Answer, Answers, Decision, Lessons, Question, Retrace
 from refimpl.tracing.paths.oracle import Oracle, eagerly
-from refimpl.tracing.recording.fakes import is_symbolic
+from refimpl.tracing.recording.fakes import SYMBOLIC, is_symbolic
 from refimpl.tracing.recording.recorder import Recorder
 
 aten = torch.ops.aten
@@ -101,6 +101,8 @@ class Chooser(Watched):
         if (had_stand_in and (not meant or lacks_text)) or (rejects_symbol and self.symbols):
             logging.getLogger("refimpl").info("tracing again with plain numbers, after %r", error)
             raise NeedsPlainValues from None
+        error.args = pytree.tree_map(self._quoted, error.args)
+        vars(error).update(pytree.tree_map(self._quoted, vars(error)))
         if isinstance(error, RefimplError) or not self.decisions:
             raise error
         self.raised = error
@@ -210,6 +212,16 @@ class Chooser(Watched):
         self.quotes_data = True
         values = self.oracle.value(self.recorder.nodes(x)) if self.has_inputs else None
         return None if values is None else eagerly(repr, values)
+
+    def _quoted(self, value: Any) -> Any:
+        """What an error carries out of the trace: this call's value, if there is any telling."""
+        if not isinstance(value, (FakeTensor, *SYMBOLIC)):
+            return value
+        self.quotes_data = True
+        node = self.graphs.operand(self.recorder.nodes(value))
+        if isinstance(node, Node):
+            node = self.oracle.value(node) if self.has_inputs else None
+        return UNKNOWN_TEXT if node is None else node
 
     def _abandon(self, retrace: Retrace) -> NoReturn:
         self._retrace = retrace

@@ -16,6 +16,7 @@ from refimpl.decomps.checks import check
 from refimpl.decomps.recurrent import sequences_in
 from refimpl.tracing.code.frames import unwatched
 from refimpl.tracing.numbers.arithmetic import PLAIN_TYPES, plain, to_int
+from refimpl.tracing.numbers.keys import Keys
 from refimpl.tracing.numbers.methods import is_model, is_symbol_of
 from refimpl.tracing.paths.chooser import Chooser, Symbols
 
@@ -23,7 +24,7 @@ from refimpl.tracing.paths.chooser import Chooser, Symbols
 class StandIns(TorchFunctionMode):
     def __init__(self, chooser: Chooser) -> None:
         super().__init__()
-        self.chooser = chooser
+        self.chooser, self._keys = chooser, Keys()
         self.builtins: dict[str, Callable[..., Any]] = {}
         if chooser.symbols is Symbols.ALL:
             self.builtins = {"len": self._len, "int": self._int, "float": self._float}
@@ -31,6 +32,7 @@ class StandIns(TorchFunctionMode):
     @contextmanager
     def installed(self) -> Iterator[None]:
         with ExitStack() as stack:
+            stack.callback(self._keys.make_plain)
             for kind in PLAIN_TYPES:
                 stack.enter_context(patches.replaced((kind, "__hash__"), self._hash(kind)))
             stack.enter_context(self)
@@ -83,8 +85,10 @@ class StandIns(TorchFunctionMode):
         original: Any = kind.__hash__
 
         def hashed(number: Any) -> int:
-            ours = is_symbol_of(self.chooser.sizes, number)
-            return hash(plain(number)) if ours and is_model(sys._getframe(1)) else original(number)
+            if not (is_symbol_of(self.chooser.sizes, number) and is_model(sys._getframe(1))):
+                return original(number)
+            self._keys.add(number, value := plain(number))
+            return hash(value)
 
         return hashed
 

@@ -115,6 +115,11 @@ class Aliases:
         self.slot(tensor)
         return id(tensor) in self._homes
 
+    def given(self) -> dict[Slot, Tensor]:
+        """The inputs and weights that still have the memory that they came with."""
+        homes = ((self._slots[key], home) for key, home in self._homes.items())
+        return {home: tensor for (tensor, slot), home in homes if slot is home and not home.base}
+
     def tensor(self, node: Node) -> Tensor:
         """A tensor of this value that shares memory with no other."""
         val = node.meta["val"]
@@ -143,6 +148,17 @@ class Aliases:
     def hand_on(self, tensor: Tensor) -> None:
         """Lets the next view of all `tensor` have its gradient, even one taken under `no_grad`."""
         self._handed_on.add(self.node(tensor))
+
+    def track(self, tensor: Tensor, leaf: Node) -> None:
+        """Gives `tensor` the gradient of `leaf`, which had none so far, and keeps its value."""
+        users = list(leaf.users)
+        self._graphs.differentiable.add(leaf)
+        if users:
+            with self._graphs.inside(self._graphs.root), leaf.graph.inserting_before(min(users)):
+                detached = self._graphs.detached(leaf)
+            leaf.replace_all_uses_with(detached, lambda user: user is not detached)
+        if (slot := self.slot(tensor)).node is not leaf:
+            slot.node = self._replacement(leaf, self.tensor(slot.node), tracked=False)
 
     def become(self, tensor: Tensor, other: Tensor) -> None:
         """Gives `tensor` the shape and memory of `other`, as `squeeze_` or `out=` does."""

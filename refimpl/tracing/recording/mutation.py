@@ -183,7 +183,7 @@ def _reshape_in_place(recorder: Recorder, target: Tensor, view: Tensor) -> Tenso
         if view.shape != target.shape or view.stride() != target.stride():
             raise recorder.refusal(
                 f"{recorder.origin().place} changes the shape of an input or a weight in place",
-                "Use the op without its trailing underscore.",
+                "Make a new tensor of that shape, with an op that has no trailing underscore.",
             )
         recorder.aliases.assign(target, recorder.aliases.slot(view))
     else:

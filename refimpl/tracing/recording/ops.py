@@ -93,7 +93,10 @@ class OpRecorder(Recorder):
 
     def _record(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         if op is aten.lift_fresh.default:
-            return self._literal(args[0])
+            literal = self._literal(args[0])
+            if literal is not args[0] and not args[0].untyped_storage().resizable():
+                self.borrowed[self.aliases.slot(literal)] = args[0]
+            return literal
         if op is aten._assert_scalar.default:
             return check(args[0] if isinstance(args[0], torch.SymBool) else bool(args[0]), args[1])
         if op in _DETACHES and self._is_incidental_detach(args[0]):
@@ -219,6 +222,7 @@ class OpRecorder(Recorder):
     def _as_views(self, result: Any, op: OpOverload, args: Any, kwargs: Any) -> Any:
         def link(tensor: Tensor, index: int | None) -> Tensor:
             grad_enabled = torch.is_grad_enabled() or not self.grad
+            grad_enabled &= self.flags.get(id(args[0]), True)
             view = View(op, tuple(args[1:]), kwargs, index, grad_enabled)
             return self.aliases.as_view(tensor, args[0], view)
 

@@ -6,6 +6,7 @@ from types import FrameType
 from typing import Any
 
 from torch import Tensor
+from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from refimpl._torch_compat import DispatchMode, OpOverload
@@ -43,6 +44,11 @@ class Recorder(DispatchMode):
         # The sources and results of calls that copy or not, according to the strides.
         self.reshaped: set[Slot] = set()
         self.read_strides = False
+        # The tensors that `from_numpy` and its like have made over memory that isn't torch's.
+        self.borrowed: dict[Slot, Tensor] = {}
+        # By id, the `requires_grad` that the model has last given an input or a weight.
+        self.flags: dict[int, bool] = {}
+        self.unfrozen: set[Node] = set()
         self._source: dict[str, Any] | None = None
 
     @property
@@ -78,9 +84,11 @@ class Recorder(DispatchMode):
     def nodes(self, values: Any) -> Any:
         """`values`, with the node of its present value for each tensor."""
         with self:
-            return map_aggregate(
-                values, lambda x: self.aliases.node(x) if isinstance(x, Tensor) else x
-            )
+            return map_aggregate(values, lambda x: self._node(x) if isinstance(x, Tensor) else x)
+
+    def _node(self, tensor: Tensor) -> Node:
+        node = self.aliases.node(tensor)
+        return node if self.flags.get(id(tensor), True) else self.graphs.detached(node)
 
     def values(self, nodes: Any) -> Any:
         """What the model gets for the results of a node."""

@@ -3,10 +3,17 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from refimpl._torch_compat import FLAT_WEIGHTS, names_set_by_hooks, pytree
+from refimpl._torch_compat import (
+    FLAT_WEIGHTS,
+    DisableTorchFunction,
+    address_of,
+    names_set_by_hooks,
+    pytree,
+)
 from refimpl.errors import TraceError
 from refimpl.tracing.inputs import Inputs
 from refimpl.tracing.origin import origin_of
@@ -76,12 +83,13 @@ class Effects:
 
     def changes(self) -> list[Change]:
         """Those that a call has to repeat. Caches and derived weights are dealt with here."""
+        self._check_arrays()
         changes = []
         for change in self.heap.changes():
             target = change.reading.holder.target
             if isinstance(target, LRU_CACHE):
                 self._check_cache(change, target)
-            elif _is_recomputed(change):
+            elif self.is_dispensable(change):
                 _undo_one(change)
             elif not self._is_a_packages_own(change):
                 if type(change.reading.holder) is Progress:
@@ -92,6 +100,12 @@ class Effects:
                     )
                 changes.append(change)
         return changes
+
+    def is_dispensable(self, change: Change) -> bool:
+        """`weight_norm`, `prune` and the recurrent layers set weights anew before each call."""
+        owner = change.reading.of.value
+        by_hook = isinstance(owner, nn.Module) and change.key in names_set_by_hooks(owner)
+        return by_hook or FLAT_WEIGHTS in change.name
 
     def take_back(self) -> None:
         """Leaves the state as it was before the run."""
@@ -155,6 +169,19 @@ class Effects:
             if any(node.op != "placeholder" for node in nodes):
                 raise self.refusal(change)
 
+    def _check_arrays(self) -> None:
+        borrowed = self.recorder.borrowed
+        for slot in borrowed.keys() & self.recorder.aliases.written:
+            with DisableTorchFunction():
+                start = address_of(borrowed[slot])
+            for found in (x for x in self.heap.objects if isinstance(x.value, np.ndarray)):
+                if start in range(*np.lib.array_utils.byte_bounds(found.value)):
+                    raise TraceError(
+                        f"the model writes through a tensor to the NumPy array {found.name}, and a "
+                        f"graph can't repeat that on each call\n  {origin_of(slot.node).source}\n"
+                        "Keep it as a tensor."
+                    )
+
     def _check_cache(self, change: Change, function: Any) -> None:
         tensors = filter(self.recorder.fakes.is_our_fake, self._empty_if_traced(function))
         for node in ancestors(self.recorder.aliases.slot(x).node for x in tensors):
@@ -184,13 +211,6 @@ def _undo_one(change: Change) -> None:
 
 def _is_shared(change: Change) -> bool:
     return change.reading.holder.is_shared or change.reading.of.is_shared
-
-
-def _is_recomputed(change: Change) -> bool:
-    """`weight_norm`, `prune` and the recurrent layers set weights anew before each call."""
-    owner = change.reading.of.value
-    by_hook = isinstance(owner, nn.Module) and change.key in names_set_by_hooks(owner)
-    return by_hook or FLAT_WEIGHTS in change.name
 
 
 def _replaces_buffer(change: Change) -> bool:

@@ -1,13 +1,7 @@
-"""Repeats on each call what a trace wrote to Python objects.
-
-A later call brings other objects of the same make, so each is known by its position in the walk.
-The traced values among those written leave the graph as further results.
-"""
+"""Finds what a trace wrote to Python objects, and learns from that how to watch them."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextvars import ContextVar
-from dataclasses import dataclass
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
@@ -15,157 +9,24 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from refimpl._torch_compat import pytree
-from refimpl.errors import TraceError
-from refimpl.tracing.inputs import Input, Inputs, stride_order
+from refimpl._torch_compat import FLAT_WEIGHTS, pytree
+from refimpl.tracing.inputs import Inputs, stride_order
 from refimpl.tracing.origin import Author, author_of_module
-from refimpl.tracing.recording.fakes import SYMBOLIC
 from refimpl.tracing.recording.recorder import Recorder
 from refimpl.tracing.side_effects.changes import Effects
-from refimpl.tracing.side_effects.objects import Itself, Packer, Parts, is_traced
+from refimpl.tracing.side_effects.objects import Parts
 from refimpl.tracing.side_effects.reads import Spy, spy_on
+from refimpl.tracing.side_effects.replay import StatePacker, Writes, each_once
 from refimpl.tracing.state.habits import Habits, Learnt, is_countable, unboxed
-from refimpl.tracing.state.heap import Change, Found, Heap, Reading
-from refimpl.tracing.state.holders import MISSING, PLAIN, Globals
+from refimpl.tracing.state.heap import Change, Found, Reading
+from refimpl.tracing.state.holders import MISSING, Globals
 
 # Beyond this many, the numbers that a call changes are a table.
 _MOST_COUNTERS = 256
 
-# The call that is being finished: its heap, the leaves of its arguments, and the objects made.
-_CALL: ContextVar[tuple[Heap, Sequence[Any], dict[int, Any]]] = ContextVar("call")
-
-
-def unflatten(results: Sequence[Any], spec: Any, heap: Heap, leaves: Sequence[Any]) -> Any:
-    """The outputs of a call, whose `heap` this brings up to date."""
-    token = _CALL.set((heap, leaves, {}))
-    try:
-        return pytree.tree_unflatten(results, spec)
-    finally:
-        _CALL.reset(token)
-
 
 def as_input(counter: int | float) -> Tensor:
     return torch.from_numpy(np.array(counter, np.int64 if type(counter) is int else np.float64))
-
-
-@dataclass(frozen=True)
-class _Existing:
-    index: int
-
-    def __call__(self, values: Any) -> Any:
-        return _CALL.get()[0].objects[self.index].value
-
-
-@dataclass(frozen=True)
-class _Argument:
-    index: int
-
-    def __call__(self, values: Any) -> Any:
-        return _CALL.get()[1][self.index]
-
-
-@dataclass(frozen=True)
-class _Made:
-    """A new object. Only its first mention has a value, so that all get the same one."""
-
-    number: int
-
-    def __call__(self, values: Any) -> Any:
-        made = _CALL.get()[2]
-        return made.setdefault(self.number, values[0]) if values else made[self.number]
-
-
-@dataclass(frozen=True)
-class _Writes:
-    """Gives the model's outputs, once each edit is made in its holder and each log is extended."""
-
-    holders: tuple[int, ...]
-
-    def __call__(self, values: Any) -> Any:
-        outputs, edits, appended = values
-        readings = _CALL.get()[0].readings
-        for index, (key, value) in zip(self.holders, edits, strict=True):
-            readings[index].holder.put(key, value)
-        for log, items in appended:
-            log.extend(items)
-        return outputs
-
-
-@dataclass(frozen=True)
-class _Spread:
-    """Each of the `leaves` of `spec` is the position of a result, or is a constant."""
-
-    spec: Any
-    leaves: tuple[int | Itself, ...]
-
-    def __call__(self, values: Any) -> Any:
-        return self.spec.unflatten(
-            [values[x] if isinstance(x, int) else x.value for x in self.leaves]
-        )
-
-
-def _each_once(leaves: list[Any], spec: Any) -> tuple[list[Any], Any]:
-    """Leaves out constants and repeats, so traces that differ only in those give one graph."""
-    results = {id(x): x for x in leaves if isinstance(x, (Tensor, *SYMBOLIC))}
-    if len(results) == len(leaves):
-        return leaves, spec
-    positions = {key: position for position, key in enumerate(results)}
-    spread = _Spread(spec, tuple(positions.get(id(x), Itself(x)) for x in leaves))
-    return pytree.tree_flatten(Parts(list(results.values()), spread))
-
-
-class _StatePacker(Packer):
-    """`is_storing` is set once the outputs are done. A result that `is_single` suits one call."""
-
-    def __init__(self, heap: Heap, known: int, leaves: Sequence[Input], has_stores: bool) -> None:
-        super().__init__(heap)
-        self._known, self._has_stores = known, has_stores
-        self._leaves = {id(x.value): i for i, x in enumerate(leaves) if x.first is not None}
-        self._made: dict[int, Any] = {}
-        self.is_storing = self.is_single = False
-
-    def pack(self, value: Any) -> Any:
-        value = value.original if isinstance(value, Spy) else value
-        if value is MISSING:
-            return Parts([], Itself(MISSING))
-        if isinstance(value, PLAIN + SYMBOLIC):
-            return super().pack(value)
-        is_tensor, found = isinstance(value, Tensor), self._heap.find(value)
-        if self.is_storing or not is_tensor:
-            if found is not None and found.index < self._known:
-                return Parts([], _Existing(found.index))
-            if id(value) in self._leaves:
-                return Parts([], _Argument(self._leaves[id(value)]))
-            if is_tensor and not is_traced(value):
-                return Parts([], Itself(value))
-        if self.is_storing and isinstance(value, nn.Parameter):
-            raise self.refusal(value)
-        if is_tensor or not self._has_stores:
-            return super().pack(value)
-        if id(value) in self._made:
-            return Parts([], _Made(id(value)))
-        packed = super().pack(value)
-        self._made[id(value)] = value
-        return Parts([packed], _Made(id(value)))
-
-    def container(self, value: Any, children: list[Any], spec: Any) -> Any:
-        if not self._has_stores:
-            return super().container(value, children, spec)
-        return Parts(list(map(self.pack, children)), spec.unflatten)
-
-    def whole(self, value: Any) -> Parts:
-        if not self.is_storing:
-            return super().whole(value)
-        self.is_single |= not isinstance(value, np.ndarray)
-        return self._itself(value)
-
-    def refusal(self, value: Any) -> TraceError:
-        if not self.is_storing:
-            return super().refusal(value)
-        return TraceError(
-            f"the model keeps a new {type(value).__name__} that holds traced values, and a graph "
-            "can't make that on each call.\nIf that only sets the model up, call it once first."
-        )
 
 
 class Stores(Effects):
@@ -208,16 +69,17 @@ class Stores(Effects):
             raise Learnt
         changes = self.changes()
         logs = [(spy.original, spy.appended) for _, spy, _ in self._spies if spy.appended]
-        has_stores = bool(changes or logs)
-        packer = _StatePacker(self.heap, self._objects, self.inputs.leaves, has_stores)
+        stored = [*(change.new for change in changes), *(items for _, items in logs)]
+        has_stores = bool(stored)
+        packer = StatePacker(self.recorder, self._objects, self.inputs.leaves, stored)
         packed = packer.pack(outputs)
         if has_stores:
             packer.is_storing = True
             edits = [(packer.pack(change.key), packer.pack(change.new)) for change in changes]
             appended = [(packer.pack(log), list(map(packer.pack, items))) for log, items in logs]
             holders = tuple(change.reading.index for change in changes)
-            packed = Parts([packed, edits, appended], _Writes(holders))
-        leaves, spec = _each_once(*pytree.tree_flatten(packed))
+            packed = Parts([packed, edits, appended], Writes(holders))
+        leaves, spec = each_once(*pytree.tree_flatten(packed))
         results = self.results(leaves)
         self._learn(changes, stores_tensors=has_stores and any(map(self.traced_in, changes)))
         for change in changes:
@@ -226,6 +88,10 @@ class Stores(Effects):
         self.is_single, self.changes_itself = packer.is_single, has_stores
         self.counters = {x.node.name: reading.name(key) for reading, key, x in self._counters}
         return results, spec
+
+    def is_dispensable(self, change: Change) -> bool:
+        """The caller may read a weight that a hook derives."""
+        return FLAT_WEIGHTS in change.name
 
     def take_back(self) -> None:
         super().take_back()
@@ -293,7 +159,9 @@ class Stores(Effects):
         for change in self.copies.changes():
             yield keys[change.way[-1][0].of.name]
         for leaf, names in self._fakes:
-            if any(not name.startswith("_") for name in vars(leaf.value).keys() - names):
+            flag = self.recorder.flags.get(id(leaf.value), leaf.example.requires_grad)
+            added = [name for name in vars(leaf.value).keys() - names if not name.startswith("_")]
+            if added or flag != leaf.example.requires_grad:
                 yield leaf.argument
 
     def _late_roots(self, changes: list[Change]) -> Iterator[tuple[str, Any]]:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from refimpl._torch_compat import global_forward_hooks
 from refimpl.tracing.state.heap import Found, Heap, Reading
-from refimpl.tracing.state.holders import Holder, gradient_of, holders_of
+from refimpl.tracing.state.holders import Holder, gradient_of, holders_of, holders_with_flags
 
 # A longer container is likely a vocabulary or a data set, so it starts out as unread.
 _LONGEST = 4096
@@ -85,7 +85,8 @@ class Habits:
     def _open(self, found: Found) -> Iterable[Holder]:
         if isinstance(found.value, Tensor):
             gradient = [gradient_of(found.value)] if found.name in self.gradients else []
-            return [*holders_of(found.value), *gradient]
+            holders = holders_of if self.is_unread(found) else holders_with_flags
+            return [*holders(found.value), *gradient]
         if self.is_unread(found):
             self.unread.add(found.name)
             return ()

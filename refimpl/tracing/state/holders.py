@@ -23,7 +23,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from refimpl._torch_compat import MODULE_TABLES, FakeTensor
+from refimpl._torch_compat import MODULE_TABLES, DisableTorchFunction, FakeTensor
 from refimpl.tracing.origin import Author, author_of_module
 
 MISSING: Any = object()
@@ -221,6 +221,22 @@ class Fields(Holder):
             self._fields[key].__set__(self.target, value)
 
 
+class Trainable(Holder):
+    """A tensor's `requires_grad`, which is read behind the back of a trace's modes."""
+
+    def read(self) -> dict[Any, Any]:
+        with DisableTorchFunction():
+            return {"requires_grad": self.target.requires_grad}
+
+    def put(self, key: Any, value: Any) -> None:
+        with DisableTorchFunction():
+            self.target.requires_grad_(value)
+
+    def views(self) -> list[Any]:
+        """A watch checks it beside the shape."""
+        return []
+
+
 class Cell(Fields):
     is_shared = True
 
@@ -407,6 +423,10 @@ def holders_of(value: Any) -> Iterator[Holder]:
         yield from (Attributes(attributes[name]) for name in MODULE_TABLES if name in attributes)
     else:
         yield from (make(value) for make in _makers(kind))
+
+
+def holders_with_flags(value: Any) -> list[Holder]:
+    return [*holders_of(value), *([Trainable(value)] if isinstance(value, Tensor) else [])]
 
 
 _IN_TABLES = {*_IDLE, *MODULE_TABLES}

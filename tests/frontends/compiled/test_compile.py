@@ -329,3 +329,8 @@ def test_threads_lose_no_update_of_a_buffer():
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(fast, [X] * 100))
     assert model.num_batches_tracked == 100
+
+
+def test_dynamic_shapes_of_no_known_form_is_refused_when_given():
+    with pytest.raises(TypeError, match="dynamic_shapes is a dict or a tuple"):
+        refimpl.compile(torch.sin, dynamic_shapes="batch")

@@ -78,3 +78,10 @@ def test_overwriting_an_input_leaves_eagers_gradient(source):
         return torch.autograd.grad(x.sum() + leaf.sum(), leaf)
 
     assert_close(gradient(refimpl.compile), gradient(lambda model: model))
+
+
+def test_a_write_to_an_expanded_input_is_refused():
+    row = torch.ones(3)
+    with pytest.raises(refimpl.UnsupportedError, match="whose elements share memory"):
+        refimpl.compile(lambda x: x[0].add_(1) * x)(row.expand(2, 3))
+    assert_close(row, torch.ones(3))
