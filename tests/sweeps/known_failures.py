@@ -3,7 +3,7 @@
 _RESULTS_VARY = "chunk split unbind unbind_copy unsafe_chunk unsafe_split"
 _RANK_VARIES = "corrcoef cov squeeze squeeze_copy"
 _NO_LOWERING = """
-    hash_tensor linalg.ldl_factor linalg.ldl_factor_ex linalg.ldl_solve
+    hash_tensor linalg.ldl_factor linalg.ldl_factor_ex linalg.ldl_solve _softmax_backward_data
     max_pool2d_with_indices_backward native_dropout_backward
 """
 _ONE_GRAPH_CANT = {
@@ -37,7 +37,7 @@ CAUSES = {
         "the result is a Python bool": "allclose equal",
         "its Python branches on which side is longer": "pca_lowrank svd_lowrank",
     },
-    "static": {**_JAX_CANT, "it is a backward op": "_softmax_backward_data"},
+    "static": _JAX_CANT,
     "unbacked": _ONE_GRAPH_CANT | _JAX_CANT,
     "gradients": {
         "it is a backward op, with no lowering": _BACKWARD_OPS,
@@ -46,7 +46,7 @@ CAUSES = {
         "the zeroth power is a constant here, and eager tracks it": "linalg.matrix_power",
     },
     "dtypes": {
-        "it has no lowering": f"{_NO_LOWERING} _softmax_backward_data",
+        "it has no lowering": _NO_LOWERING,
         "uint8 has no lowering": "_upsample_bilinear2d_aa nn.functional.upsample_bilinear",
         "JAX has no complex32": "chalf complex view_as_complex",
         "a run-time number can't be complex": "item",
