@@ -23,12 +23,13 @@ class Keys:
         """Asks the collector for their containers, since a walk would hash each key."""
         keys: dict[int, Any] = {}
         containers: dict[int, Any] = {}
-        level = self._symbols
+        level = tuple(self._symbols)
         while level:
             keys.update((id(key), key) for key in level)
-            holders = gc.get_referrers(*level)
+            # Python 3.13 counts the tuple of arguments among the holders.
+            holders = [x for x in gc.get_referrers(*level) if x is not level]
             containers.update((id(x), x) for x in holders if issubclass(type(x), dict | set))
-            level = [x for x in holders if issubclass(type(x), tuple) and id(x) not in keys]
+            level = tuple(x for x in holders if issubclass(type(x), tuple) and id(x) not in keys)
         for container in containers.values():
             is_set = isinstance(container, set)
             items = [(x, None) for x in container] if is_set else list(container.items())
