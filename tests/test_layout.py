@@ -19,6 +19,7 @@ LAYERS = [
     "demo",
     "frontends",
     "runtime",
+    "planning",
     "lowerings",
     "effects",
     "padded",
@@ -28,7 +29,7 @@ LAYERS = [
     "_torch_compat",
     "errors",
 ]
-WITHOUT = dict.fromkeys(LAYERS[4:7], "torch") | dict.fromkeys(LAYERS[7:], "jax")
+WITHOUT = dict.fromkeys(LAYERS[5:8], "torch") | dict.fromkeys(LAYERS[8:], "jax")
 
 
 def imports(layer):

@@ -10,8 +10,8 @@ from jax.extend.core import jaxprs_in_params
 from torch.fx import GraphModule, Node
 
 from refimpl.padded import is_static
+from refimpl.planning.symbols import traced_values
 from refimpl.runtime.frame import Walk
-from refimpl.runtime.symbols import traced_values
 from refimpl.tracing.origin import origin_of
 
 

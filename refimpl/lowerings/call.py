@@ -60,6 +60,9 @@ class Call(Protocol):
     def indexes_by_mask(self) -> bool:
         """Whether the graph has a mask among this op's indices, so that none of them repeats."""
 
+    def indexes_in_range(self) -> bool:
+        """Whether planning has shown that this op's indices need no check."""
+
     def widened_from(self) -> jnp.dtype | None:
         """The half dtype from which this op's own transcription has just widened its operands."""
 

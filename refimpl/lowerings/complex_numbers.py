@@ -24,12 +24,12 @@ pointwise(
 )
 
 
-@lowers(aten.view_as_real.default, padding="carried")
+@lowers(aten.view_as_real.default, padding="carried", dims="... -> ..._", work=0)
 def view_as_real(call: Call, x: Padded) -> jax.Array:
     return jnp.stack([x.data.real, x.data.imag], -1)
 
 
-@lowers(aten.view_as_complex.default, padding="carried")
+@lowers(aten.view_as_complex.default, padding="carried", dims="..._ -> ...", work=0)
 def view_as_complex(call: Call, x: Padded) -> jax.Array:
     pairs = resized(x.data, (*x.shape[:-1], 2)).astype(jnp.finfo(call.dtype).dtype)
     return lax.complex(pairs[..., 0], pairs[..., 1])

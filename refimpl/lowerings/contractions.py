@@ -12,6 +12,7 @@ from refimpl import kernels
 from refimpl.kernels._dispatch import supports
 from refimpl.lowerings.call import Call
 from refimpl.lowerings.dtypes import cast
+from refimpl.lowerings.facts import PASS
 from refimpl.lowerings.precision import Family, at_precision
 from refimpl.lowerings.registry import lowers
 from refimpl.padded import Extent, Padded, broadcast, filled, is_static, live_count, resized
@@ -78,14 +79,41 @@ def _as_row(x: Padded) -> Padded:
     return Padded(x.data[None], (1, *x.sizes)) if x.ndim == 1 else x
 
 
+def _product_dims(a: Any, b: Any) -> tuple[str, str]:
+    """The terms of the two operands, and that of the result."""
+    left, right = "...mk" if a.ndim > 1 else "k", "...kn" if b.ndim > 1 else "k"
+    result = "..." + "m" * (a.ndim > 1) + "n" * (b.ndim > 1)
+    return f"{left}, {right}", result
+
+
+def _product_work(left: Any, result: Any) -> float:
+    return result.numel() * (left.shape[-1] + PASS)
+
+
+def _linear_dims(op: Any) -> str | None:
+    bias = (
+        ""
+        if op.bias is None
+        else ", n"
+        if op.bias.ndim == 1
+        else ", ...n"
+        if op.bias.ndim
+        else ", *"
+    )
+    return f"..._, n_{bias} -> ...n" if op.weight.ndim == 2 else None
+
+
 @lowers(
     aten.matmul.default,
     aten.mm.default,
     aten.bmm.default,
     aten.mv.default,
-    aten.dot.default,
     padding="carried",
+    dims=lambda op: " -> ".join(_product_dims(*op.operands)),
+    work=lambda op: _product_work(op.self, op.result),
+    combine="sum",
 )
+@lowers(aten.dot.default, padding="carried", dims="k, k -> ", combine="sum")
 def matmul(call: Call, a: Padded, b: Padded) -> jax.Array:
     if (half := call.widened_from()) is not None:
         a, b = (Padded(x.data.astype(half), x.sizes) for x in (a, b))
@@ -97,7 +125,12 @@ def _fits_kernel(bias: Padded | None, columns: int) -> bool:
     return bias is not None and bias.shape == (columns,) and is_static(bias.sizes[0])
 
 
-@lowers(aten.linear.default, padding="carried")
+@lowers(
+    aten.linear.default,
+    padding="carried",
+    dims=_linear_dims,
+    work=lambda op: _product_work(op.input, op.result),
+)
 def linear(call: Call, x: Padded, weight: Padded, bias: Padded | None = None) -> jax.Array:
     fused = bias.data if bias and weight.ndim == 2 and _fits_kernel(bias, weight.shape[0]) else None
     data = product(call, _as_row(x), _as_row(weight), fused, transpose_b=True).data
@@ -107,7 +140,12 @@ def linear(call: Call, x: Padded, weight: Padded, bias: Padded | None = None) ->
     return resized(data, call.shape) + broadcast(bias, call.shape, call.sizes).data
 
 
-@lowers(aten.addmm.default, padding="carried")
+@lowers(
+    aten.addmm.default,
+    padding="carried",
+    dims=lambda op: "..._, ..._, __ -> ..._" if op.self.ndim else None,
+    work=lambda op: _product_work(op.mat1, op.result),
+)
 def addmm(
     call: Call, bias: Padded, a: Padded, b: Padded, beta: Any = 1, alpha: Any = 1
 ) -> jax.Array:

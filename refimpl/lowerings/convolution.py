@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from refimpl.kernels._matmul.reference import PRECISIONS
 from refimpl.lowerings._groups import join_groups, split_groups
 from refimpl.lowerings.call import Call
 from refimpl.lowerings.dtypes import computation_dtype
+from refimpl.lowerings.facts import BATCHED, PASS
 from refimpl.lowerings.precision import at_precision
 from refimpl.lowerings.registry import lowers
 from refimpl.padded import Extent, Padded, is_static, resized, window
@@ -36,7 +37,12 @@ class _Axis(NamedTuple):
     outputs: int
 
 
-@lowers(aten.convolution.default, padding="zero")
+def _work(op: Any) -> float:
+    each = op.weight.numel() / max(op.weight.shape[0], 1)
+    return (op.input if op.transposed else op.result).numel() * (each + PASS)
+
+
+@lowers(aten.convolution.default, padding="zero", dims=BATCHED, work=_work)
 def convolution(
     call: Call,
     x: Padded,

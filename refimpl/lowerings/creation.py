@@ -9,6 +9,7 @@ import torch
 
 from refimpl.lowerings.call import Call
 from refimpl.lowerings.dtypes import cast, computation_dtype, is_inexact, jax_dtype
+from refimpl.lowerings.facts import ELEMENTWISE
 from refimpl.lowerings.registry import lowers
 from refimpl.padded import Padded, broadcast
 
@@ -23,7 +24,14 @@ def _full(call: Call, value: Any) -> jax.Array:
     return broadcast(scalar, call.shape, call.sizes).data
 
 
-@lowers(aten.full.default, aten.full_like.default, aten.fill, padding="carried")
+@lowers(
+    aten.full.default,
+    aten.full_like.default,
+    aten.fill,
+    padding="carried",
+    dims=ELEMENTWISE,
+    work=0,
+)
 def full(call: Call, like: Any, value: Any, **placement: Any) -> jax.Array:
     return _full(call, value)
 
@@ -39,6 +47,8 @@ def scalar_tensor(call: Call, value: Any, **placement: Any) -> jax.Array:
     aten.empty_permuted.default,
     aten.empty_like.default,
     padding="carried",
+    dims=ELEMENTWISE,
+    work=0,
 )
 def empty(call: Call, *layout: Any, **placement: Any) -> jax.Array:
     return _full(call, 0)
@@ -70,6 +80,8 @@ def _is_whole(number: Any, count: int) -> bool:
     aten.lift_fresh_copy.default,
     aten.lift_fresh.default,
     padding="carried",
+    dims=ELEMENTWISE,
+    work=0,
 )
 def identity(call: Call, x: Padded, **placement: Any) -> jax.Array:
     """JAX arrays have no strides and no aliases, and the runtime casts every result."""

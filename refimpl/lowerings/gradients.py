@@ -9,13 +9,14 @@ from jax import lax
 
 from refimpl import tracing  # noqa: F401 (defines the op refimpl::opaque_backward)
 from refimpl.lowerings.call import Call
+from refimpl.lowerings.facts import ELEMENTWISE
 from refimpl.lowerings.registry import lowers
 from refimpl.padded import Padded
 
 aten = torch.ops.aten
 
 
-@lowers(aten.detach.default, padding="carried")
+@lowers(aten.detach.default, padding="carried", dims=ELEMENTWISE, work=0)
 def detach(call: Call, x: Padded) -> jax.Array:
     return lax.stop_gradient(x.data)
 

@@ -10,6 +10,7 @@ from jax import lax
 
 from refimpl.lowerings.call import Call
 from refimpl.lowerings.dtypes import cast, computation_dtype, is_inexact
+from refimpl.lowerings.facts import MOVE, letters
 from refimpl.lowerings.registry import lowers
 from refimpl.lowerings.selection import broadcast_together, coordinates, live_true
 from refimpl.padded import (
@@ -37,7 +38,7 @@ def checked_index(call: Call, index: Padded, size: Extent, wraps: bool = False) 
         # What lies beyond 32 bits is still out of bounds at their ends.
         data = lax.clamp(-(2**31), data.astype(int), 2**31 - 1)
     data = data.astype(jnp.int32)
-    if data.size:
+    if data.size and not call.indexes_in_range():
         outside = ((data < (-size if wraps else 0)) | (data >= size)) & live_mask(index)
         first = jnp.where(outside.ravel(), positions([data.size], 0), data.size).min()
         culprit = lax.dynamic_index_in_dim(
@@ -124,7 +125,40 @@ def _arranged(whole: Sequence[Any], dims: Sequence[int], indexed: Sequence[Any])
     return (*indexed, *(each for dim, each in enumerate(whole) if dim not in dims))
 
 
-@lowers(aten.index.Tensor, aten._unsafe_index.Tensor, padding="unread")
+def _indexed_terms(op: Any) -> tuple[str, str, str] | None:
+    """The terms of the indexed tensor, of the indices, and of the elements that they pick."""
+    dims = [dim for dim, index in enumerate(op.indices) if index is not None]
+    if any(op.indices[dim].dtype in (torch.bool, torch.uint8) for dim in dims):
+        return None
+    whole = letters(op.self.ndim, dims)
+    return whole, ", ".join(["..."] * len(dims)), "".join(_arranged(whole, dims, ["..."]))
+
+
+def _read_dims(op: Any) -> str | None:
+    found = _indexed_terms(op)
+    return found and "{}, {} -> {}".format(*found)
+
+
+def _write_dims(op: Any) -> str | None:
+    """For vectors of indices into adjoining dimensions."""
+    found = _indexed_terms(op)
+    vectors = [index for index in op.indices if index is not None]
+    if not found or any(x.ndim != 1 for x in vectors) or "_" * len(vectors) not in found[0]:
+        return None
+    picked = found[2].replace("...", "Z")
+    if op.values.ndim > len(picked):
+        return None
+    pairs = zip(picked[len(picked) - op.values.ndim :], op.values.shape, strict=True)
+    values = "".join("_" if size == 1 else letter for letter, size in pairs)
+    return f"{found[0]}, {'Z, ' * len(vectors)}{values} -> {found[0]}"
+
+
+def _select_dims(op: Any) -> str | None:
+    whole = letters(op.self.ndim, [op.dim])
+    return f"{whole}, Z -> {whole.replace('_', 'Z')}" if whole and op.index.ndim else None
+
+
+@lowers(aten.index.Tensor, aten._unsafe_index.Tensor, padding="unread", dims=_read_dims, work=MOVE)
 def index(call: Call, x: Padded, indices: Indices) -> Padded:
     by_dim = _resolved(call, x, indices, makes_size=True)
     data = resized(x.data, [max(room, dim in by_dim) for dim, room in enumerate(x.shape)])
@@ -135,7 +169,14 @@ def index(call: Call, x: Padded, indices: Indices) -> Padded:
     )
 
 
-@lowers(aten.index_put.default, aten._unsafe_index_put.default, padding="unread")
+@lowers(
+    aten.index_put.default,
+    aten._unsafe_index_put.default,
+    padding="unread",
+    dims=_write_dims,
+    work=MOVE,
+    combine=lambda op: "add" if op.accumulate else "write",
+)
 def index_put(
     call: Call, x: Padded, indices: Indices, values: Padded, accumulate: bool = False
 ) -> jax.Array:
@@ -174,19 +215,24 @@ def index_put(
     update = broadcast(values, shape, sizes).data
     if not accumulate:
         return overwritten(x.data, where, update)
-    wide = computation_dtype(x.dtype)
+    wide = x.dtype if call.indexes_by_mask() else computation_dtype(x.dtype)
     places = x.data.astype(wide).at[where]
     add = places.max if x.dtype == bool else places.add
     return add(update.astype(wide), mode="drop", wrap_negative_indices=False)
 
 
-@lowers(aten.index_select.default, padding="unread")
+@lowers(aten.index_select.default, padding="unread", dims=_select_dims, work=MOVE)
 def index_select(call: Call, x: Padded, dim: int, index: Padded) -> jax.Array:
     source = checked_index(call, index, x.sizes[dim] if x.ndim else 1).reshape(-1)
     return taken(x.data, dim, source) if x.ndim else x.data
 
 
-@lowers(aten.embedding.default, padding="unread")
+@lowers(
+    aten.embedding.default,
+    padding="unread",
+    dims=lambda op: None if op.scale_grad_by_freq else "__, ... -> ..._",
+    work=MOVE,
+)
 def embedding(
     call: Call,
     weight: Padded,

@@ -13,6 +13,7 @@ from refimpl.kernels._dispatch import supports
 from refimpl.lowerings._groups import join_groups, split_groups
 from refimpl.lowerings.call import Call
 from refimpl.lowerings.dtypes import cast, computation_dtype
+from refimpl.lowerings.facts import BATCHED, PASS, mixing_last
 from refimpl.lowerings.reductions import live_mean, spread, widened
 from refimpl.lowerings.registry import lowers
 from refimpl.padded import Extent, Padded, broadcast, filled, live_count, padded_dims, resized
@@ -48,7 +49,12 @@ def _scaled(x: Padded, weight: Parameter, bias: Parameter, later_dims: int = 0) 
     return y if bias is None else y + across(bias)
 
 
-@lowers(aten.native_layer_norm.default, padding="carried")
+@lowers(
+    aten.native_layer_norm.default,
+    padding="carried",
+    dims=lambda op: mixing_last(len(op.normalized_shape)),
+    work=4 * PASS,
+)
 def layer_norm(
     call: Call, x: Padded, shape: Sequence[Extent], weight: Parameter, bias: Parameter, eps: Any
 ) -> Arrays:
@@ -56,7 +62,7 @@ def layer_norm(
     return _scaled(y, weight, bias), mean, _inverse_std(variance, eps)
 
 
-@lowers(aten.native_group_norm.default, padding="carried")
+@lowers(aten.native_group_norm.default, padding="carried", dims=BATCHED, work=4 * PASS)
 def group_norm(call: Call, x: Padded, weight: Parameter, bias: Parameter, *settings: Any) -> Arrays:
     *_sizes, groups, eps = settings
     grouped = split_groups(x, 1, groups, call.result(1).shape[1])
@@ -92,14 +98,14 @@ def _run_kernel(call: Call, x: Padded, eps: Any, *vectors: Parameter) -> Arrays:
     return y, lax.stop_gradient(mean), lax.stop_gradient(variance)
 
 
-@lowers(aten._native_batch_norm_legit_no_training.default, padding="carried")
+@lowers(aten._native_batch_norm_legit_no_training.default, padding="carried", dims=BATCHED)
 def batch_norm_inference(call: Call, x: Padded, *arguments: Any) -> Arrays:
     *vectors, _momentum, eps = arguments
     unused = (jnp.zeros(call.result(index).shape) for index in (1, 2))
     return _run_kernel(call, x, eps, *vectors)[0], *unused
 
 
-@lowers(aten._native_batch_norm_legit_functional.default, padding="carried")
+@lowers(aten._native_batch_norm_legit_functional.default, padding="carried", work=4 * PASS)
 def batch_norm(
     call: Call,
     x: Padded,
@@ -132,7 +138,7 @@ def batch_norm(
     return y, mean, _inverse_std(variance, eps), *updated
 
 
-@lowers(aten._native_batch_norm_legit.no_stats, padding="carried")
+@lowers(aten._native_batch_norm_legit.no_stats, padding="carried", work=4 * PASS)
 def batch_norm_without_statistics(
     call: Call, x: Padded, weight: Parameter, bias: Parameter, *settings: Any
 ) -> Arrays:

@@ -14,6 +14,7 @@ from jax import lax
 from refimpl.decomps.operands import per_dimension
 from refimpl.lowerings.call import Call
 from refimpl.lowerings.dtypes import cast, computation_dtype, is_inexact, lowest
+from refimpl.lowerings.facts import PASS, mixing_last
 from refimpl.lowerings.registry import lowers
 from refimpl.padded import Extent, Padded, is_static, positions, replaced, resized, taken
 
@@ -158,7 +159,7 @@ def _mean(
 
 
 def _register(rank: int, max_op: Any, average_op: Any, adaptive_op: Any) -> None:
-    @lowers(max_op, padding="lowest")
+    @lowers(max_op, padding="lowest", dims=mixing_last(rank), work=4 * PASS)
     def max_pool(
         call: Call,
         x: Padded,
@@ -177,7 +178,7 @@ def _register(rank: int, max_op: Any, average_op: Any, adaptive_op: Any) -> None
             index = index * jnp.asarray(x.sizes[each.dim], jnp.int32) + positions(x.shape, each.dim)
         return _maxima(x.data, windows), _winners(lax.stop_gradient(x.data), windows, index)[1]
 
-    @lowers(average_op, padding="zero")
+    @lowers(average_op, padding="zero", dims=mixing_last(rank))
     def avg_pool(
         call: Call,
         x: Padded,
@@ -200,7 +201,7 @@ def _register(rank: int, max_op: Any, average_op: Any, adaptive_op: Any) -> None
             divisor = divisor * jnp.maximum(count, 1)
         return _mean(call, x, windows, divisor if divisor_override is None else divisor_override)
 
-    @lowers(adaptive_op, padding="zero")
+    @lowers(adaptive_op, padding="zero", dims=mixing_last(rank))
     def adaptive_avg_pool(call: Call, x: Padded, output_size: Sequence[Extent]) -> jax.Array:
         if 0 in (*x.shape, *call.shape):
             return resized(x.data, call.shape)

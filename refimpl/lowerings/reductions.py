@@ -18,6 +18,7 @@ from refimpl.lowerings.dtypes import (
     is_inexact,
     lowest,
 )
+from refimpl.lowerings.facts import PASS, Combine, along, reducing
 from refimpl.lowerings.registry import Padding, lowers
 from refimpl.lowerings.rounding import quotient
 from refimpl.padded import Padded, broadcast, filled, live_count, live_mask, resized
@@ -37,8 +38,10 @@ def with_elements(call: Call, x: Padded, dims: tuple[int, ...]) -> jax.Array:
     return resized(x.data, [max(room, dim in dims) for dim, room in enumerate(x.shape)])
 
 
-def reduction(ops: list[Any], function: Callable[..., jax.Array], padding: Padding) -> None:
-    @lowers(*ops, padding=padding)
+def reduction(
+    ops: list[Any], function: Callable[..., jax.Array], padding: Padding, combine: Combine
+) -> None:
+    @lowers(*ops, padding=padding, dims=reducing, combine=combine)
     def lowering(
         call: Call, x: Padded, dim: Any = None, keepdim: bool = False, dtype: Any = None
     ) -> jax.Array:
@@ -46,14 +49,15 @@ def reduction(ops: list[Any], function: Callable[..., jax.Array], padding: Paddi
         return function(data, axis=reduced_dims(x, dim), keepdims=keepdim)
 
 
-reduction([aten.sum.default, aten.sum.dim_IntList], jnp.sum, "zero")
-reduction([aten.prod.default, aten.prod.dim_int], jnp.prod, "one")
+reduction([aten.sum.default, aten.sum.dim_IntList], jnp.sum, "zero", "sum")
+reduction([aten.prod.default, aten.prod.dim_int], jnp.prod, "one", "prod")
 
 
 def extreme(name: str, data: jax.Array, counted: jax.Array, dims: tuple[int, ...]) -> jax.Array:
     """`amax`, `amin`, `max` or `min` of the `counted` elements, kept. Ties share the gradient.
 
-    JAX would share it with the other elements too, where the extreme equals their filler.
+    JAX would share it with the other elements too, where the extreme equals their filler. An
+    element may be counted several times.
     """
     find, filler = (jnp.max, lowest) if name.endswith("max") else (jnp.min, highest)
 
@@ -70,15 +74,15 @@ def extreme(name: str, data: jax.Array, counted: jax.Array, dims: tuple[int, ...
         (data, counted), found = primals, shared(*primals)
         # At a NaN, eager's `amax` has no tie and so a NaN gradient, and its `max` takes the NaNs.
         ties = (data == found) if name.startswith("a") else (data == found) | (data != data)
-        ties = (ties & counted).astype(data.dtype)
+        ties = jnp.where(ties, counted, 0).astype(data.dtype)
         total = (jnp.where(counted, tangents[0], 0) * ties).sum(dims, keepdims=True)
         return found, total / ties.sum(dims, keepdims=True)
 
     return shared(data.astype(computation_dtype(data.dtype)), counted)
 
 
-def _lower_extreme(name: str) -> None:
-    @lowers(getattr(aten, name).default, padding="unread")
+def _lower_extreme(name: Combine) -> None:
+    @lowers(getattr(aten, name).default, padding="unread", dims=reducing, combine=name)
     def lowering(call: Call, x: Padded, dim: Any = None, keepdim: bool = False) -> jax.Array:
         dims = reduced_dims(x, dim)
         data = with_elements(call, x, dims)
@@ -86,21 +90,32 @@ def _lower_extreme(name: str) -> None:
         return _dropped(extreme(name, data, counted, dims), dims, keepdim)
 
 
-EXTREMES = ("amax", "amin", "max", "min")
+EXTREMES: tuple[Combine, ...] = ("amax", "amin", "max", "min")
 for _name in EXTREMES:
     _lower_extreme(_name)
 
 
-def _logical(op: Any, function: Callable[..., jax.Array], padding: Padding) -> None:
-    @lowers(op, padding=padding)
+def _logical_dims(op: Any) -> str | None:
+    return None if getattr(op, "dim", None) == [] else reducing(op)
+
+
+def _logical(
+    op: Any, function: Callable[..., jax.Array], padding: Padding, combine: Combine
+) -> None:
+    @lowers(
+        op,
+        padding=padding,
+        dims=_logical_dims,
+        combine=lambda op: combine if op.result.dtype == torch.bool else None,
+    )
     def lowering(call: Call, x: Padded, dim: Any = None, keepdim: bool = False) -> jax.Array:
         # These alone take an empty list to mean no dimensions.
         dims = () if isinstance(dim, list | tuple) and not dim else reduced_dims(x, dim)
         return function(x.data != 0, axis=dims, keepdims=keepdim)
 
 
-_logical(aten.any, jnp.any, "zero")
-_logical(aten.all, jnp.all, "one")
+_logical(aten.any, jnp.any, "zero", "sum")
+_logical(aten.all, jnp.all, "one", "prod")
 
 
 def _extreme(
@@ -108,7 +123,7 @@ def _extreme(
 ) -> None:
     """A tie goes to the first, so the padding loses even to an infinite live element."""
 
-    @lowers(position_op, padding=padding)
+    @lowers(position_op, padding=padding, dims=along)
     def position(call: Call, x: Padded, dim: int | None = None, keepdim: bool = False) -> jax.Array:
         dims = reduced_dims(x, dim)
         data = with_elements(call, x, dims)
@@ -121,7 +136,9 @@ def _extreme(
             flat = flat * size + coordinate
         return flat.reshape(call.shape)
 
-    @lowers(pair_op, padding=padding)
+    @lowers(
+        pair_op, padding=padding, dims=reducing, combine="max" if padding == "lowest" else "min"
+    )
     def pair(call: Call, x: Padded, dim: int, keepdim: bool = False) -> tuple[jax.Array, ...]:
         if x.ndim == 0:
             return x.data, jnp.zeros((), int)
@@ -155,7 +172,7 @@ def _dropped(kept: jax.Array, dims: tuple[int, ...], keepdim: bool) -> jax.Array
     return kept if keepdim else kept.squeeze(dims)
 
 
-@lowers(aten.mean.default, aten.mean.dim, padding="unread")
+@lowers(aten.mean.default, aten.mean.dim, padding="unread", dims=reducing, combine="mean")
 def mean(
     call: Call, x: Padded, dim: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> jax.Array:
@@ -163,7 +180,7 @@ def mean(
     return _dropped(live_mean(widened(x, call.dtype), dims), dims, keepdim)
 
 
-@lowers(aten.var_mean.correction, padding="unread")
+@lowers(aten.var_mean.correction, padding="unread", dims=reducing, combine="variance")
 def var_mean(
     call: Call, x: Padded, dim: Any = None, correction: Any = None, keepdim: bool = False
 ) -> tuple[jax.Array, jax.Array]:
@@ -176,19 +193,19 @@ def var_mean(
     return _dropped(variance, dims, keepdim), _dropped(centre, dims, keepdim)
 
 
-@lowers(aten.var.correction, padding="unread")
+@lowers(aten.var.correction, padding="unread", dims=reducing, combine="variance")
 def var(call: Call, x: Padded, *dim: Any, **options: Any) -> jax.Array:
     return var_mean(call, x, *dim, **options)[0]
 
 
-@lowers(aten.var.dim, padding="unread")
+@lowers(aten.var.dim, padding="unread", dims=reducing, combine="variance")
 def var_dim(
     call: Call, x: Padded, dim: Any, unbiased: bool = True, keepdim: bool = False
 ) -> jax.Array:
     return var(call, x, dim, correction=int(unbiased), keepdim=keepdim)
 
 
-@lowers(aten.std.correction, padding="unread")
+@lowers(aten.std.correction, padding="unread", dims=reducing, combine="variance")
 def std(call: Call, x: Padded, *dim: Any, **options: Any) -> jax.Array:
     return _root(var(call, x, *dim, **options), 2)
 
@@ -200,7 +217,12 @@ def _root(x: jax.Array, degree: float) -> jax.Array:
     return jnp.where(x == 0, 0 if degree > 0 else jnp.inf, root)
 
 
-@lowers(aten.linalg_vector_norm.default, padding="unread")
+@lowers(
+    aten.linalg_vector_norm.default,
+    padding="unread",
+    dims=reducing,
+    combine=lambda op: "norm" if op.ord >= 0 else None,
+)
 def vector_norm(
     call: Call, x: Padded, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> jax.Array:
@@ -216,18 +238,18 @@ def vector_norm(
     return _root((data * data if ord == 2 else data**ord).sum(dims, keepdims=keepdim), ord)
 
 
-@lowers(aten.logsumexp.default, padding="unread")
+@lowers(aten.logsumexp.default, padding="unread", dims=reducing, combine="logsumexp")
 def logsumexp(call: Call, x: Padded, dim: Any, keepdim: bool = False) -> jax.Array:
     data = filled(widened(x, call.dtype), -jnp.inf).data
     return jax.nn.logsumexp(data, reduced_dims(x, dim), keepdims=keepdim)
 
 
-@lowers(aten._softmax.default, padding="lowest")
+@lowers(aten._softmax.default, padding="lowest", dims=along, work=4 * PASS)
 def softmax(call: Call, x: Padded, dim: int, half_to_float: bool = False) -> jax.Array:
     return jax.nn.softmax(widened(x).data, reduced_dims(x, dim))
 
 
-@lowers(aten._safe_softmax.default, padding="lowest")
+@lowers(aten._safe_softmax.default, padding="lowest", dims=along, work=4 * PASS)
 def safe_softmax(call: Call, x: Padded, dim: int, dtype: Any = None) -> jax.Array:
     """Attention's softmax: a row that is masked throughout gives zeros, not NaN."""
     data, dims = widened(x, call.dtype).data, reduced_dims(x, dim)
@@ -237,6 +259,6 @@ def safe_softmax(call: Call, x: Padded, dim: int, dtype: Any = None) -> jax.Arra
     return weights / jnp.where(total == 0, 1, total)
 
 
-@lowers(aten._log_softmax.default, padding="lowest")
+@lowers(aten._log_softmax.default, padding="lowest", dims=along, work=4 * PASS)
 def log_softmax(call: Call, x: Padded, dim: int, half_to_float: bool = False) -> jax.Array:
     return jax.nn.log_softmax(widened(x).data, reduced_dims(x, dim))

@@ -18,6 +18,7 @@ from refimpl._torch_compat import (
 )
 from refimpl.lowerings import dtypes
 from refimpl.lowerings.call import Call
+from refimpl.lowerings.facts import ELEMENTWISE, PASS, Combine, Facts
 from refimpl.padded import Padded, broadcast, filled, padded_dims
 
 # What a lowering finds in its operands' padding, and what it promises in return.
@@ -42,6 +43,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 class Lowering:
     function: Callable[..., Any]
     padding: Padding
+    facts: Facts
 
     def __call__(self, call: Call, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = jax.tree.map(
@@ -69,18 +71,26 @@ class Lowering:
 LOWERINGS: dict[Any, Lowering] = {}
 
 
-def lowers(*ops: Any, padding: Padding) -> Callable[[_Function], _Function]:
+def lowers(
+    *ops: Any,
+    padding: Padding,
+    dims: str | Callable[[Any], str | None] | None = None,
+    work: float | Callable[[Any], float] = PASS,
+    combine: Combine | Callable[[Any], Combine | None] | None = None,
+) -> Callable[[_Function], _Function]:
     """Registers `function(call, *args, **kwargs)` as the JAX form of each op.
 
     An op is an overload, a packet (for all its functional overloads) or a `custom_op`. The function
-    gets the op's own arguments, with a `Padded` for each tensor.
+    gets the op's own arguments, with a `Padded` for each tensor. `dims`, `work` and `combine` are
+    its facts, by which it joins a loop over the live rows.
     """
     if padding not in get_args(Padding):
         raise ValueError(f"padding is one of {', '.join(get_args(Padding))}, not {padding!r}")
+    facts = Facts(ELEMENTWISE if dims is None and padding == "pointwise" else dims, work, combine)
     overloads = [overload for op in ops for overload in functional_overloads(op)]
 
     def register(function: _Function) -> _Function:
-        LOWERINGS.update(dict.fromkeys(overloads, Lowering(function, padding)))
+        LOWERINGS.update(dict.fromkeys(overloads, Lowering(function, padding, facts)))
         return function
 
     return register

@@ -12,10 +12,13 @@ from jax import lax
 
 from refimpl.lowerings.call import Call
 from refimpl.lowerings.dtypes import cast, computation_dtype, is_inexact
+from refimpl.lowerings.facts import ELEMENTWISE, PASS
 from refimpl.lowerings.registry import lowers
 from refimpl.padded import Extent, Padded, broadcast, filled, is_static
 
 aten = torch.ops.aten
+
+_DRAWS: dict[str, Any] = {"dims": ELEMENTWISE, "work": 8 * PASS}
 
 
 def _key(call: Call, generator: Any = None, **placement: Any) -> jax.Array:
@@ -37,7 +40,7 @@ def _parameter(call: Call, value: Any, padding: float) -> jax.Array:
     return lax.stop_gradient(spread.data).astype(dtype)
 
 
-@lowers(aten.rand.default, aten.rand.generator, padding="carried")
+@lowers(aten.rand.default, aten.rand.generator, padding="carried", **_DRAWS)
 def rand(call: Call, size: Any, **options: Any) -> jax.Array:
     if jnp.issubdtype(call.dtype, jnp.complexfloating):
         parts = jax.random.uniform(
@@ -47,13 +50,13 @@ def rand(call: Call, size: Any, **options: Any) -> jax.Array:
     return jax.random.uniform(_key(call, **options), call.shape, call.dtype)
 
 
-@lowers(aten.randn.default, aten.randn.generator, padding="carried")
+@lowers(aten.randn.default, aten.randn.generator, padding="carried", **_DRAWS)
 def randn(call: Call, size: Any, **options: Any) -> jax.Array:
     # Drawn in half precision, the values would be few and the tails short.
     return jax.random.normal(_key(call, **options), call.shape, computation_dtype(call.dtype))
 
 
-@lowers(aten.normal.float_float, padding="carried")
+@lowers(aten.normal.float_float, padding="carried", **_DRAWS)
 def normal(call: Call, mean: Any, std: Any, size: Any, **options: Any) -> jax.Array:
     call.check(std >= 0, "the standard deviation is negative")
     return mean + std * randn(call, size, **options)
@@ -72,17 +75,17 @@ def _integers(call: Call, low: Extent, high: Extent, **options: Any) -> jax.Arra
     return jax.random.randint(key, call.shape, cast(low, dtype), cast(high, dtype), dtype)
 
 
-@lowers(aten.randint.default, aten.randint.generator, padding="carried")
+@lowers(aten.randint.default, aten.randint.generator, padding="carried", **_DRAWS)
 def randint(call: Call, high: Extent, size: Any, **options: Any) -> jax.Array:
     return _integers(call, 0, high, **options)
 
 
-@lowers(aten.randint.low, aten.randint.low_generator, padding="carried")
+@lowers(aten.randint.low, aten.randint.low_generator, padding="carried", **_DRAWS)
 def randint_between(call: Call, low: Extent, high: Extent, size: Any, **options: Any) -> jax.Array:
     return _integers(call, low, high, **options)
 
 
-@lowers(aten.random, padding="carried")
+@lowers(aten.random, padding="carried", **_DRAWS)
 def random(call: Call, x: Padded, *limits: Extent | None, **options: Any) -> jax.Array:
     """With no upper limit, it draws from all the integers that the dtype holds exactly."""
     low, high = (0, 0, *limits)[-2:] if limits else (0, None)
@@ -100,19 +103,19 @@ def randperm(call: Call, n: Extent, **options: Any) -> jax.Array:
     return shuffled if is_static(n) else lax.sort((shuffled >= n, shuffled))[1]
 
 
-@lowers(aten.bernoulli.default, padding="carried")
+@lowers(aten.bernoulli.default, padding="carried", **_DRAWS)
 def bernoulli(call: Call, p: Any, **options: Any) -> jax.Array:
     p = _parameter(call, p, padding=0)
     call.check(jnp.all((p >= 0) & (p <= 1)), "a probability is outside [0, 1]")
     return jax.random.bernoulli(_key(call, **options), p, call.shape)
 
 
-@lowers(aten.bernoulli.p, aten.bernoulli.Tensor, padding="carried")
+@lowers(aten.bernoulli.p, aten.bernoulli.Tensor, padding="carried", **_DRAWS)
 def bernoulli_like(call: Call, x: Padded, p: Any = 0.5, **options: Any) -> jax.Array:
     return bernoulli(call, p, **options)
 
 
-@lowers(aten.native_dropout.default, padding="carried")
+@lowers(aten.native_dropout.default, padding="carried", **_DRAWS)
 def dropout(call: Call, x: Padded, p: Any, train: bool | None) -> tuple[jax.Array, jax.Array]:
     if train is False:
         return x.data, jnp.ones(x.shape, bool)
@@ -123,14 +126,14 @@ def dropout(call: Call, x: Padded, p: Any, train: bool | None) -> tuple[jax.Arra
     return x.data.astype(dtype) * jnp.where(kept, 1 / cast(1 - p, dtype), 0), kept
 
 
-@lowers(aten.poisson.default, padding="carried")
+@lowers(aten.poisson.default, padding="carried", **_DRAWS)
 def poisson(call: Call, rate: Padded, generator: Any = None) -> jax.Array:
     rates = _parameter(call, rate, padding=0)
     call.check(jnp.all(rates >= 0), "a rate is negative")
     return jax.random.poisson(_key(call, generator), jnp.where(rates >= 0, rates, 0))
 
 
-@lowers(aten.binomial.default, padding="carried")
+@lowers(aten.binomial.default, padding="carried", **_DRAWS)
 def binomial(call: Call, count: Padded, p: Padded, generator: Any = None) -> jax.Array:
     counts, chances = (_parameter(call, each, padding=0) for each in (count, p))
     return jax.random.binomial(
@@ -138,7 +141,7 @@ def binomial(call: Call, count: Padded, p: Padded, generator: Any = None) -> jax
     )
 
 
-@lowers(aten._standard_gamma.default, padding="one")
+@lowers(aten._standard_gamma.default, padding="one", **_DRAWS)
 def gamma(call: Call, shape: Padded, generator: Any = None) -> jax.Array:
     """Like eager's, the draw is differentiable in its shape, and is never zero."""
     dtype = computation_dtype(call.dtype)

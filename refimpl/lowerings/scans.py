@@ -10,6 +10,7 @@ from jax import lax
 
 from refimpl.lowerings.call import Call
 from refimpl.lowerings.dtypes import cast, computation_dtype
+from refimpl.lowerings.facts import PASS, along
 from refimpl.lowerings.registry import Padding, lowers
 from refimpl.padded import Padded, positions
 
@@ -19,7 +20,7 @@ Scan = Callable[[jax.Array, int], jax.Array]
 
 
 def scan(op: Any, function: Scan, padding: Padding) -> None:
-    @lowers(op, padding=padding)
+    @lowers(op, padding=padding, dims=along, work=4 * PASS)
     def lowering(call: Call, x: Padded, dim: int, dtype: Any = None) -> jax.Array:
         data = cast(cast(x.data, call.dtype), computation_dtype(call.dtype))
         return function(data, dim % x.ndim) if x.ndim and data.size else data
@@ -32,7 +33,7 @@ scan(aten._logcumsumexp.default, lax.cumlogsumexp, "zero")
 
 
 def running_extreme(op: Any, function: Scan) -> None:
-    @lowers(op, padding="unread")
+    @lowers(op, padding="unread", dims=along, work=8 * PASS)
     def lowering(call: Call, x: Padded, dim: int) -> tuple[jax.Array, jax.Array]:
         """The index is that of the latest element to reach the extreme, or of the latest NaN."""
         if x.ndim == 0 or x.data.size == 0:

@@ -10,6 +10,7 @@ import torch
 from refimpl.lowerings import dtypes
 from refimpl.lowerings.call import Call
 from refimpl.lowerings.dtypes import cast, computation_dtype, is_inexact
+from refimpl.lowerings.facts import MOVE, Combine, letters
 from refimpl.lowerings.indexing import checked_index, overwritten
 from refimpl.lowerings.registry import lowers
 from refimpl.padded import (
@@ -40,7 +41,29 @@ def _check_fits(call: Call, index: Padded, x: Padded, except_dim: int | None) ->
             call.check(empty | (own <= size), message, own, size)
 
 
-@lowers(aten.gather.default, padding="unread")
+def _terms(op: Any) -> tuple[str, str]:
+    """The term of the indexed tensor, and that of the elements which move."""
+    whole = letters(op.self.ndim, [op.dim])
+    return whole, whole.replace("_", "Z")
+
+
+def _gather_dims(op: Any) -> str | None:
+    return "{0}, {1} -> {1}".format(*_terms(op)) if op.self.ndim and op.index.ndim else None
+
+
+def _scatter_dims(op: Any) -> str | None:
+    return "{0}, {1} -> {0}".format(*_terms(op)) if all(x.ndim for x in op.operands) else None
+
+
+def _slices_dims(op: Any) -> str | None:
+    return "{0}, Z, {1} -> {0}".format(*_terms(op)) if all(x.ndim for x in op.operands) else None
+
+
+def _adds(op: Any) -> Combine | None:
+    return "add" if op.reduce == "sum" and op.include_self else None
+
+
+@lowers(aten.gather.default, padding="unread", dims=_gather_dims, work=MOVE)
 def gather(call: Call, x: Padded, dim: int, index: Padded, sparse_grad: bool = False) -> jax.Array:
     if index.data.size == 0:
         return jnp.zeros(call.shape, call.dtype)
@@ -100,7 +123,7 @@ def _scatter_product(x: jax.Array, where: tuple[Any, ...], values: jax.Array) ->
     return x * product(values, where)
 
 
-@lowers(aten.scatter_reduce.two, padding="unread")
+@lowers(aten.scatter_reduce.two, padding="unread", dims=_scatter_dims, work=MOVE, combine=_adds)
 def scatter_reduce(
     call: Call,
     x: Padded,
@@ -126,7 +149,7 @@ def scatter_reduce(
     return _scattered(target.data, where, values, reduce, include_self).reshape(x.shape)
 
 
-@lowers(aten.scatter, padding="unread")
+@lowers(aten.scatter, padding="unread", dims=_scatter_dims, work=MOVE)
 def scatter(
     call: Call, x: Padded, dim: int, index: Padded, source: Any, reduce: str | None = None
 ) -> jax.Array:
@@ -134,7 +157,7 @@ def scatter(
     return scatter_reduce(call, x, dim, index, source, combination)
 
 
-@lowers(aten.scatter_add.default, padding="unread")
+@lowers(aten.scatter_add.default, padding="unread", dims=_scatter_dims, work=MOVE, combine="add")
 def scatter_add(call: Call, x: Padded, dim: int, index: Padded, source: Padded) -> jax.Array:
     return scatter_reduce(call, x, dim, index, source, "sum")
 
@@ -157,7 +180,7 @@ def _scatter_slices(
     return _scattered(target.data, where, values, reduce, True).reshape(x.shape)
 
 
-@lowers(aten.index_add.default, padding="unread")
+@lowers(aten.index_add.default, padding="unread", dims=_slices_dims, work=MOVE, combine="add")
 def index_add(
     call: Call, x: Padded, dim: int, index: Padded, source: Padded, alpha: Any = 1
 ) -> jax.Array:
@@ -166,6 +189,6 @@ def index_add(
     return _scatter_slices(call, x, dim, index, scaled, "sum")
 
 
-@lowers(aten.index_copy.default, padding="unread")
+@lowers(aten.index_copy.default, padding="unread", dims=_slices_dims, work=MOVE, combine="write")
 def index_copy(call: Call, x: Padded, dim: int, index: Padded, source: Padded) -> jax.Array:
     return _scatter_slices(call, x, dim, index, source, None)

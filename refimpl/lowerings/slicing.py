@@ -11,6 +11,7 @@ from jax import lax
 
 from refimpl.lowerings.call import Call
 from refimpl.lowerings.dtypes import cast
+from refimpl.lowerings.facts import ELEMENTWISE, along, letters, mixing_last
 from refimpl.lowerings.registry import lowers
 from refimpl.padded import (
     Extent,
@@ -46,7 +47,22 @@ def _slice_range(size: Extent, start: Any, end: Any, step: Any) -> tuple[Extent,
     return start, (jnp.maximum(end - start, 0) + step - 1) // step
 
 
-@lowers(aten.slice.Tensor, padding="unread")
+def _slice_dims(op: Any) -> str:
+    is_whole = op.start in (None, 0) and op.end in (None, 2**63 - 1) and op.step == 1
+    return ELEMENTWISE if is_whole else along(op)
+
+
+def _cat_dims(op: Any) -> str:
+    term = letters(op.result.ndim, [op.dim])
+    return f"{', '.join(term if x.ndim == len(term) else '*' for x in op.operands)} -> {term}"
+
+
+def _select_scatter_dims(op: Any) -> str:
+    term = letters(op.self.ndim, [op.dim])
+    return f"{term}, {term.replace('_', '') if op.src.ndim == len(term) - 1 else '*'} -> {term}"
+
+
+@lowers(aten.slice.Tensor, padding="unread", dims=_slice_dims, work=0)
 def slice_(
     call: Call, x: Padded, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
 ) -> jax.Array | Padded:
@@ -76,7 +92,7 @@ def _wrapped(call: Call, index: Extent, size: Extent) -> Extent:
     return jnp.where(index < 0, index + size, index)
 
 
-@lowers(aten.select.int, padding="unread")
+@lowers(aten.select.int, padding="unread", dims=along, work=0)
 def select(call: Call, x: Padded, dim: int, index: Extent) -> jax.Array:
     index = _wrapped(call, index, x.sizes[dim])
     data = x.data if x.shape[dim] else resized(x.data, replaced(x.shape, dim, 1))
@@ -85,7 +101,7 @@ def select(call: Call, x: Padded, dim: int, index: Extent) -> jax.Array:
     return lax.dynamic_index_in_dim(data, index, dim, keepdims=False)
 
 
-@lowers(aten.split_with_sizes.default, padding="unread")
+@lowers(aten.split_with_sizes.default, padding="unread", dims=along, work=0)
 def split_with_sizes(
     call: Call, x: Padded, lengths: Sequence[Extent], dim: int = 0
 ) -> list[jax.Array]:
@@ -96,7 +112,7 @@ def split_with_sizes(
     return [window(x.data, dim, start, room) for start, room in zip(starts, rooms, strict=True)]
 
 
-@lowers(aten.cat.default, padding="unread")
+@lowers(aten.cat.default, padding="unread", dims=_cat_dims)
 def cat(call: Call, tensors: Sequence[Padded], dim: int = 0) -> jax.Array:
     # An empty vector may be joined to anything.
     tensors = [x for x in tensors if x.ndim == len(call.shape) and x.shape[dim]]
@@ -116,7 +132,7 @@ def cat(call: Call, tensors: Sequence[Padded], dim: int = 0) -> jax.Array:
     return joined
 
 
-@lowers(aten.slice_scatter.default, padding="unread")
+@lowers(aten.slice_scatter.default, padding="unread", dims=_cat_dims)
 def slice_scatter(
     call: Call,
     x: Padded,
@@ -137,7 +153,7 @@ def slice_scatter(
     return jnp.where(written, taken(update, dim, steps.reshape(-1)), x.data)
 
 
-@lowers(aten.select_scatter.default, padding="unread")
+@lowers(aten.select_scatter.default, padding="unread", dims=_select_scatter_dims)
 def select_scatter(call: Call, x: Padded, source: Padded, dim: int, index: Extent) -> jax.Array:
     index = _wrapped(call, index, x.sizes[dim])
     if x.shape[dim] == 0:
@@ -148,7 +164,9 @@ def select_scatter(call: Call, x: Padded, source: Padded, dim: int, index: Exten
     return lax.dynamic_update_index_in_dim(x.data, update, index, dim % x.ndim)
 
 
-@lowers(aten.constant_pad_nd.default, padding="unread")
+@lowers(
+    aten.constant_pad_nd.default, padding="unread", dims=lambda op: mixing_last(len(op.pad) // 2)
+)
 def constant_pad(call: Call, x: Padded, amounts: Sequence[Extent], value: Any = 0) -> jax.Array:
     value = cast(value, x.dtype)
     dims = range(x.ndim - 1, x.ndim - 1 - len(amounts) // 2, -1)

@@ -9,12 +9,16 @@ from jax import lax
 
 from refimpl.lowerings import dtypes
 from refimpl.lowerings.call import Call
+from refimpl.lowerings.facts import MOVE, along
 from refimpl.lowerings.indexing import checked_index
 from refimpl.lowerings.registry import lowers
 from refimpl.padded import Extent, Padded, filled, replaced, resized
 
 aten = torch.ops.aten
 Pair = tuple[jax.Array, jax.Array]
+
+# Some 16 comparisons for each element, none of them in a vector.
+_SORTING = 64 * MOVE
 
 
 def sort_keys(x: Padded, descending: bool = False) -> jax.Array:
@@ -31,7 +35,7 @@ def _in_order(x: Padded, order: jax.Array, dim: int) -> Pair:
     return jnp.take_along_axis(x.data, order, dim, mode="clip", wrap_negative_indices=False), order
 
 
-@lowers(aten.sort.default, aten.sort.stable, padding="unread")
+@lowers(aten.sort.default, aten.sort.stable, padding="unread", dims=along, work=_SORTING)
 def sort(
     call: Call, x: Padded, dim: int = -1, descending: bool = False, stable: bool | None = None
 ) -> Pair:
@@ -40,7 +44,7 @@ def sort(
     return _in_order(x, stable_order(sort_keys(x, descending), dim, descending), dim)
 
 
-@lowers(aten.topk.default, padding="unread")
+@lowers(aten.topk.default, padding="unread", dims=along, work=4 * MOVE)
 def topk(
     call: Call, x: Padded, k: Extent, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> Pair:
@@ -58,7 +62,13 @@ def topk(
     return _in_order(Padded(resized(x.data, replaced(x.shape, dim, x.shape[dim] or 1))), order, dim)
 
 
-@lowers(aten.searchsorted, padding="unread")
+def _search_dims(op: Any) -> str | None:
+    if op.sorter is not None or len(op.operands) != 2:
+        return None
+    return "_, ... -> ..." if op.sorted_sequence.ndim == 1 else "..._, ..._ -> ..._"
+
+
+@lowers(aten.searchsorted, padding="unread", dims=_search_dims, work=8 * MOVE)
 def searchsorted(
     call: Call,
     boundaries: Padded,

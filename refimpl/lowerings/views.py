@@ -1,5 +1,6 @@
 """Ops that re-index: the live elements move, and end up in the buffer's leading corner again."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -10,39 +11,71 @@ import torch
 from jax import lax
 
 from refimpl.lowerings.call import Call
+from refimpl.lowerings.facts import ELEMENTWISE, along, letters, rearranged
 from refimpl.lowerings.registry import lowers
 from refimpl.padded import Padded, broadcast, copied, is_static, replaced, reshaped, taken
 
 aten = torch.ops.aten
 
 
-@lowers(aten.view.default, aten._unsafe_view.default, padding="unread")
+def _reshape_dims(op: Any) -> str:
+    """Two dimensions step together if as many elements lead up to each."""
+
+    def starts(shape: Sequence[Any]) -> list[Any]:
+        return [None if size == 1 else math.prod(shape[:dim]) for dim, size in enumerate(shape)]
+
+    old = {start: dim for dim, start in enumerate(starts(op.self.shape)) if start is not None}
+    return rearranged(list(map(old.get, starts(op.result.shape))), op.self.ndim)
+
+
+def _repeat_dims(op: Any) -> str:
+    """One element that is repeated is broadcast."""
+    sizes = (1,) * (op.result.ndim - op.self.ndim) + op.self.shape
+    pairs = enumerate(zip(sizes, op.repeats, strict=True))
+    term = letters(len(sizes), [dim for dim, pair in pairs if 1 not in pair])
+    own = "".join("_" if size == 1 else letter for letter, size in zip(term, sizes, strict=True))
+    return f"{own[len(own) - op.self.ndim :]} -> {term}"
+
+
+@lowers(aten.view.default, aten._unsafe_view.default, padding="unread", dims=_reshape_dims, work=0)
 def view(call: Call, x: Padded, size: Sequence[Any]) -> jax.Array:
     return reshaped(x, call.shape, call.sizes)
 
 
-@lowers(aten.unsqueeze.default, padding="carried")
+@lowers(aten.unsqueeze.default, padding="carried", dims=_reshape_dims, work=0)
 def unsqueeze(call: Call, x: Padded, dim: int) -> jax.Array:
     return jnp.expand_dims(x.data, dim)
 
 
-@lowers(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, padding="unread")
+@lowers(
+    aten.squeeze.default,
+    aten.squeeze.dim,
+    aten.squeeze.dims,
+    padding="unread",
+    dims=_reshape_dims,
+    work=0,
+)
 def squeeze(call: Call, x: Padded, dims: Any = None) -> jax.Array:
     """Tracing has decided which dimensions go, and checks the sizes that it assumed."""
     return reshaped(x, call.shape, call.sizes)
 
 
-@lowers(aten.permute.default, padding="carried")
+@lowers(
+    aten.permute.default,
+    padding="carried",
+    dims=lambda op: rearranged(op.dims, op.self.ndim),
+    work=0,
+)
 def permute(call: Call, x: Padded, dims: Sequence[int]) -> jax.Array:
     return x.data.transpose(dims) if x.ndim else x.data
 
 
-@lowers(aten.expand.default, padding="carried")
+@lowers(aten.expand.default, padding="carried", dims=ELEMENTWISE, work=0)
 def expand(call: Call, x: Padded, size: Sequence[Any], implicit: bool = False) -> jax.Array:
     return broadcast(x, call.shape, call.sizes).data
 
 
-@lowers(aten.flip.default, padding="unread")
+@lowers(aten.flip.default, padding="unread", dims=along)
 def flip(call: Call, x: Padded, dims: Sequence[int]) -> jax.Array:
     data = x.data
     for dim in dims if x.ndim else ():
@@ -53,7 +86,7 @@ def flip(call: Call, x: Padded, dims: Sequence[int]) -> jax.Array:
     return data
 
 
-@lowers(aten.repeat.default, padding="unread")
+@lowers(aten.repeat.default, padding="unread", dims=_repeat_dims)
 def repeat(call: Call, x: Padded, repeats: Sequence[Any]) -> jax.Array:
     added = len(repeats) - x.ndim
     data = x.data.reshape((1,) * added + x.shape)

@@ -9,12 +9,12 @@ from torch.fx import Node
 
 from refimpl.errors import BoundError
 from refimpl.padded import Extent, is_static
+from refimpl.planning.symbols import asserted, expr_of
 from refimpl.runtime.bounds import LARGEST_SIZE, Bounds, Site, bounds_key, setting
 from refimpl.runtime.checks import Check, Ledger, literal, located
 from refimpl.runtime.expressions import Interval
 from refimpl.runtime.sizes import SizeTable
-from refimpl.runtime.symbols import asserted, expr_of
-from refimpl.tracing.origin import origin_of
+from refimpl.tracing.origin import as_traced, origin_of
 
 # A later check that allows more than this, as a table of 5,000 positions does, says little about
 # what calls need, and attention would pay for its square. Where capacities may grow, they do.
@@ -44,12 +44,18 @@ class Capacities:
         """Notes that `expr` has a buffer, so that no later op counts as making that size."""
         self._placed |= expr.free_symbols
 
+    def inherit(self, outer: "Capacities") -> None:
+        self._placed |= outer._placed
+
+    def is_placed(self, expr: sympy.Basic) -> bool:
+        return expr.free_symbols <= self._placed
+
     def of(self, expr: sympy.Basic, node: Node, dim: int) -> tuple[int, Extent]:
         """The capacity and the live extent of a size whose symbols all have values."""
         size = self._sizes.value(expr)
         if not is_static(size):
             high = self._sizes.interval(expr).high
-            if math.isinf(high) or not expr.free_symbols <= self._placed:
+            if math.isinf(high) or not self.is_placed(expr):
                 at_most = None if math.isinf(high) else int(high)
                 high = self.choose(node, expr, size, at_most, dim)
                 self._sizes.limit(expr, Interval(-math.inf, high))
@@ -64,6 +70,7 @@ class Capacities:
         self, node: Node, expr: sympy.Basic, size: Extent, at_most: int | None, dim: int | None
     ) -> int:
         """Room for a size that `node` introduces. Any less than `at_most` comes with a check."""
+        node = as_traced(node)
         key, named = bounds_key(node), self._bounds.named(node)
         site = f"{key}/{node.name}/{dim}"
         what = "its size is {0}, which is past the bound of {1}"

@@ -73,6 +73,10 @@ class Ledger:
         status = [jnp.asarray(field).astype(int) for field in fields]
         (self._backstops if backstop else self._statuses).append(status)
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self._statuses or self._backstops)
+
     def include(self, status: jax.Array) -> None:
         """Adds the outcome of an inner graph."""
         self._statuses.append(list(status))

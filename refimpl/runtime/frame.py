@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 import sympy
 import torch
-from torch.fx import GraphModule, Node, map_arg
+from torch.fx import Graph, GraphModule, Node, map_arg
 
 from refimpl.errors import UnsupportedError
 from refimpl.lowerings.call import Layout, Options
 from refimpl.lowerings.dtypes import cast, is_inexact, jax_dtype
 from refimpl.lowerings.registry import LOWERINGS
 from refimpl.padded import Extent, Padded, filled, is_static, resized, same_size
+from refimpl.planning.symbols import SYMBOLIC, TENSORS, asserted, expr_of, new_symbols, symbols_of
 from refimpl.runtime import scalars
 from refimpl.runtime.bounds import Bounds, Site
 from refimpl.runtime.capacities import Capacities
@@ -24,12 +25,12 @@ from refimpl.runtime.expressions import ANYTHING, Interval, uses_floats
 from refimpl.runtime.node_call import NodeCall
 from refimpl.runtime.platforms import NodeScope
 from refimpl.runtime.sizes import SizeTable
-from refimpl.runtime.symbols import SYMBOLIC, asserted, expr_of, new_symbols, symbols_of
-from refimpl.tracing.origin import origin_of
+from refimpl.tracing.origin import as_traced, origin_of
 
 aten = torch.ops.aten
 
-# Ops that run inner graphs: `handler(frame, node, *args)` returns their results, padding and all.
+# Ops that run inner graphs, and a plan's own:
+# `handler(frame, node, *args)` returns their results, padding and all.
 GRAPH_OPS: dict[Any, Callable[..., Any]] = {}
 
 
@@ -39,6 +40,8 @@ class Walk:
 
     options: Options
     bounds: Bounds
+    # `planned(frame, module, operands)` is the graph to run for a module.
+    planned: Callable[..., Graph] = lambda frame, module, operands: module.graph
     checks: list[Check] = field(default_factory=list)
     sites: list[Site] = field(default_factory=list)
     buffers: dict[Node, list[Layout]] = field(default_factory=dict)
@@ -52,29 +55,34 @@ class Frame:
         self.sizes = sizes or SizeTable()
         self.ledger = Ledger(walk.checks)
         self.capacities = Capacities(walk.bounds, self.sizes, self.ledger, walk.sites)
-        self._key, self._keys_drawn = key, 0
+        self.key, self._keys_drawn = key, 0
         self._values: dict[Node, Any] = {}
 
     @property
     def options(self) -> Options:
         return self.walk.options
 
-    def run(self, module: GraphModule, operands: Sequence[Any]) -> list[Any]:
+    def run_module(self, module: GraphModule, operands: Sequence[Any]) -> list[Any]:
+        return self.run(self.walk.planned(self, module, operands), operands, module)
+
+    def run(
+        self, graph: Graph, operands: Sequence[Any], module: GraphModule | None = None
+    ) -> list[Any]:
         """Takes and returns a `Padded` for each tensor, static or not."""
-        placeholders = module.graph.find_nodes(op="placeholder")
+        placeholders = graph.find_nodes(op="placeholder")
         for node, operand in zip(placeholders, operands, strict=True):
             self._values[node] = self._adopt(node, node.meta.get("val"), operand, verify=False)
-        for node in module.graph.nodes:
+        for node in graph.nodes:
             if node.op == "get_attr":
                 self._values[node] = operator.attrgetter(node.target)(module)
-            elif node.op == "call_function":
+            elif node.op.startswith("call_"):
                 try:
                     self._values[node] = self._step(node)
-                    self._note_buffers(node)
                 except NotImplementedError as error:
                     what = f"{origin_of(node).place} can't be lowered: {error}"
                     raise UnsupportedError(located(node, what)) from error
-        results: Any = map_arg(module.graph.output_node().args[0], self._read)
+            self._note(node)
+        results: Any = map_arg(graph.output_node().args[0], self._read)
         return list(results) if isinstance(results, tuple | list) else [results]
 
     def run_inner(
@@ -83,26 +91,25 @@ class Frame:
         """Runs the body of a branch or a loop, and returns its results and its status."""
         made = {symbol for node in module.graph.nodes for symbol in new_symbols(node)}
         passed = {s for node in module.graph.find_nodes(op="placeholder") for s in symbols_of(node)}
-        inner = type(self)(self.walk, key, self.sizes.fork(forgetting=frozenset(made - passed)))
-        return inner.run(module, operands), inner.ledger.status()
+        inner = self.inner(key, self.sizes.fork(forgetting=frozenset(made - passed)))
+        return inner.run_module(module, operands), inner.ledger.status()
+
+    def inner(self, key: jax.Array | None, sizes: SizeTable) -> "Frame":
+        return Frame(self.walk, key, sizes)
 
     def draw_key(self) -> jax.Array | None:
         self._keys_drawn += 1
-        return None if self._key is None else jax.random.fold_in(self._key, self._keys_drawn)
+        return None if self.key is None else jax.random.fold_in(self.key, self._keys_drawn)
 
-    def layout(self, node: Node, traced: torch.Tensor) -> Layout:
+    def layout(self, node: Node, traced: Any, is_stored: bool = True) -> Layout:
         dims = [
             (size, size) if is_static(size) else self.capacities.of(expr_of(size), node, dim)
             for dim, size in enumerate(traced.shape)
         ]
         shape, sizes = tuple(room for room, _ in dims), tuple(size for _, size in dims)
-        if not all(map(is_static, sizes)) and self._is_stored(node):
+        if not all(map(is_static, sizes)) and is_stored:
             self.capacities.reject_if_too_large(node, traced, shape)
         return Layout(jax_dtype(traced.dtype), shape, sizes)
-
-    def _is_stored(self, node: Node) -> bool:
-        """Whether a node's results ever exist at full capacity."""
-        return True
 
     def _step(self, node: Node) -> Any:
         target, traced = node.target, node.meta.get("val")
@@ -129,7 +136,9 @@ class Frame:
         lowering = LOWERINGS[target]
         with jax.named_scope(NodeScope.of(node)):
             result = lowering(NodeCall(self, node), *args, **kwargs)
-            return self._finish(node, traced, result, lowering.masks_results)
+            # A mask would hide from the loop that the result is a few rows among zeros.
+            masks = lowering.masks_results and not node.meta.get("scatters_onto_0")
+            return self._finish(node, traced, result, masks)
 
     def _may_wrap(self, expr: sympy.Basic, result: Any) -> bool:
         if not (isinstance(result, jax.Array) and jnp.issubdtype(result.dtype, jnp.integer)):
@@ -137,11 +146,13 @@ class Frame:
         (low, high), limits = self.sizes.interval(expr), jnp.iinfo(result.dtype)
         return low < limits.min or high > limits.max
 
-    def _note_buffers(self, node: Node) -> None:
-        value = self._values[node]
+    def _note(self, node: Node) -> None:
+        value = self._values[node] if node.op == "call_function" else None
         made = [x for x in (value if isinstance(value, list) else [value]) if isinstance(x, Padded)]
         if made and node.target is not operator.getitem:
-            self.walk.buffers[node] = [Layout(x.dtype, x.shape, ()) for x in made]
+            self.walk.buffers[as_traced(node)] = [Layout(x.dtype, x.shape, ()) for x in made]
+            if "placement" in node.meta:
+                self.walk.placements[as_traced(node)] = node.meta["placement"]
 
     def _assert(self, node: Node) -> None:
         condition = asserted(node)
@@ -170,7 +181,7 @@ class Frame:
     def _read(self, node: Node) -> Any:
         """A node's value, in the buffer and with the extents that its traced shape has by now."""
         value, traced = self._values[node], node.meta.get("val")
-        if isinstance(value, Padded) and isinstance(traced, torch.Tensor):
+        if isinstance(value, Padded) and isinstance(traced, TENSORS):
             _, shape, sizes = self.layout(node, traced)
             if shape != value.shape or not all(map(same_size, sizes, value.sizes)):
                 return Padded(resized(value.data, shape), sizes)
@@ -183,7 +194,7 @@ class Frame:
         if isinstance(traced, tuple | list):
             pairs = zip(traced, result, strict=True)
             return [self._finish(node, each, part, mask) for each, part in pairs]
-        if not isinstance(traced, torch.Tensor) or result is None:
+        if not isinstance(traced, TENSORS) or result is None:
             result = scalars.as_written(result)
             return self._adopt(node, traced, result, verify=bool(new_symbols(node)))
         if isinstance(result, Padded):
@@ -193,7 +204,7 @@ class Frame:
             result = self._fit(node, traced, cast(result, jax_dtype(traced.dtype)))
         return filled(result, 0) if mask and is_inexact(result.dtype) else result
 
-    def _fit(self, node: Node, traced: torch.Tensor, data: jax.Array) -> Padded:
+    def _fit(self, node: Node, traced: Any, data: jax.Array) -> Padded:
         _, shape, sizes = self.layout(node, traced)
         if data.ndim != len(shape):
             raise NotImplementedError(f"its lowering gave the shape {data.shape}, not {shape}")
@@ -208,7 +219,7 @@ class Frame:
 
     def _adopt(self, node: Node, traced: Any, value: Any, verify: bool) -> Any:
         """Learns the new symbols in `traced` from a value that knows its own sizes."""
-        if isinstance(traced, torch.Tensor) and isinstance(value, Padded):
+        if isinstance(traced, TENSORS) and isinstance(value, Padded):
             for size, actual, room in zip(traced.shape, value.sizes, value.shape, strict=True):
                 self._learn(node, expr_of(size), actual, Interval(0, room), verify)
                 self.capacities.place(expr_of(size))

@@ -13,11 +13,12 @@ from refimpl.kernels._half import is_half
 from refimpl.lowerings.call import Layout, Options
 from refimpl.lowerings.dtypes import jax_dtype
 from refimpl.padded import Extent, is_static
+from refimpl.planning.selections import WRITES
+from refimpl.planning.symbols import TENSORS, expr_of, traced_values
 from refimpl.runtime.capacities import Capacities
 from refimpl.runtime.checks import Check, Ledger, located
 from refimpl.runtime.sizes import SizeTable
-from refimpl.runtime.symbols import expr_of, traced_values
-from refimpl.tracing.origin import origin_of
+from refimpl.tracing.origin import as_traced, origin_of
 
 
 class Surroundings(Protocol):
@@ -40,7 +41,7 @@ class NodeCall:
         self._frame, self._node = frame, node
         self.options = frame.options
         for traced in traced_values(node):
-            if torch.is_tensor(traced) and all(map(is_static, traced.shape)):
+            if isinstance(traced, TENSORS) and all(map(is_static, traced.shape)):
                 frame.capacities.reject_if_impossible(node, traced)
 
     @property
@@ -61,7 +62,7 @@ class NodeCall:
     def capacity(self, size: Extent, at_most: int | None) -> int:
         frame, node = self._frame, self._node
         traced = traced_values(node)[0]
-        exprs = [expr_of(each) for each in traced.shape] if torch.is_tensor(traced) else []
+        exprs = [expr_of(each) for each in traced.shape] if isinstance(traced, TENSORS) else []
         new = [dim for dim, expr in enumerate(exprs) if not frame.sizes.knows(expr)]
         if new:
             capacity = frame.capacities.choose(node, exprs[new[0]], size, at_most, new[0])
@@ -79,11 +80,14 @@ class NodeCall:
         return origin_of(self._node).op in functions
 
     def indexes_by_mask(self) -> bool:
-        return any(x.meta["val"].dtype == torch.bool for x in self._node.all_input_nodes[1:])
+        indices = as_traced(self._node).all_input_nodes[1:]
+        is_read = self._node.target not in WRITES
+        by_mask = is_read and any(x.meta["val"].dtype == torch.bool for x in indices)
+        return by_mask or self._node.meta.get("distinct", False)
 
     def widened_from(self) -> jnp.dtype | None:
         sources = set()
-        for operand in self._node.all_input_nodes:
+        for operand in as_traced(self._node).all_input_nodes:
             # A user's own `.float()` asks for float32 gradients too, so that one doesn't count.
             same_call = operand.meta.get("torch_fn") == self._node.meta.get("torch_fn", ())
             if operand.target is not torch.ops.aten._to_copy.default or not same_call:
@@ -93,13 +97,16 @@ class NodeCall:
         return half if is_half(half) and not sources and self.dtype == jnp.float32 else None
 
     def storage(self) -> tuple[list[Extent], Extent]:
-        operand = self._node.all_input_nodes[0].meta["val"]
+        operand = as_traced(self._node).all_input_nodes[0].meta["val"]
         symbolic = *operand.stride(), operand.storage_offset()
         *strides, offset = (self._frame.sizes.value(expr_of(each)) for each in symbolic)
         return strides, offset
 
     def check(self, ok: jax.Array | bool, message: str, *observed: Extent) -> None:
         self._frame.ledger.add(ok, Check(self._node, message), *observed)
+
+    def indexes_in_range(self) -> bool:
+        return self._node.meta.get("in_range", False)
 
     def refuse(self, reason: str) -> NoReturn:
         what = f"{origin_of(self._node).place} can't be lowered: {reason}"

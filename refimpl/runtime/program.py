@@ -11,22 +11,23 @@ import torch
 from jax.extend.core import ClosedJaxpr
 from jax.interpreters.partial_eval import dce_jaxpr
 from torch.export import ExportedProgram
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from refimpl.decomps import decomposition_table
 from refimpl.errors import UnsupportedError
 from refimpl.lowerings.call import Options
 from refimpl.lowerings.registry import LOWERINGS
 from refimpl.padded import Padded, is_static, same_size
-from refimpl.runtime import control_flow, narrowing, scalars  # noqa: F401 (registers the graph ops)
+from refimpl.planning import plan
+from refimpl.planning.nodes import is_random
+from refimpl.planning.symbols import expr_of
+from refimpl.runtime import control_flow, narrowing, scalars, tiles  # noqa: F401 (registers the graph ops)
 from refimpl.runtime.bounds import Bounds
 from refimpl.runtime.checks import Check
 from refimpl.runtime.expressions import Interval
 from refimpl.runtime.frame import GRAPH_OPS, Frame, Walk
 from refimpl.runtime.platforms import with_refusals
-from refimpl.runtime.regions import LiveFrame
-from refimpl.runtime.regions.rows import is_random
-from refimpl.runtime.symbols import expr_of
+from refimpl.runtime.survey import Survey
 from refimpl.tracing.origin import origin_of
 
 
@@ -39,6 +40,10 @@ def all_nodes(module: GraphModule) -> Iterator[Node]:
     for inner in module.modules():
         if isinstance(inner, GraphModule):
             yield from inner.graph.nodes
+
+
+def planned(frame: Frame, module: GraphModule, operands: Sequence[Any]) -> Graph:
+    return plan(module.graph, lambda graph: Survey.of(frame, module, graph, operands))
 
 
 @dataclass
@@ -64,11 +69,11 @@ class Program:
         self.is_random = any(map(is_random, all_nodes(module)))
 
     def __call__(self, operands: Sequence[Any], key: jax.Array | None, bounds: Bounds) -> Outcome:
-        frame = LiveFrame(Walk(self.options, bounds), key)
+        frame = Frame(Walk(self.options, bounds, planned), key)
 
         def walk() -> tuple[list[Any], jax.Array]:
             self._check_inputs(frame, operands)
-            return frame.run(self.module, operands), frame.ledger.status()
+            return frame.run_module(self.module, operands), frame.ledger.status()
 
         results, status = _suited_to_hardware(walk)
         return Outcome(results, status, frame.walk)

@@ -44,7 +44,13 @@ class Origin:
         return f"{Path(self.file).name}:{self.line}  {self.code}" if self.file else "(no source)"
 
 
+def as_traced(node: Node) -> Node:
+    """The node that tracing recorded, for one that planning has made of it."""
+    return node.meta.get("traced", node)
+
+
 def origin_of(node: Node) -> Origin:
+    node = as_traced(node)
     return origin_in(node.meta, str(getattr(node.target, "__name__", node.target)).split(".")[0])
 
 

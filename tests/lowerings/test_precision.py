@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import backends, nn
 
 import refimpl
-from refimpl.runtime.regions.work import tuned
+from refimpl.planning.work import tuned
 from tests.harness import first, to_jax_args, torch_gradients
 from tests.lowered_text import PLATFORMS, lowered_texts, products
 

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from jax import lax
 
 import refimpl
+from refimpl.planning.work import tuned
 from refimpl.runtime import narrowing
-from refimpl.runtime.regions.work import tuned
 from tests.harness import scattered
 from tests.lowered_text import lowered_texts, wide_ops
 

@@ -17,7 +17,7 @@ from runpy import run_path
 import torch
 
 import refimpl
-from refimpl.runtime.regions.work import tuned
+from refimpl.planning.work import tuned
 from tests.sweeps import runner
 
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64)

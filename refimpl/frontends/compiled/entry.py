@@ -23,8 +23,8 @@ from refimpl.frontends.device import views
 from refimpl.frontends.device.operations import value_of
 from refimpl.frontends.device.tensor import DeviceTensor, device_tensor
 from refimpl.padded import Padded, is_static
+from refimpl.planning.symbols import expr_of
 from refimpl.runtime.checks import Check
-from refimpl.runtime.symbols import expr_of
 from refimpl.tracing.paths.decisions import Path
 from refimpl.tracing.side_effects.replay import unflatten
 

@@ -12,9 +12,9 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node
 
 from refimpl.frontends.lowered import room_for
+from refimpl.planning.symbols import expr_of
 from refimpl.runtime.capacities import reject_if_unindexable
 from refimpl.runtime.checks import Check
-from refimpl.runtime.symbols import expr_of
 from refimpl.tracing.paths.oracle import as_plain
 
 aten = torch.ops.aten

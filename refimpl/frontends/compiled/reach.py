@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from refimpl.runtime.symbols import traced_values
+from refimpl.planning.symbols import traced_values
 from refimpl.tracing.blocks.cutting import SKIPPED
 
 aten = torch.ops.aten

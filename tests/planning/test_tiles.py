@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 
 import refimpl
-from refimpl.runtime.regions.work import tuned
+from refimpl.planning.work import tuned
 from tests.harness import assert_matches_eager, assert_trains_like_eager, first, to_jax_args
-from tests.runtime.regions.cases import BUCKETS, LOOP, calls, lowered_text, ops_that_run
+from tests.planning.cases import BUCKETS, LOOP, calls, lowered_text, ops_that_run
 
 sweep = pytest.mark.sweep
 

@@ -1,20 +1,19 @@
 """Estimates work, and from it chooses the sizes of tiles and buckets."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-import torch
 from torch.fx import Node
 
-from refimpl.runtime.regions.rows import is_random, op_name, tensors_of
-from refimpl.runtime.sizes import SizeTable
-from refimpl.runtime.symbols import expr_of
+from refimpl.lowerings.facts import PASS
+from refimpl.planning.nodes import facts_of, stated, tensor_operands
+from refimpl.planning.rows import Rows
+from refimpl.planning.survey import at_capacity
+from refimpl.planning.symbols import tensors_of
 
 
 @dataclass(frozen=True)
@@ -22,7 +21,7 @@ class Tuning:
     """Work is counted in multiply-adds."""
 
     enabled: bool = True
-    # A region with less work at full capacity would only be slowed by a loop.
+    # A region that saves less at full capacity would only be slowed by a loop.
     least_work: int = 2**25
     # A tile with less work costs little more than the loop's own step.
     least_tile_work: int = 2**20
@@ -37,13 +36,19 @@ class Tuning:
     bucket_step: int = 64
     # Each bucket is compiled, so this limits a graph's bucketed nodes times their buckets.
     bucket_budget: int = 320
+    # A region runs in buckets if tiles would leave more than this share of it at full capacity.
+    mixing_share: float = 1 / 64
 
 
 TUNING = Tuning()
 
-_WORK_OF_AN_ELEMENT = 16
+# To clear one element of a fresh buffer.
+FILL = 2 * PASS
 _OCTAVES_OF_BUCKETS = 5
-_PRODUCTS = {"matmul": 0, "mm": 0, "bmm": 0, "mv": 0, "linear": 0, "addmm": 1}
+# A row of this many elements is gathered at the speed of a copy.
+_WIDE_ROW = 64
+# The smallest tile of rows that are this wide stays in a core's cache.
+_CACHED_ROW = 1024
 
 
 @contextmanager
@@ -58,62 +63,58 @@ def tuned(**changes: Any) -> Iterator[None]:
 
 
 def is_heavy(node: Node) -> bool:
-    """Whether an op does many operations for each element that it writes."""
-    return op_name(node) in (*_PRODUCTS, "convolution")
+    """Whether an op's work outgrows its tensors, as a product's does."""
+    return callable(facts_of(node).work)
 
 
-def is_costly(node: Node) -> bool:
-    """Whether an op must run once only: it is heavy, or a second run would give other numbers."""
-    return is_heavy(node) or is_random(node)
+def elements(node: Node) -> int:
+    """In the largest result, at full capacity."""
+    return max((at_capacity(x, node).numel() for x in tensors_of(node)), default=0)
 
 
-def _rooms(x: torch.Tensor, sizes: SizeTable) -> list[float]:
-    found = (
-        size if isinstance(size, int) else sizes.interval(expr_of(size)).high for size in x.shape
-    )
-    return [1 if math.isinf(room) else room for room in found]
-
-
-def work_of(nodes: Sequence[Node], sizes: SizeTable) -> float:
+def work_of(nodes: Iterable[Node]) -> float:
     """The work of running `nodes` at full capacity."""
-    total = 0.0
-    for node in nodes:
-        elements = sum(math.prod(_rooms(x, sizes)) for x in tensors_of(node))
-        total += elements * (_WORK_OF_AN_ELEMENT + _depth(node, sizes))
-    return total
+    return sum(map(_work, nodes))
 
 
-def _depth(node: Node, sizes: SizeTable) -> float:
-    if not is_heavy(node):
+def _work(node: Node) -> float:
+    work = facts_of(node).work
+    if callable(work):
+        return stated(work, node, lambda x: at_capacity(x, node))
+    if node.op != "call_function" or not hasattr(node.target, "namespace"):
         return 0
-    operand: Node = node.args[_PRODUCTS.get(op_name(node), 1)]  # type: ignore[assignment]
-    rooms = _rooms(tensors_of(operand)[0], sizes)
-    return math.prod(rooms[1:]) if op_name(node) == "convolution" else rooms[-1]
+    tensors = [x for each in (node, *node.all_input_nodes) for x in tensors_of(each)]
+    varying = [x for x in tensors if not isinstance(x.numel(), int)]
+    return work * max((at_capacity(x, node).numel() for x in varying or tensors), default=0)
 
 
-def rows_within_a_row(nodes: Sequence[Node], sizes: SizeTable, capacity: int) -> int:
+def is_worth_gathering(chain: Sequence[Node], capacity: int) -> bool:
+    """Whether a loop over the selected rows would beat a mask over all of them."""
+    widest = max(map(elements, chain), default=0)
+    return widest >= _WIDE_ROW * capacity and work_of(chain) >= TUNING.least_work
+
+
+def rows_within_a_row(nodes: Sequence[Node], rows: Rows, capacity: int) -> int:
     """How many rows of a matrix product one row makes: an image, say, makes one for each pixel."""
-    found = []
-    for node in filter(is_heavy, nodes):
-        rooms = _rooms(tensors_of(node)[0], sizes) or [1]
-        features = rooms[1 if op_name(node) == "convolution" else -1]
-        found.append(math.prod(rooms) / max(features, 1) / capacity)
-    return 2 ** round(math.log2(max(min(found, default=1), 1)))
+    heavy = list(filter(is_heavy, nodes))
+    weights = [x for node in heavy for x in tensor_operands(node) if not rows.shape(x)]
+    if weights:
+        found = work_of(heavy) / max(sum(map(elements, weights)), 1) / capacity
+    else:
+        found = max(elements(node) for node in nodes) / capacity / _CACHED_ROW
+    return 2 ** round(math.log2(max(found, 1)))
 
 
-def tile_sizes(work: float, capacity: int, within: int, peers: int) -> list[int]:
-    """Largest first, or none if a loop wouldn't pay.
-
-    Each size is compiled, so there are fewer where the graph has many such regions, or `peers`.
-    """
-    wanted = TUNING.tiles[:: 1 if peers <= 8 else 3]
+def tile_sizes(work: float, capacity: int, within: int, kinds: int) -> list[int]:
+    """Up to `kinds` of them, largest first, or none if a loop wouldn't pay."""
+    wanted = TUNING.tiles[-1:] if kinds == 1 else TUNING.tiles[:: 1 if kinds > 2 else 3]
     least = 2 ** math.ceil(math.log2(max(TUNING.least_tile_work * capacity / max(work, 1), 1)))
     tiles = {max(tile // within, least) for tile in wanted}
     tiles = {tile for tile in tiles if tile <= capacity}
     return sorted(tiles, reverse=True) if tiles and 2 * min(tiles) <= capacity else []
 
 
-def _cheapest_mixes(tiles: Sequence[int], within: int) -> np.ndarray:
+def cheapest_mixes(tiles: Sequence[int], within: int) -> np.ndarray:
     """The counts that cover each multiple of the tiles' common divisor, up to the largest."""
     unit = math.gcd(*tiles)
     best = np.zeros((tiles[0] // unit + 1, len(tiles)), np.int32)
@@ -124,16 +125,9 @@ def _cheapest_mixes(tiles: Sequence[int], within: int) -> np.ndarray:
     return best
 
 
-def tile_counts(tiles: Sequence[int], within: int, live: jax.Array) -> jax.Array:
-    """How many tiles of each size cover `live` rows at the least cost."""
-    unit, (whole, rest) = math.gcd(*tiles), jnp.divmod(live, tiles[0])
-    counts = jnp.asarray(_cheapest_mixes(tiles, within))[(rest + unit - 1) // unit]
-    return counts + whole * (np.arange(len(tiles)) == 0)
-
-
 def saving_tiles(tiles: Sequence[int], within: int, peers: int) -> list[int]:
     """Which sizes save their products: the smallest of those that run at most once."""
-    most, budget, chosen = _cheapest_mixes(tiles, within).max(0), TUNING.saved_rows / peers, []
+    most, budget, chosen = cheapest_mixes(tiles, within).max(0), TUNING.saved_rows / peers, []
     for size in range(len(tiles) - 1, 0, -1):
         budget -= tiles[size] * within
         if most[size] == 1 and budget >= 0:
@@ -149,9 +143,3 @@ def bucket_sizes(nodes: int, capacity: int, within: int, peers: int) -> list[int
     shares = (2 ** (-each / per_octave) for each in below)
     buckets = {min(math.ceil(capacity * share / step) * step, capacity) for share in shares}
     return sorted(buckets) if 2 * min(buckets) <= capacity else []
-
-
-def bucket_counts(buckets: Sequence[int], live: jax.Array) -> jax.Array:
-    """1 for the smallest bucket that holds `live` rows, and 0 for the others."""
-    edges = np.array([-1, *buckets], np.int32)
-    return ((live > edges[:-1]) & (live <= edges[1:])).astype(jnp.int32)

@@ -9,10 +9,10 @@ from jax.sharding import PartitionSpec as P
 
 import refimpl
 from refimpl.kernels._offline import compile_for_tpu, program
-from refimpl.runtime.regions.work import tuned
+from refimpl.planning.work import tuned
 from tests.harness import to_jax_args
 from tests.kernels.common import needs_tpu_compiler
-from tests.runtime.regions.cases import LOOP, calls, ops_that_run
+from tests.planning.cases import LOOP, calls, ops_that_run
 
 X, W, _ = calls(rows=8)[0]
 KEEPS = torch.stack([keep for *_, keep in calls(rows=8, lives=(7, 2))])

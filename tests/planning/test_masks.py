@@ -3,7 +3,7 @@ import torch
 
 import refimpl
 from tests.harness import assert_matches_eager, assert_trains_like_eager, scattered
-from tests.runtime.regions.cases import MASK, lowered_text, ops_that_run
+from tests.planning.cases import MASK, lowered_text, ops_that_run
 
 
 def assign(a, b, m):

@@ -12,14 +12,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Jaxpr, Literal, Primitive, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive, jaxprs_in_params
 from jax.interpreters import ad, batching, mlir
 
 from refimpl.kernels._dispatch import vary_together
 from refimpl.kernels._half import is_half
 from refimpl.lowerings.dtypes import computation_dtype, is_complex, is_inexact
-from refimpl.runtime.regions.in_place import add_results, only_places
-from refimpl.runtime.regions.residuals import products, reading
+from refimpl.runtime.tile_sum.in_place import add_results, only_places
+from refimpl.runtime.tile_sum.residuals import products, reading
 
 Step = Callable[[jax.Array], Sequence[jax.Array]]
 # A step's jaxpr takes what it captured and then its number. Beside it: where those operands are.
@@ -34,10 +34,21 @@ def tile_sum(
     counts: jax.Array,
     initial: Sequence[jax.Array],
     relayed: Sequence[jax.Array] = (),
+) -> list[jax.Array]:
+    counts, initial = vary_together((counts, list(initial)))
+    return sum_traced([jax.make_jaxpr(step)(counts[0]) for step in steps], counts, initial, relayed)
+
+
+def sum_traced(
+    steps: Sequence[ClosedJaxpr],
+    counts: jax.Array,
+    initial: Sequence[jax.Array],
+    relayed: Sequence[jax.Array],
     saving: Sequence[int] = (),
 ) -> list[jax.Array]:
     """Runs each step its count of times. Gives the totals, and then `relayed`, unchanged.
 
+    A step's results beyond the totals are ignored.
     If later code reads a relayed array and not the original, their gradients share one buffer.
     The steps numbered in `saving` run at most once, and save their products for a derivative.
     """
@@ -45,12 +56,11 @@ def tile_sum(
     captured = list(relayed)
     places = {id(array): place for place, array in enumerate(captured)}
     bodies = []
-    for step in steps:
-        traced = jax.make_jaxpr(step)(counts[0])
+    for traced in steps:
         for array in traced.consts:
             if places.setdefault(id(array), len(captured)) == len(captured):
                 captured.append(array)
-        jaxpr = traced.jaxpr
+        jaxpr = traced.jaxpr.replace(outvars=traced.jaxpr.outvars[: len(initial)])
         jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
         bodies.append((jaxpr, tuple(places[id(array)] for array in traced.consts)))
     captured = [x if isinstance(x, jax.Array) else jnp.asarray(x) for x in captured]

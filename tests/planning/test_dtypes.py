@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 import refimpl
-from refimpl.runtime.regions.work import tuned
+from refimpl.planning.work import tuned
 from tests.harness import assert_matches_eager, first
-from tests.runtime.regions.cases import LOOP, calls, ops_that_run
+from tests.planning.cases import LOOP, calls, ops_that_run
 
 
 def assert_same_gradient(function, weight, *args, scale=1.0):

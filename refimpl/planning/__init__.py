@@ -1,0 +1,35 @@
+"""Graph to graph: makes cost follow the live data, with masks, live-tile loops and size buckets."""
+
+import textwrap
+from collections.abc import Callable
+
+from torch.fx import Graph
+
+from refimpl.planning import work
+from refimpl.planning.masks import apply_masks
+from refimpl.planning.nodes import copy_of
+from refimpl.planning.placing import place_regions
+from refimpl.planning.selections import Selections
+from refimpl.planning.survey import Survey
+from refimpl.planning.symbols import run_time_sizes
+
+
+def plan(graph: Graph, surveyed: Callable[[Graph], Survey]) -> Graph:
+    """A graph that gives the same results and makes the same checks. `graph` is left as it is."""
+    if not (work.TUNING.enabled and any(map(run_time_sizes, graph.nodes))):
+        return graph
+    planned = copy_of(graph)
+    selections = Selections(planned)
+    survey = surveyed(planned)
+    apply_masks(planned, selections, survey)
+    place_regions(planned, selections, survey)
+    return planned
+
+
+def printed(graph: Graph) -> str:
+    lines = []
+    for node in graph.nodes:
+        lines.append(node.format_node() or "")
+        if node.target == "loop":
+            lines.append(textwrap.indent(printed(node.args[0].body), "    "))
+    return "\n".join(lines)

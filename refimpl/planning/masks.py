@@ -1,0 +1,229 @@
+"""Runs a cheap chain on every element, where it is, and applies the mask only at its end.
+
+`x[m] = f(y[m])` becomes a `where`, and `x[m].mean()` a masked sum: nothing is gathered.
+"""
+
+import math
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node, map_arg
+
+from refimpl.lowerings.registry import LOWERINGS
+from refimpl.planning import work
+from refimpl.planning.nodes import (
+    Builder,
+    arguments,
+    changed,
+    erase_unread,
+    is_inexact,
+    is_random,
+    tensor_of,
+    tensor_operands,
+    wide,
+)
+from refimpl.planning.rows import APART, Rows, dropped_dims
+from refimpl.planning.selections import READS, WRITES, Selections
+from refimpl.planning.survey import Survey, room
+from refimpl.planning.symbols import run_time_sizes, tensors_of, traced_values
+
+aten = torch.ops.aten
+
+PLACEMENT = "as a mask"
+
+# For each way to combine, the value that stands in for an unselected element.
+_NEUTRAL = {"sum": 0, "norm": 0, "prod": 1, "logsumexp": -math.inf}
+_EXTREMES = ("amax", "amin", "max", "min")
+
+
+def apply_masks(graph: Graph, selections: Selections, survey: Survey) -> None:
+    chains = _Chains(selections, survey)
+    for node in list(graph.nodes):
+        if node.op == "call_function" and tensors_of(node) and node not in survey.makers:
+            chains.visit(node)
+    erase_unread([link for link in chains.masks if link in chains.spread])
+
+
+class _Chains:
+    def __init__(self, selections: Selections, survey: Survey) -> None:
+        self._selections, self._survey = selections, survey
+        self._counted = {count: mask for mask, count in selections.counts.items()}
+        # For each link of a chain, its mask, and the node that does its work on every element.
+        self.masks: dict[Node, Node] = {}
+        self.spread: dict[Node, Node] = {}
+        self._positions: dict[Node, int] = {}
+
+    def visit(self, node: Node) -> None:
+        for mask in filter(None, map(self._counted.get, run_time_sizes(node))):
+            if self._is_link(node, mask):
+                self.masks[node], self._positions[node] = mask, len(self.masks)
+                return
+        ended = self._write(node) if node.target in WRITES else self._reduction(node)
+        if ended is not None:
+            node.replace_all_uses_with(ended)
+            node.graph.erase_node(node)
+
+    def _rows(self, mask: Node) -> Rows:
+        return Rows(self._selections.counts[mask])
+
+    def _is_link(self, node: Node, mask: Node) -> bool:
+        rows = self._rows(mask)
+        if node.target is operator.getitem:
+            return self.masks.get(node.all_input_nodes[0]) is mask
+        if work.is_heavy(node) or is_random(node) or rows.role(node) != APART:
+            return False
+        if any(place and place.factor != 1 for place in map(rows.place, tensors_of(node))):
+            return False
+        if node.target in READS and (selection := self._selections.of(node)):
+            return selection.mask is mask and not rows.shape(node.args[0])
+        # Any other operand's gradient would add up the unselected rows, and their NaNs.
+        shares = _is_pointwise(node)
+        return all(
+            self.masks.get(x) is mask if rows.shape(x) else shares for x in tensor_operands(node)
+        )
+
+    def _spreads(self, ends: list[Node], mask: Node, end: Node) -> bool:
+        """Puts the chain that leads to `ends` on every element, if that is safe and it pays."""
+        found, pending = set(), list(ends)
+        while pending:
+            if (link := pending.pop()) not in found and self.masks.get(link) is mask:
+                found.add(link)
+                pending += [] if self._starts_chain(link) else link.all_input_nodes
+        chain = sorted(found, key=self._positions.__getitem__)
+        if work.is_worth_gathering(chain, room(self._rows(mask).size, end)):
+            return False
+        fresh = [link for link in chain if link not in self.spread]
+        # An element that isn't selected must not fail a check.
+        if any(self._survey.checks(link) for link in fresh if not self._starts_chain(link)):
+            return False
+        for link in fresh:
+            self.spread[link] = self._on_every_element(link, mask)
+        return True
+
+    def _starts_chain(self, link: Node) -> bool:
+        return link.target in READS and self._selections.of(link) is not None
+
+    def _on_every_element(self, link: Node, mask: Node) -> Node:
+        build, rows = Builder(link, placement=PLACEMENT), self._rows(mask)
+        value = changed(link.meta["val"], lambda x: x.where({rows.size: tensor_of(mask).numel()}))
+
+        def guarded(x: Node) -> Node:
+            """Keeps whatever the unselected elements give out of the gradient."""
+            if not is_inexact(tensor_of(x)):
+                return x
+            chosen, x = self._chosen(link, mask, build), build.expand(x, _shape(value))
+            return build.like(x, aten.where.self, chosen, x, build.like(x, aten.detach.default, x))
+
+        def operand(x: Node) -> Node:
+            if rows.shape(x):
+                return self.spread[x]
+            return guarded(x) if tensors_of(x) and is_inexact(tensor_of(link)) else x
+
+        if self._starts_chain(link):
+            return guarded(build.view(link.all_input_nodes[0], value.shape))
+        args, kwargs = map_arg((link.args, link.kwargs), operand)
+        return build.add(value, link.target, *args, **kwargs)
+
+    def _chosen(self, link: Node, mask: Node, build: Builder) -> Node:
+        """The flat mask, in a shape that broadcasts against what `link` is spread to."""
+        count, every = self._rows(mask).size, tensor_of(mask).numel()
+        shape = [every if size == count else 1 for size in tensor_of(link).shape]
+        return build.view(build.cast(mask, torch.bool), shape)
+
+    def _write(self, node: Node) -> Node | None:
+        x, _, values, accumulates, *_ = arguments(node).values()
+        if (selection := self._selections.of(node)) is None:
+            return None
+        (mask, dim), whole = selection, tensor_of(x)
+        before, after = whole.shape[:dim], whole.shape[dim + tensor_of(mask).ndim :]
+        count = self._selections.counts.get(mask)
+        given, wanted = tensor_of(values).shape, (*before, count, *after)
+        pairs = zip(reversed(given), reversed(wanted), strict=False)
+        if len(given) > len(wanted) or any(own not in (1, size) for own, size in pairs):
+            return None
+        if count is not None and self._rows(mask).shape(x):
+            return None
+        if count in given:
+            if self.masks.get(values) is not mask or not self._spreads([values], mask, node):
+                return None
+            values = self.spread[values]
+        build = Builder(node, placement=PLACEMENT)
+        values = build.expand(values, (*before, tensor_of(mask).numel(), *after))
+        values = build.view(build.cast(values, whole.dtype), whole.shape)
+        if accumulates:
+            values = build.like(x, aten.add.Tensor, x, values)
+        chosen = build.view(build.cast(mask, torch.bool), tensor_of(mask).shape + (1,) * len(after))
+        return build.like(x, aten.where.self, chosen, values, x)
+
+    def _reduction(self, node: Node) -> Node | None:
+        operands = tensor_operands(node)
+        masks = {self.masks.get(operand) for operand in operands}
+        if len(masks) != 1 or (mask := masks.pop()) is None or work.is_heavy(node):
+            return None
+        role, reduced = self._rows(mask).role(node), _MaskedReduction(node)
+        if not reduced.takes(role) or not self._spreads(operands, mask, node):
+            return None
+        build = Builder(node, placement=PLACEMENT)
+        spread = {x: (self.spread[x], self._chosen(x, mask, build)) for x in operands}
+        return reduced.result(role, spread, build)
+
+
+class _MaskedReduction:
+    def __init__(self, node: Node) -> None:
+        self._node, self._source = node, tensor_operands(node)[0]
+
+    def takes(self, role: Any) -> bool:
+        """A user's op states how its parts combine, which says nothing of what leaves it alone."""
+        if getattr(self._node.target, "namespace", "") != "aten":
+            return False
+        if role in _EXTREMES:
+            return len(traced_values(self._node)) == 1
+        if role == "logsumexp":
+            return is_inexact(tensor_of(self._source))
+        return role in (*_NEUTRAL, "mean", "variance")
+
+    def result(self, role: Any, spread: dict[Node, tuple[Node, Node]], build: Builder) -> Node:
+        node, (x, chosen) = self._node, spread[self._source]
+
+        def filled(x: Node, chosen: Node, filler: Any) -> Node:
+            dtype = tensor_of(x).dtype
+            if not isinstance(filler, Node):
+                filler = build.op([], dtype, aten.full.default, [], filler, dtype=dtype)
+            return build.like(x, aten.where.self, chosen, x, filler)
+
+        if role in _NEUTRAL:
+            args, kwargs = map_arg(
+                (node.args, node.kwargs),
+                lambda x: filled(*spread[x], _NEUTRAL[role]) if x in spread else x,
+            )
+            return build.add(node.meta["val"], node.target, *args, **kwargs)
+        dims, result = dropped_dims(node), tensor_of(node)
+        kept = [1 if dim in dims else size for dim, size in enumerate(tensor_of(x).shape)]
+        live, every = (math.prod(tensor_of(y).shape[d] for d in dims) for y in (self._source, x))
+        count = build.size(live)
+        if role in _EXTREMES:
+            found = build.op(kept, result.dtype, "extreme_where", role, x, chosen, count, dims)
+            return build.view(found, result.shape)
+        dtype = wide(result.dtype if role == "mean" else tensor_of(x).dtype)
+        x = build.cast(x, dtype)
+        total = build.op(kept, dtype, aten.sum.dim_IntList, filled(x, chosen, 0), dims, True)
+        mean = build.like(total, aten.div.Tensor, total, count)
+        if role == "mean":
+            return build.view(build.cast(mean, result.dtype), result.shape)
+        # An element that equals the mean adds nothing to the deviations, only to their number.
+        given = arguments(node)
+        correction = given.get("correction", given.get("unbiased"))
+        correction = 1 if correction is None else correction
+        correction = build.add(None, operator.add, build.size(every - live), correction)
+        target = aten.var.correction if node.target is aten.var.dim else node.target
+        options = {"correction": correction, "keepdim": given["keepdim"]}
+        return build.add(node.meta["val"], target, filled(x, chosen, mean), dims, **options)
+
+
+def _shape(value: Any) -> tuple[Any, ...]:
+    return (value[0] if isinstance(value, list) else value).shape
+
+
+def _is_pointwise(node: Node) -> bool:
+    return LOWERINGS[node.target].padding == "pointwise"

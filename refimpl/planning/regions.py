@@ -1,0 +1,162 @@
+"""Grows a region: as many of the nodes from a given one on as can run together."""
+
+import operator
+from collections.abc import Container, Iterator
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from refimpl.lowerings.registry import LOWERINGS
+from refimpl.planning import work
+from refimpl.planning.nodes import facts_of, is_random, tensor_operands
+from refimpl.planning.rows import APART, Rows
+from refimpl.planning.selections import READS
+from refimpl.planning.sinks import Sinks
+from refimpl.planning.survey import Survey
+from refimpl.planning.symbols import run_time_sizes, tensors_of
+from refimpl.tracing.paths.decisions import line_doubted_by
+
+aten = torch.ops.aten
+
+_GATHERS = (*READS, aten.index_select.default, aten.embedding.default)
+# This keeps a static stretch of the graph from being compiled once for each bucket.
+_LONGEST_STATIC_DETOUR = 12
+
+
+class Region:
+    """With `tiled` the members can run a tile at a time, and without it in a bucket.
+
+    They all run where the last of them stood, and what reads an earlier one waits until then. No
+    assertion is made to wait, since the nodes after it may be wrong where it fails.
+    """
+
+    def __init__(
+        self,
+        start: Node,
+        rows: Rows,
+        survey: Survey,
+        sinks: Sinks,
+        passed: Container[Node],
+        *,
+        tiled: bool,
+        repeats_gathers: bool,
+    ) -> None:
+        self.rows, self.tiled, self._survey, self._sinks = rows, tiled, survey, sinks
+        self._repeats_gathers = repeats_gathers
+        self.members: dict[Node, None] = {}
+        # Members whose results for parts of the rows are combined, which no other member may read.
+        self.sinks: dict[Node, str] = {}
+        # Members that need all the rows at once.
+        self.mixers: list[Node] = []
+        # Gathers and views. One that is read outside the region is computed there again.
+        self.cheap: set[Node] = set()
+        self._waiting: set[Node] = set()
+        self._detours: dict[Node, int] = {}
+        for node in _from(start):
+            if node not in self.members and not self._visit(node, node not in passed):
+                break
+        self.searched = list(self.members)
+        for node in reversed(self.searched):
+            self._drop_if_spare(node)
+        self.outputs = [node for node in self.members if self._is_output(node)]
+
+    def is_gather(self, node: Node) -> bool:
+        return node.target in _GATHERS and not self.rows.shape(node.args[0])
+
+    def saving(self) -> float:
+        """The work at full capacity that the region does away with."""
+        repeated = [x for x in self.cheap if any(user not in self.members for user in x.users)]
+        stored = sum(work.elements(x) for x in self.outputs if self.rows.shape(x))
+        own = [x for x in self.members if x not in self._detours and x not in repeated]
+        return max(work.work_of(own) - work.FILL * stored, 0) if self.outputs else -1
+
+    def left_by_tiles(self) -> float:
+        """The work of the mixers, and of the buffers that loops would fill for them."""
+        fed = {x for node in self.mixers for x in node.all_input_nodes if x in self.members}
+        stored = sum(work.elements(x) for x in fed - self.cheap if self.rows.shape(x))
+        return work.work_of(self.mixers) + work.FILL * stored
+
+    def _visit(self, node: Node, is_free: bool) -> bool:
+        """Whether the region may go on past `node`."""
+        operands = node.all_input_nodes
+        waits = any(x in self._waiting or x in self.sinks for x in operands)
+        if not waits and is_free and self._join(node):
+            return True
+        if waits or any(x in self.members and x not in self.cheap for x in operands):
+            self._waiting.add(node)
+            return not self._keeps_its_place(node)
+        return True
+
+    def _keeps_its_place(self, node: Node) -> bool:
+        if node in self._survey.makers or not node.users:
+            return True
+        # The model catches its error, and may then not reach the next one.
+        return line_doubted_by(node) is not None and self._survey.checks(node)
+
+    def _join(self, node: Node) -> bool:
+        if node.target not in LOWERINGS or not tensors_of(node) or node.meta.get("stays"):
+            return False
+        inside = [x for x in node.all_input_nodes if x in self.members]
+        if not self.rows.touch(node):
+            detour = 1 + max((self._detours.get(x, 0) for x in inside), default=0)
+            is_small = work.work_of([node]) <= work.TUNING.least_work or not work.is_heavy(node)
+            if self.tiled or not inside or detour > _LONGEST_STATIC_DETOUR or not is_small:
+                return False
+            return self._add(node, detour=detour)
+        if not self._is_determined(node):
+            return False
+        role = self._sinks.role(
+            node, self.rows, lambda x: x in self.members and x not in self.cheap
+        )
+        if role == APART:
+            is_free = facts_of(node).work == 0 or self.is_gather(node)
+            is_cheap = is_free and not is_random(node) and self.cheap.issuperset(inside)
+            return self._add(node, is_cheap=is_cheap and self._repeats_gathers)
+        if role and (self.tiled or role in ("add", "write")):
+            return self._add(node, role=role)
+        if self.tiled or not self._add(node):
+            return False
+        self.mixers += [] if role else [node]
+        return True
+
+    def _add(self, node: Node, role: str = "", is_cheap: bool = False, detour: int = 0) -> bool:
+        if self._keeps_its_place(node):
+            return False
+        for each in (node, *(user for user in node.users if user.target is operator.getitem)):
+            self.members[each] = None
+            self.sinks |= {each: role} if role else {}
+            self.cheap |= {each} if is_cheap else set()
+            self._detours |= {each: detour} if detour else {}
+        return True
+
+    def _is_determined(self, node: Node) -> bool:
+        """Whether each of its sizes that depends on these rows follows from their number."""
+        own = self.rows.size
+        sizes = [x for each in (node, *tensor_operands(node)) for x in run_time_sizes(each)]
+        return all(
+            # A size such as that of two joined selections has regions of its own.
+            set(free_unbacked_symbols(size)) <= {own} if own.is_Symbol else size == own
+            for size in sizes
+            if size.free_symbols & own.free_symbols
+        )
+
+    def _drop_if_spare(self, node: Node) -> None:
+        """A gather or a static op belongs only on the way to more ops on the rows."""
+        group = node.all_input_nodes[0] if node.target is operator.getitem else node
+        parts = [user for user in group.users if user.target is operator.getitem]
+        readers = [user for each in parts or [group] for user in each.users]
+        is_spare = group in self.cheap or group in self._detours
+        if is_spare and not any(user in self.members for user in readers):
+            for each in (group, *parts):
+                self.members.pop(each, None)
+                self.cheap.discard(each)
+
+    def _is_output(self, node: Node) -> bool:
+        return node not in self.cheap and any(user not in self.members for user in node.users)
+
+
+def _from(start: Node) -> Iterator[Node]:
+    while start.op != "output":
+        yield start
+        start = start.next

@@ -1,0 +1,33 @@
+"""What the planner must be told about a graph, since only the lowerings know it."""
+
+from typing import Any, Protocol
+
+import sympy
+from torch.fx import Node
+
+from refimpl.planning.symbols import Shaped
+
+
+class Survey(Protocol):
+    """A walk of the graph that computes nothing. It leaves `Rooms` in each `node.meta["rooms"]`."""
+
+    # The nodes that give a size its value or its capacity.
+    makers: set[Node]
+    # The sizes whose live part may be much less than their capacity.
+    sparse: set[sympy.Basic]
+
+    def checks(self, node: Node) -> bool:
+        """Whether a node's lowering can fail."""
+
+
+# The capacity of each size, as it stands at one node.
+Rooms = dict[sympy.Basic, int]
+
+
+def room(size: Any, node: Node) -> int:
+    found = size if isinstance(size, int) else sympy.sympify(size.xreplace(node.meta["rooms"]))
+    return int(found) if isinstance(found, int | sympy.Integer) else 1
+
+
+def at_capacity(x: Shaped, node: Node) -> Shaped:
+    return Shaped(tuple(room(size, node) for size in x.shape), x.dtype)

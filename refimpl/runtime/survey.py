@@ -1,0 +1,97 @@
+"""Finds each size's capacity for the planner, and lowers only the ops that make a size."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import sympy
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from refimpl.lowerings.registry import LOWERINGS
+from refimpl.padded import Padded, is_static
+from refimpl.planning.nodes import changed
+from refimpl.planning.survey import Rooms
+from refimpl.planning.symbols import (
+    new_symbols,
+    run_time_sizes,
+    symbols_of,
+    tensors_of,
+    without_factor,
+)
+from refimpl.runtime.frame import GRAPH_OPS, Frame, Walk
+
+
+class Survey(Frame):
+    """A result is a shape until an op needs an array. Nothing reads those, so JAX drops them."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.makers: set[Node] = set()
+        self.sparse: set[sympy.Basic] = set()
+        self._rooms: Rooms = {}
+
+    @classmethod
+    def of(cls, frame: Frame, module: GraphModule, graph: Graph, operands: Any) -> "Survey":
+        # What is too large at full capacity may be small in a tile.
+        bounds = replace(frame.walk.bounds, memory_limit=2**62)
+        survey = cls(Walk(frame.options, bounds), frame.key, frame.sizes.fork())
+        survey.run(graph, operands, module)
+        return survey
+
+    def checks(self, node: Node) -> bool:
+        if node.target not in LOWERINGS:
+            return node.target in GRAPH_OPS
+        if not all(x in self._values for x in (node, *node.all_input_nodes)):
+            self._stand_in_for(node.all_input_nodes)
+        before = len(self.walk.checks)
+        super()._step(node)
+        return len(self.walk.checks) > before
+
+    def _stand_in_for(self, nodes: list[Node]) -> None:
+        for node in nodes:
+            if node not in self._values:
+                self._values[node] = self._blank(node) if tensors_of(node) else jnp.ones((), int)
+
+    def _step(self, node: Node) -> Any:
+        sites = len(self.walk.sites)
+        is_new = not all(map(self.capacities.is_placed, run_time_sizes(node)))
+        is_op = node.target in LOWERINGS or node.target in GRAPH_OPS
+        is_blank = is_op and tensors_of(node) and not (is_new or new_symbols(node))
+        value = self._blank(node) if is_blank and self._knows(node) else super()._step(node)
+        if is_new or new_symbols(node) or len(self.walk.sites) > sites:
+            self.makers.add(node)
+        return value
+
+    def _knows(self, node: Node) -> bool:
+        return all(map(self.sizes.knows, symbols_of(node)))
+
+    def _blank(self, node: Node) -> Any:
+        def blank(traced: Any) -> Any:
+            dtype, shape, sizes = self.layout(node, traced)
+            return Padded(jax.ShapeDtypeStruct(shape, dtype), sizes)  # type: ignore[arg-type]
+
+        return changed(node.meta["val"], blank)
+
+    def _read(self, node: Node) -> Any:
+        value = self._values[node]
+        if isinstance(value, Padded) and isinstance(value.data, jax.ShapeDtypeStruct):
+            self._values[node] = Padded(jnp.zeros(value.shape, value.dtype), value.sizes)
+        return super()._read(node)
+
+    def _note(self, node: Node) -> None:
+        sizes = {x for each in (node, *node.all_input_nodes) for x in run_time_sizes(each)}
+        sizes = {x for x in sizes | set(map(without_factor, sizes)) if self.sizes.knows(x)}
+        highs = {size: self.sizes.interval(size).high for size in sizes}
+        rooms = {size: int(high) for size, high in highs.items() if not math.isinf(high)}
+        if not rooms.items() <= self._rooms.items():
+            self._rooms = self._rooms | rooms
+            self.sparse.update(filter(self._is_sparse, rooms))
+        node.meta["rooms"] = self._rooms
+
+    def _is_sparse(self, size: sympy.Basic) -> bool:
+        # `compile` gives a dynamic input a buffer that fits it already.
+        fitted = self.walk.bounds.grow is not None and not free_unbacked_symbols(size)
+        return not fitted and not is_static(self.sizes.value(size))

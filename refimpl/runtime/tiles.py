@@ -1,0 +1,242 @@
+"""Runs a `loop` node on its live tiles, or in the one bucket that fits, which is a large tile."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from torch.fx import Node
+
+from refimpl.effects import STATUS_LENGTH
+from refimpl.kernels._dispatch import vary_together
+from refimpl.lowerings.call import Layout
+from refimpl.lowerings.dtypes import cast, highest, is_inexact, lowest
+from refimpl.lowerings.reductions import extreme
+from refimpl.padded import Padded, filled, live_mask, positions, replaced, resized
+from refimpl.planning.loops import End, Loop
+from refimpl.planning.rows import Place
+from refimpl.planning.symbols import traced_values
+from refimpl.runtime.checks import Check
+from refimpl.runtime.expressions import Interval
+from refimpl.runtime.frame import GRAPH_OPS, Frame
+from refimpl.runtime.tile_sum import sum_traced
+from refimpl.tracing.origin import as_traced
+
+
+def loop(frame: Frame, node: Node, plan: Loop, operands: Sequence[Any]) -> list[Any]:
+    run = _Run(frame, plan, operands)
+    layouts = iter([frame.layout(node, traced) for traced in traced_values(node)])
+    ends = [_ENDS[end.kind](run, end, layouts) for end in plan.ends]
+    failures = jnp.zeros((run.most_tiles, STATUS_LENGTH), int)
+
+    def step(size: int, number: jax.Array) -> list[jax.Array]:
+        tile = _Tile(run, size, number)
+        results, status = tile.compute()
+        terms = [term for end in ends for term in end.terms(tile, results)]
+        return [
+            *terms,
+            jnp.zeros_like(failures) if status is None else tile.in_slot(failures, status),
+        ]
+
+    checks = len(frame.walk.checks)
+    steps = [jax.make_jaxpr(partial(step, i))(run.counts[0]) for i in range(len(run.rooms))]
+    initial, counts = [total for end in ends for total in end.initial], run.counts
+    may_fail = len(frame.walk.checks) > checks
+    if plan.mixes is not None and (may_fail or any(isinstance(x, _Extreme) for x in ends)):
+        # With no rows, an empty tile still makes the checks that don't depend on them.
+        counts = counts.at[-1].max((run.live == 0).astype(counts.dtype))
+    # Under shard_map an operand may have been made to vary, and later nodes want it as it was.
+    relays = [i for i in plan.relayed if run.operands[i].data is operands[i].data]
+    relayed = [operands[i].data for i in relays]
+    totals = iter(sum_traced(steps, counts, initial + [failures] * may_fail, relayed, plan.saving))
+    results = [result for end in ends for result in end.results(totals, counts.sum())]
+    if may_fail:
+        frame.ledger.include(_first_in_program_order(frame, plan, next(totals)))
+    return results + [next(totals) if i in relays else operands[i].data for i in plan.relayed]
+
+
+def _first_in_program_order(frame: Frame, plan: Loop, statuses: jax.Array) -> jax.Array:
+    order = {node: i for i, node in enumerate(as_traced(plan.body.output_node().prev).graph.nodes)}
+    ranks = [len(order), *(order.get(as_traced(check.node), 0) for check in frame.walk.checks)]
+    return statuses[jnp.argmin(jnp.asarray(ranks, jnp.int32)[statuses[:, 0]])]
+
+
+class _Run:
+    """What the tiles of a loop share. It runs `counts[i]` tiles of `rooms[i]` rows each."""
+
+    def __init__(self, frame: Frame, plan: Loop, operands: Sequence[Any]) -> None:
+        self.frame, self.plan = frame, plan
+        self.key = frame.draw_key() if plan.is_random else None
+        self.capacity = capacity = int(frame.sizes.interval(plan.rows).high)
+        live = jnp.clip(frame.sizes.value(plan.rows), 0, capacity).astype(jnp.int32)
+        # Under shard_map, a replicated weight's gradient must be summed after the loop, and not in
+        # it, where each shard takes a different number of steps.
+        tensors = {i: x for i, x in enumerate(operands) if isinstance(x, Padded)}
+        self.live, varied = vary_together((live, [x.data for x in tensors.values()]))
+        self.operands = list(operands)
+        for (i, x), data in zip(tensors.items(), varied, strict=True):
+            self.operands[i] = Padded(data, x.sizes)
+        if plan.mixes is None:
+            self.rooms = [*(room for room in plan.rooms[:-1] if room < capacity), max(capacity, 1)]
+            edges = np.array([-1, *self.rooms], np.int32)
+            self.counts = ((self.live > edges[:-1]) & (self.live <= edges[1:])).astype(jnp.int32)
+            self.most_tiles = 1
+        else:
+            self.rooms, unit = plan.rooms, math.gcd(*plan.rooms)
+            whole, rest = jnp.divmod(self.live, self.rooms[0])
+            mix = jnp.asarray(plan.mixes)[(rest + unit - 1) // unit]
+            self.counts = mix + whole * (np.arange(len(self.rooms)) == 0)
+            self.most_tiles = capacity // self.rooms[0] + int(plan.mixes.sum(1).max())
+        spans = self.counts * np.array(self.rooms, np.int32)
+        self.first_rows = jnp.cumsum(spans) - spans
+        self.first_slots = jnp.cumsum(self.counts) - self.counts
+        self.overhangs = capacity == 0 or capacity % max(self.rooms) != 0
+
+
+class _Tile:
+    """The `room` rows from `start` on, of which `live` are live."""
+
+    def __init__(self, run: _Run, size: int, number: jax.Array) -> None:
+        self._run, self.room = run, run.rooms[size]
+        self.start = run.first_rows[size] + number * self.room
+        self._slot = run.first_slots[size] + number
+        self.live = jnp.clip(run.live - self.start, 0, self.room)
+
+    def compute(self) -> tuple[Iterator[Padded], jax.Array | None]:
+        """The body's results, and its status if it makes any check."""
+        run, plan = self._run, self._run.plan
+        sizes = run.frame.sizes.fork(forgetting=frozenset(plan.rows.free_symbols))
+        sizes.bind(plan.rows, self.live, Interval(0, self.room))
+        key = None if run.key is None else jax.random.fold_in(run.key, self.start)
+        frame = run.frame.inner(key, sizes)
+        frame.capacities.inherit(run.frame.capacities)
+        cleared = {end.onto for end in plan.ends}
+        operands = list(run.operands)
+        for i, node in enumerate(plan.body.find_nodes(op="placeholder")):
+            if isinstance(x := operands[i], Padded):
+                dtype, shape, extents = frame.layout(node, node.meta["val"], is_stored=False)
+                data = jnp.zeros(shape, dtype) if i in cleared else self._cut(x.data, plan.cuts[i])
+                operands[i] = Padded(resized(data, shape), extents)
+        results = frame.run(plan.body, operands)
+        return iter(results), None if frame.ledger.is_empty else frame.ledger.status()
+
+    def in_rows(self, like: jax.Array, data: jax.Array, place: Place) -> jax.Array:
+        """Zeros of the shape of `like`, but for this tile's rows."""
+        zeros, (dim, factor) = jnp.zeros(like.shape, like.dtype), place
+        data = resized(data.astype(like.dtype), replaced(like.shape, dim, self.room * factor))
+        if like.size == 0:
+            return zeros
+        if self._run.overhangs or like.shape[dim] < self._run.capacity * factor:
+            return zeros.at[self._entries(data.ndim, place)].add(data, mode="drop")
+        start = self.start * factor
+        return lax.dynamic_update_slice_in_dim(
+            zeros, data, start, dim, allow_negative_indices=False
+        )
+
+    def in_slot(self, like: jax.Array, data: jax.Array) -> jax.Array:
+        """Zeros with a row for each tile that may run, but for this tile's."""
+        zeros, data = jnp.zeros(like.shape, like.dtype), resized(data, like.shape[1:])
+        return lax.dynamic_update_index_in_dim(
+            zeros, data.astype(like.dtype), self._slot, 0, allow_negative_indices=False
+        )
+
+    def _cut(self, data: jax.Array, place: Place | None) -> jax.Array:
+        if place is None or data.size == 0:
+            return data
+        (dim, factor), run = place, self._run
+        start, length = self.start * factor, self.room * factor
+        if run.overhangs or length == data.shape[dim] or data.shape[dim] < run.capacity * factor:
+            # XLA would move a slice that overhangs back inside the buffer. It would see that a
+            # whole one is the same at every step, and hoist its users out of a loop of no steps.
+            return data.at[self._entries(data.ndim, place)].get(mode="fill", fill_value=0)
+        return lax.dynamic_slice_in_dim(data, start, length, dim, allow_negative_indices=False)
+
+    def _entries(self, rank: int, place: Place) -> tuple[Any, ...]:
+        entries = self.start * place.factor + jnp.arange(self.room * place.factor, dtype=jnp.int32)
+        return replaced([slice(None)] * rank, place.dim, entries)
+
+
+def _nothing(shape: Sequence[int], dtype: Any) -> jax.Array:
+    """What addition leaves unchanged. With 0.0, a result of -0.0 would lose its sign."""
+    return jnp.full(
+        shape, -0.0 if is_inexact(dtype) else 0, jnp.int8 if dtype == jnp.bool_ else dtype
+    )
+
+
+class _Sum:
+    """Each kind of `End` is some totals, to which each tile adds a term."""
+
+    def __init__(self, run: _Run, end: End, layouts: Iterator[Layout]) -> None:
+        self._run, self._end = run, end
+        dtype, shape, self._sizes = next(layouts)
+        if end.onto is not None:
+            self.initial = [run.operands[end.onto].data.astype(dtype)]
+        elif end.kind in ("sum", "mean"):
+            self.initial = [jnp.zeros(shape, dtype)]
+        else:
+            self.initial = [_nothing(shape, dtype)]
+
+    def terms(self, tile: _Tile, results: Iterator[Padded]) -> list[jax.Array]:
+        data, (like,) = next(results).data, self.initial
+        if self._end.place is not None:
+            return [tile.in_rows(like, data, self._end.place)]
+        data = resized(data.astype(like.dtype), like.shape)
+        return [data * cast(tile.live, data.dtype) if self._end.kind == "mean" else data]
+
+    def results(self, totals: Iterator[jax.Array], tiles: jax.Array) -> list[jax.Array]:
+        total = next(totals)
+        if self._end.onto is not None and is_inexact(total.dtype):
+            return [filled(Padded(total, self._sizes), 0).data]
+        return [total / cast(self._run.live, total.dtype) if self._end.kind == "mean" else total]
+
+
+class _Extreme:
+    """Keeps each tile's extreme, so that the backward pass needn't find the same value again."""
+
+    def __init__(self, run: _Run, end: End, layouts: Iterator[Layout]) -> None:
+        self._end, (self._dtype, shape, _) = end, next(layouts)
+        slots = (run.most_tiles, *shape)
+        self.initial = [_nothing(slots, self._dtype), jnp.zeros(slots, jnp.int32)]
+        if end.place is not None:
+            next(layouts)
+
+    def terms(self, tile: _Tile, results: Iterator[Padded]) -> list[jax.Array]:
+        value, beside = next(results).data, next(results).data
+        if self._end.place is not None:
+            beside = beside + tile.start * self._end.place.factor
+        return list(map(tile.in_slot, self.initial, (value, beside)))
+
+    def results(self, totals: Iterator[jax.Array], tiles: jax.Array) -> list[jax.Array]:
+        values, beside, kind = next(totals).astype(self._dtype), next(totals), self._end.kind
+        ran = positions(values.shape, 0) < tiles
+        if self._end.place is None:
+            # In the padding nothing ties, and a share of no ties would be NaN.
+            ties = jnp.where(ran, jnp.maximum(beside, 1), 0)
+            return [extreme(kind, values, ties, (0,))[0]]
+        find, filler = (jnp.argmax, lowest) if kind == "argmax" else (jnp.argmin, highest)
+        best = find(jnp.where(ran, values, jnp.asarray(filler(self._dtype), self._dtype)), 0)
+        return [jnp.take_along_axis(x, best[None], 0, mode="clip")[0] for x in (values, beside)]
+
+
+_ENDS: dict[str, Any] = {
+    **dict.fromkeys(["rows", "whole", "sum", "mean"], _Sum),
+    **dict.fromkeys(["amax", "amin", "max", "min", "argmax", "argmin"], _Extreme),
+}
+
+
+def extreme_where(
+    frame: Frame, node: Node, name: str, x: Padded, chosen: Padded, count: Any, dims: Sequence[int]
+) -> jax.Array:
+    frame.ledger.add(count > 0, Check(node, "it can't reduce a dimension of size 0"))
+    data = resized(x.data, [max(room, dim in dims) for dim, room in enumerate(x.shape)])
+    counted = resized(filled(chosen, False).data, [max(room, 1) for room in chosen.shape])
+    return extreme(name, data, counted & live_mask(Padded(data, x.sizes)), tuple(dims))
+
+
+GRAPH_OPS.update(
+    loop=loop, extreme_where=extreme_where, size=lambda frame, node, size: frame.sizes.value(size)
+)
