@@ -28,15 +28,15 @@ REPORTED = slice(1 if QUICK else None)
 PLOT = Path(__file__).parents[1] / "docs" / "live-share.svg"
 
 
-def _array(tensor):
+def as_array(tensor):
     return jnp.asarray(tensor.detach().numpy())
 
 
-def _waiting(function, *args):
+def waiting(function, *args):
     return lambda: jax.block_until_ready(function(*args))
 
 
-def _assert_agrees(found, expected):
+def assert_agrees(found, expected):
     """By norm: a ReLU that rounding flips changes a few entries of a gradient by a lot."""
     pairs = list(zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True))
     scale = max(np.linalg.norm(theirs) for _, theirs in pairs)
@@ -69,8 +69,8 @@ class Race:
         example = self._other_input(0.05)
         with torch.no_grad():
             self.cotangent = torch.randn_like(copy.deepcopy(model)(self.x, example))
-        params = {name: _array(weight) for name, weight in model.named_parameters()}
-        self.args = params, _array(self.x), _array(self.cotangent)
+        params = {name: as_array(weight) for name, weight in model.named_parameters()}
+        self.args = params, as_array(self.x), as_array(self.cotangent)
         self.ours = self._compiled(example)
         with tuned(enabled=False):
             self.padded = self._compiled(example)
@@ -83,7 +83,7 @@ class Race:
     def _compiled(self, example):
         net = refimpl.to_jax(self.model, (self.x, example))
         run = self.wrap(lambda params, x, other: net.apply(params, net.buffers, x, other)[0])
-        return jax.jit(run).lower(*self.args, _array(example)).compile()
+        return jax.jit(run).lower(*self.args, as_array(example)).compile()
 
     def _eager(self, other):
         x, weights = self.x.detach().requires_grad_(), dict(self.model.named_parameters())
@@ -97,16 +97,16 @@ class Race:
     def seconds(self, share):
         """The time of each of WAYS, and of the program that is compiled for the exact size."""
         other = self._other_input(share)
-        args = *self.args, _array(other)
-        ours, padded = _waiting(self.ours, *args), _waiting(self.padded, *args)
-        exact = _waiting(self.exact, *args, self.model.counts(other))
+        args = *self.args, as_array(other)
+        ours, padded = waiting(self.ours, *args), waiting(self.padded, *args)
+        exact = waiting(self.exact, *args, self.model.counts(other))
         eager = partial(self._eager, other)
         expected = eager()
-        _assert_agrees(ours(), expected)
-        _assert_agrees(exact(), expected)
+        assert_agrees(ours(), expected)
+        assert_agrees(exact(), expected)
         # The padded program is slow, and its time doesn't depend on the share.
         if self._padded_seconds is None:
-            _assert_agrees(padded(), expected)
+            assert_agrees(padded(), expected)
             (self._padded_seconds,) = median_seconds(padded, rounds=1)
         rounds = 15 if share < 0.1 else 7 if share < 0.5 else 3
         times = median_seconds(ours, eager, exact, rounds=rounds)
@@ -125,7 +125,7 @@ def mask_seconds(name):
     function, by_hand = MASKS[name]
     torch.manual_seed(0)
     tensors = torch.rand(ELEMENTS), torch.rand(ELEMENTS), torch.rand(ELEMENTS) < 0.5
-    arrays = list(map(_array, tensors))
+    arrays = list(map(as_array, tensors))
 
     def compiled():
         net = refimpl.to_jax(function, tensors)
@@ -134,10 +134,10 @@ def mask_seconds(name):
     runs = {"refimpl": compiled(), "exact": jax.jit(by_hand)}
     with tuned(enabled=False):
         runs["padded"] = compiled()
-    runs = {way: _waiting(run, *arrays) for way, run in runs.items()}
+    runs = {way: waiting(run, *arrays) for way, run in runs.items()}
     runs["eager"] = partial(function, *tensors)
     for run in runs.values():
-        _assert_agrees(run(), runs["eager"]())
+        assert_agrees(run(), runs["eager"]())
     # The slow two would evict the others' inputs from the cache.
     fast = median_seconds(runs["refimpl"], runs["exact"], calls=3, rounds=21)
     slow = median_seconds(runs["padded"], runs["eager"], rounds=3)

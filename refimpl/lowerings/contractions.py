@@ -12,7 +12,6 @@ from refimpl import kernels
 from refimpl.kernels._dispatch import supports
 from refimpl.lowerings.call import Call
 from refimpl.lowerings.dtypes import cast
-from refimpl.lowerings.facts import PASS
 from refimpl.lowerings.precision import Family, at_precision
 from refimpl.lowerings.registry import lowers
 from refimpl.padded import Extent, Padded, broadcast, filled, is_static, live_count, resized
@@ -87,7 +86,7 @@ def _product_dims(a: Any, b: Any) -> tuple[str, str]:
 
 
 def _product_work(left: Any, result: Any) -> float:
-    return result.numel() * (left.shape[-1] + PASS)
+    return result.numel() * left.shape[-1]
 
 
 def _linear_dims(op: Any) -> str | None:

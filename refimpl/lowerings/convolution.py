@@ -17,7 +17,7 @@ from refimpl.kernels._matmul.reference import PRECISIONS
 from refimpl.lowerings._groups import join_groups, split_groups
 from refimpl.lowerings.call import Call
 from refimpl.lowerings.dtypes import computation_dtype
-from refimpl.lowerings.facts import BATCHED, PASS
+from refimpl.lowerings.facts import BATCHED
 from refimpl.lowerings.precision import at_precision
 from refimpl.lowerings.registry import lowers
 from refimpl.padded import Extent, Padded, is_static, resized, window
@@ -39,7 +39,7 @@ class _Axis(NamedTuple):
 
 def _work(op: Any) -> float:
     each = op.weight.numel() / max(op.weight.shape[0], 1)
-    return (op.input if op.transposed else op.result).numel() * (each + PASS)
+    return (op.input if op.transposed else op.result).numel() * each
 
 
 @lowers(aten.convolution.default, padding="zero", dims=BATCHED, work=_work)

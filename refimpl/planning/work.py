@@ -77,10 +77,14 @@ def work_of(nodes: Iterable[Node]) -> float:
     return sum(map(_work, nodes))
 
 
+def _stated_work(node: Node) -> float:
+    return stated(facts_of(node).work, node, lambda x: at_capacity(x, node))
+
+
 def _work(node: Node) -> float:
     work = facts_of(node).work
     if callable(work):
-        return stated(work, node, lambda x: at_capacity(x, node))
+        return _stated_work(node) + PASS * elements(node)
     if node.op != "call_function" or not hasattr(node.target, "namespace"):
         return 0
     tensors = [x for each in (node, *node.all_input_nodes) for x in tensors_of(each)]
@@ -99,9 +103,9 @@ def rows_within_a_row(nodes: Sequence[Node], rows: Rows, capacity: int) -> int:
     heavy = list(filter(is_heavy, nodes))
     weights = [x for node in heavy for x in tensor_operands(node) if not rows.shape(x)]
     if weights:
-        found = work_of(heavy) / max(sum(map(elements, weights)), 1) / capacity
+        found = sum(map(_stated_work, heavy)) / max(sum(map(elements, weights)), 1) / capacity
     else:
-        found = max(elements(node) for node in nodes) / capacity / _CACHED_ROW
+        found = max(map(elements, nodes)) / capacity / _CACHED_ROW
     return 2 ** round(math.log2(max(found, 1)))
 
 
