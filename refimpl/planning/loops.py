@@ -166,7 +166,7 @@ class _Extraction:
             made = self._body.placeholder(node.name)
         made.meta = {"val": value, "rooms": node.meta["rooms"], "traced": node.meta["traced"]}
         self._operands.append(node)
-        self._cuts.append(value and self._rows.place(value) if self._region.tiled else None)
+        self._cuts.append(self._rows.place(value) if value and self._region.tiled else None)
         return made
 
     def _end(self, end: End, node: Node | None, *results: Node) -> None:

@@ -43,6 +43,7 @@ class _Placer:
     def place_all(self) -> None:
         # What is left after the first round are gathers that no region wanted for itself.
         for repeats_gathers in (True, False):
+            self._done: set[Node] = set()
             passed: dict[sympy.Basic, set[Node]] = defaultdict(set)
             while self._place_next(passed, repeats_gathers):
                 pass
@@ -63,14 +64,14 @@ class _Placer:
 
     def _place_next(self, passed: dict[sympy.Basic, set[Node]], repeats_gathers: bool) -> bool:
         for node in self._graph.nodes:
-            if node.target not in LOWERINGS or node in passed[None]:
+            if node.target not in LOWERINGS or node in self._done:
                 continue
             for size in self._sizes_of(node):
                 if node not in passed[size] and self._try(
                     node, size, passed[size], repeats_gathers
                 ):
                     return True
-            passed[None].add(node)
+            self._done.add(node)
         return False
 
     def _try(self, start: Node, size: sympy.Basic, passed: set[Node], repeats: bool) -> bool:

@@ -90,8 +90,8 @@ class Selections:
 
     def _read_size(self, node: Node) -> None:
         """A size doesn't wait for the values of the tensor that it is read from."""
-        x, *dim = node.args
-        size = tensor_of(x).shape[dim[0]] if dim else tensor_of(x).numel()  # type: ignore[call-overload]
+        x, *dim = list[Any](node.args)
+        size = tensor_of(x).shape[dim[0]] if dim else tensor_of(x).numel()
         node.op, node.target, node.args = "call_method", "size", (sympy.sympify(size),)
         self._first[node] = self._recipes.setdefault(size, node)
 

@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import sympy
-import torch
 from torch.fx import Node
 
 from refimpl.errors import BoundError
@@ -102,7 +101,7 @@ class Capacities:
         self._sites.append(Site(node, expr, capacity, source))
         return capacity
 
-    def reject_if_too_large(self, node: Node, traced: torch.Tensor, shape: Any) -> None:
+    def reject_if_too_large(self, node: Node, traced: Any, shape: Any) -> None:
         needed, limit = math.prod(shape) * traced.dtype.itemsize, self._bounds.memory_limit
         if needed <= limit:
             return
@@ -117,7 +116,7 @@ class Capacities:
             )
             raise BoundError(located(node, self._needs(node, shape, needed), way_out))
 
-    def reject_if_impossible(self, node: Node, traced: torch.Tensor) -> None:
+    def reject_if_impossible(self, node: Node, traced: Any) -> None:
         """For a result of static shape."""
         needed = math.prod(traced.shape) * traced.dtype.itemsize
         if needed > self._bounds.memory_limit and (
