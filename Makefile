@@ -48,6 +48,7 @@ sweep: setup
 	$(PYTEST) -m sweep
 	$(ON_CPU) $(BIN)/python -m tests.sweeps.tracing
 	$(ON_CPU) $(BIN)/python -m tests.sweeps.lowering
+	$(ON_CPU) $(BIN)/python -m tests.sweeps.planning
 	$(ON_CPU) $(BIN)/python -m tests.sweeps.spot_checks --check gradients
 	$(ON_CPU) $(BIN)/python -m tests.sweeps.spot_checks --check dtypes
 	$(ON_CPU) $(BIN)/python -m tests.sweeps.fuzzer

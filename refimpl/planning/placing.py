@@ -25,7 +25,7 @@ def place_regions(graph: Graph, selections: Selections, survey: Survey) -> None:
     placer = _Placer(graph, selections, survey, survey.sparse)
     placer.place_all()
     for node in graph.nodes:
-        is_costly = _varies(node) and work.work_of([node]) >= work.TUNING.least_work > 0
+        is_costly = _varies(node) and work.work_of([node]) > work.TUNING.least_work
         if is_costly and "placement" not in node.meta:
             node.meta["placement"] = f"at full capacity, as {placer.why_not(node)}"
 
@@ -55,6 +55,8 @@ class _Placer:
             return "it runs a graph of its own"
         if not self._sizes_of(node):
             return "its buffer fits its input"
+        if max(room(size, node) for size in self._sizes_of(node)) < 2 * min(work.TUNING.tiles):
+            return "it has too few rows to divide"
         return "a loop over it would cost more than it saves"
 
     def _sizes_of(self, node: Node) -> list[sympy.Basic]:
