@@ -80,6 +80,8 @@ def complex_to_real(
 ) -> jax.Array:
     *others, last = dims
     data, length = _transformed(x.data, x, others, False), call.sizes[last]
+    if 0 in call.shape:
+        return jnp.zeros(call.shape, call.dtype)
     if is_static(length):
         data = jnp.fft.irfft(data, length, axis=last, norm="forward")
     else:

@@ -10,6 +10,7 @@ import sympy
 import torch
 from torch.fx import Graph, Node, map_arg
 
+from refimpl.lowerings.reductions import EXTREMES
 from refimpl.planning.nodes import (
     Builder,
     erase_unread,
@@ -21,7 +22,7 @@ from refimpl.planning.nodes import (
 )
 from refimpl.planning.regions import Region
 from refimpl.planning.rows import Place, dropped_dims
-from refimpl.planning.sinks import EXTREMES, Sinks
+from refimpl.planning.sinks import Sinks
 from refimpl.planning.symbols import Shaped, tensors_of, traced_values
 
 aten = torch.ops.aten

@@ -3,7 +3,6 @@
 `x[m] = f(y[m])` becomes a `where`, and `x[m].mean()` a masked sum: nothing is gathered.
 """
 
-import math
 import operator
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch.fx import Graph, Node, map_arg
 
 from refimpl.lowerings.registry import LOWERINGS
 from refimpl.planning import work
+from refimpl.planning.masked_reductions import MaskedReduction
 from refimpl.planning.nodes import (
     Builder,
     arguments,
@@ -21,26 +21,26 @@ from refimpl.planning.nodes import (
     is_random,
     tensor_of,
     tensor_operands,
-    wide,
 )
-from refimpl.planning.rows import APART, Rows, dropped_dims
+from refimpl.planning.rows import APART, Rows
 from refimpl.planning.selections import READS, WRITES, Selections
 from refimpl.planning.survey import Survey, room
-from refimpl.planning.symbols import run_time_sizes, tensors_of, traced_values
+from refimpl.planning.symbols import run_time_sizes, tensors_of
 
 aten = torch.ops.aten
 
 PLACEMENT = "as a mask"
 
-# For each way to combine, the value that stands in for an unselected element.
-_NEUTRAL = {"sum": 0, "norm": 0, "prod": 1, "logsumexp": -math.inf}
-_EXTREMES = ("amax", "amin", "max", "min")
-
 
 def apply_masks(graph: Graph, selections: Selections, survey: Survey) -> None:
     chains = _Chains(selections, survey)
     for node in list(graph.nodes):
-        if node.op == "call_function" and tensors_of(node) and node not in survey.makers:
+        if (
+            node.op == "call_function"
+            and node.users
+            and tensors_of(node)
+            and node not in survey.makers
+        ):
             chains.visit(node)
     erase_unread([link for link in chains.masks if link in chains.spread])
 
@@ -60,9 +60,11 @@ class _Chains:
                 self.masks[node], self._positions[node] = mask, len(self.masks)
                 return
         ended = self._write(node) if node.target in WRITES else self._reduction(node)
-        if ended is not None:
-            node.replace_all_uses_with(ended)
-            node.graph.erase_node(node)
+        if ended:
+            parts: list[Any] = [user for user in node.users if user.target is operator.getitem]
+            for old in parts or [node]:
+                old.replace_all_uses_with(ended[old.args[1] if parts else 0])
+            erase_unread([node, *parts])
 
     def _rows(self, mask: Node) -> Rows:
         return Rows(self._selections.counts[mask])
@@ -129,13 +131,13 @@ class _Chains:
         """The flat mask, in a shape that broadcasts against what `link` is spread to."""
         count, every = self._rows(mask).size, tensor_of(mask).numel()
         shape = [every if size == count else 1 for size in tensor_of(link).shape]
-        return build.view(build.cast(mask, torch.bool), shape)
+        return build.view(build.cast(self._selections.operand(mask), torch.bool), shape)
 
-    def _write(self, node: Node) -> Node | None:
+    def _write(self, node: Node) -> list[Node] | None:
         x, _, values, accumulates, *_ = arguments(node).values()
         if (selection := self._selections.of(node)) is None:
             return None
-        (mask, dim), whole = selection, tensor_of(x)
+        (mask, dim, chosen), whole = selection, tensor_of(x)
         before, after = whole.shape[:dim], whole.shape[dim + tensor_of(mask).ndim :]
         count = self._selections.counts.get(mask)
         given, wanted = tensor_of(values).shape, (*before, count, *after)
@@ -153,72 +155,22 @@ class _Chains:
         values = build.view(build.cast(values, whole.dtype), whole.shape)
         if accumulates:
             values = build.like(x, aten.add.Tensor, x, values)
-        chosen = build.view(build.cast(mask, torch.bool), tensor_of(mask).shape + (1,) * len(after))
-        return build.like(x, aten.where.self, chosen, values, x)
+        chosen = build.view(
+            build.cast(chosen, torch.bool), tensor_of(mask).shape + (1,) * len(after)
+        )
+        return [build.like(x, aten.where.self, chosen, values, x)]
 
-    def _reduction(self, node: Node) -> Node | None:
+    def _reduction(self, node: Node) -> list[Node] | None:
         operands = tensor_operands(node)
         masks = {self.masks.get(operand) for operand in operands}
         if len(masks) != 1 or (mask := masks.pop()) is None or work.is_heavy(node):
             return None
-        role, reduced = self._rows(mask).role(node), _MaskedReduction(node)
+        role, reduced = self._rows(mask).role(node), MaskedReduction(node)
         if not reduced.takes(role) or not self._spreads(operands, mask, node):
             return None
         build = Builder(node, placement=PLACEMENT)
         spread = {x: (self.spread[x], self._chosen(x, mask, build)) for x in operands}
         return reduced.result(role, spread, build)
-
-
-class _MaskedReduction:
-    def __init__(self, node: Node) -> None:
-        self._node, self._source = node, tensor_operands(node)[0]
-
-    def takes(self, role: Any) -> bool:
-        """A user's op states how its parts combine, which says nothing of what leaves it alone."""
-        if getattr(self._node.target, "namespace", "") != "aten":
-            return False
-        if role in _EXTREMES:
-            return len(traced_values(self._node)) == 1
-        if role == "logsumexp":
-            return is_inexact(tensor_of(self._source))
-        return role in (*_NEUTRAL, "mean", "variance")
-
-    def result(self, role: Any, spread: dict[Node, tuple[Node, Node]], build: Builder) -> Node:
-        node, (x, chosen) = self._node, spread[self._source]
-
-        def filled(x: Node, chosen: Node, filler: Any) -> Node:
-            dtype = tensor_of(x).dtype
-            if not isinstance(filler, Node):
-                filler = build.op([], dtype, aten.full.default, [], filler, dtype=dtype)
-            return build.like(x, aten.where.self, chosen, x, filler)
-
-        if role in _NEUTRAL:
-            args, kwargs = map_arg(
-                (node.args, node.kwargs),
-                lambda x: filled(*spread[x], _NEUTRAL[role]) if x in spread else x,
-            )
-            return build.add(node.meta["val"], node.target, *args, **kwargs)
-        dims, result = dropped_dims(node), tensor_of(node)
-        kept = [1 if dim in dims else size for dim, size in enumerate(tensor_of(x).shape)]
-        live, every = (math.prod(tensor_of(y).shape[d] for d in dims) for y in (self._source, x))
-        count = build.size(live)
-        if role in _EXTREMES:
-            found = build.op(kept, result.dtype, "extreme_where", role, x, chosen, count, dims)
-            return build.view(found, result.shape)
-        dtype = wide(result.dtype if role == "mean" else tensor_of(x).dtype)
-        x = build.cast(x, dtype)
-        total = build.op(kept, dtype, aten.sum.dim_IntList, filled(x, chosen, 0), dims, True)
-        mean = build.like(total, aten.div.Tensor, total, count)
-        if role == "mean":
-            return build.view(build.cast(mean, result.dtype), result.shape)
-        # An element that equals the mean adds nothing to the deviations, only to their number.
-        given = arguments(node)
-        correction = given.get("correction", given.get("unbiased"))
-        correction = 1 if correction is None else correction
-        correction = build.add(None, operator.add, build.size(every - live), correction)
-        target = aten.var.correction if node.target is aten.var.dim else node.target
-        options = {"correction": correction, "keepdim": given["keepdim"]}
-        return build.add(node.meta["val"], target, filled(x, chosen, mean), dims, **options)
 
 
 def _shape(value: Any) -> tuple[Any, ...]:

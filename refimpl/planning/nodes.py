@@ -1,9 +1,10 @@
 """Reads and makes the nodes of a plan.
 
-A plan holds ATen ops, and three `call_method` nodes of its own:
+A plan holds ATen ops, and four `call_method` nodes of its own:
 
     size(expr)                                  the value of a size
     extreme_where(name, x, chosen, count, dims) `amax` or the like over the chosen elements, kept
+    winners_only(x, wins)                       `x` where it wins, and 0; its gradient everywhere
     loop(Loop, operands)                        a region, a tile at a time or in one bucket
 """
 

@@ -24,10 +24,14 @@ _ALONG_DIM = (aten.index_select.default, aten.index_add.default, aten.index_copy
 
 
 class Selection(NamedTuple):
-    """`mask` applies to the dimensions from `dim` on. Equal masks are the same node here."""
+    """`operand` is a mask for the dimensions from `dim` on.
+
+    `mask` is its name, which equal masks share. It may have left the graph, so no node reads it.
+    """
 
     mask: Node
     dim: int
+    operand: Node
 
 
 class Selections:
@@ -36,7 +40,6 @@ class Selections:
     def __init__(self, graph: Graph) -> None:
         self.counts: dict[Node, sympy.Symbol] = {}
         self._nonzeros: dict[Node, Node] = {}
-        self._first: dict[Node, Node] = {}
         self._recipes: dict[Hashable, Node] = {}
         self._names: dict[sympy.Symbol, sympy.Symbol] = {}
         for node in list(graph.nodes):
@@ -49,17 +52,21 @@ class Selections:
             return None
         dim, first = min(indices.items())
         if len(indices) == 1 and is_mask(first):
-            mask = self._first[first]
+            mask, operand = _name(first), first
         elif (column := self._column(first)) is None:
             return None
         else:
-            mask = column[0]
+            mask, operand = column[0], _nonzero_of(first).all_input_nodes[0]
             wanted = {dim + i: (mask, i) for i in range(tensor_of(mask).ndim)}
             if {at: self._column(index) for at, index in indices.items()} != wanted:
                 return None
         shape = tensor_of(mask).shape
         fits = shape and tensor_of(node.args[0]).shape[dim : dim + len(shape)] == shape
-        return Selection(mask, dim) if fits else None
+        return Selection(mask, dim, operand) if fits else None
+
+    def operand(self, mask: Node) -> Node:
+        """A node that has the value of a mask in `counts`, before any op on its selection."""
+        return self._nonzeros[mask].all_input_nodes[0]
 
     def columns(self, mask: Node, build: Builder) -> list[Node]:
         """The coordinates of the true elements of a mask in `counts`."""
@@ -76,7 +83,7 @@ class Selections:
             return self._read_size(node)
         if self._names and node.op == "call_function":
             self._rename(node)
-        self._first[node] = self._recipes.setdefault(self._recipe(node), node)
+        node.meta["same_as"] = self._recipes.setdefault(self._recipe(node), node)
         if node.target is aten.nonzero.default:
             self._count(node)
         elif node.target in READS:
@@ -93,7 +100,7 @@ class Selections:
         x, *dim = list[Any](node.args)
         size = tensor_of(x).shape[dim[0]] if dim else tensor_of(x).numel()
         node.op, node.target, node.args = "call_method", "size", (sympy.sympify(size),)
-        self._first[node] = self._recipes.setdefault(size, node)
+        node.meta["same_as"] = self._recipes.setdefault(size, node)
 
     def _equate(self, kept: sympy.Symbol, other: sympy.Symbol) -> None:
         kept, other = self._names.get(kept, kept), self._names.get(other, other)
@@ -109,11 +116,11 @@ class Selections:
         for operand in node.all_input_nodes if node.target in LOWERINGS else ():
             if tensors_of(operand) and not symbols_of(operand).isdisjoint(self._names):
                 alias = Builder(node).add(renamed(tensor_of(operand)), aten.alias.default, operand)
-                self._first[alias] = self._first[operand]
+                alias.meta["same_as"] = _name(operand)
                 node.replace_input_with(operand, alias)
 
     def _count(self, nonzero: Node) -> None:
-        mask, count = self._first[nonzero.all_input_nodes[0]], tensor_of(nonzero).shape[0]
+        mask, count = _name(nonzero.all_input_nodes[0]), tensor_of(nonzero).shape[0]
         if not isinstance(count, sympy.Symbol):
             return
         self._nonzeros.setdefault(mask, nonzero)
@@ -125,21 +132,21 @@ class Selections:
         selection, index = self.of(node), next(iter(_indices(node).values()))
         if selection is None or not is_mask(index):
             return
-        mask, dim = selection
+        mask, dim, _ = selection
         count, build = tensor_of(node).shape[dim], Builder(node)
         if not isinstance(count, sympy.Symbol):
             return
         if new_symbols(node) or self.counts.get(mask) != count:
             # Even a second one has a key in `bounds`, and a symbol that scalars may use.
             nonzero = build.op(
-                [count, tensor_of(mask).ndim], torch.int64, aten.nonzero.default, mask
+                [count, tensor_of(mask).ndim], torch.int64, aten.nonzero.default, index
             )
             nonzero.meta["unbacked_bindings"] = node.meta.pop("unbacked_bindings", None)
-            self._first[nonzero] = nonzero
+            nonzero.meta["same_as"] = nonzero
             self._count(nonzero)
         columns = self.columns(mask, build)
         for column in columns:
-            self._first[column] = self._recipes.setdefault(self._recipe(column), column)
+            column.meta["same_as"] = self._recipes.setdefault(self._recipe(column), column)
         node.args = node.args[0], [None] * dim + columns
         self._rename(node)
 
@@ -153,7 +160,8 @@ class Selections:
         if not (isinstance(new, Node) and tensors_of(new) and alpha == 1):
             return
         alike = tensor_of(total) == tensor_of(old) and tensor_of(new).dtype == tensor_of(old).dtype
-        if alike and old.args[:1] == (base,) and old.target in READS and self.of(old) == selection:
+        read = self.of(old) if old.target in READS and old.args[0] is base else None
+        if alike and read and read[:2] == selection[:2]:
             node.args, node.kwargs = (base, indices, new, True), {}
             erase_unread([old, total] if old.meta["in_range"] else [total])
 
@@ -168,14 +176,10 @@ class Selections:
 
     def _column(self, index: Node) -> tuple[Node, int] | None:
         """The mask and the column, if `index` is one column of a `nonzero`."""
-        while index.target is aten.alias.default:
-            index = index.all_input_nodes[0]
-        source = index.all_input_nodes[0] if index.all_input_nodes else index
-        while source.target is aten.alias.default:
-            source = source.all_input_nodes[0]
+        index, source = _unaliased(index), _nonzero_of(index)
         if source.target is not aten.nonzero.default or tensor_of(index).ndim != 1:
             return None
-        mask, columns = self._first[source.all_input_nodes[0]], tensor_of(source).shape[1]
+        mask, columns = _name(source.all_input_nodes[0]), tensor_of(source).shape[1]
         if index.target is not aten.select.int:
             flattens = index.target in (aten.view.default, aten.squeeze.dim, aten.squeeze.dims)
             return (mask, 0) if flattens and columns == 1 else None
@@ -187,7 +191,20 @@ class Selections:
         if not (node.target is operator.getitem or (is_aten and not is_random(node))):
             return node
         # As text, so that 1, 1.0 and True differ, and lists can be hashed.
-        return node.target, repr(map_arg((node.args, node.kwargs), self._first.__getitem__))
+        return node.target, repr(map_arg((node.args, node.kwargs), _name))
+
+
+def _name(node: Node) -> Node:
+    """The first node that is computed in the same way. One that replaces a node inherits it."""
+    return node.meta.get("same_as", node)
+
+
+def _unaliased(node: Node) -> Node:
+    return _unaliased(node.all_input_nodes[0]) if node.target is aten.alias.default else node
+
+
+def _nonzero_of(column: Node) -> Node:
+    return _unaliased(next(iter(_unaliased(column).all_input_nodes), column))
 
 
 def _indices(node: Node) -> dict[int, Node]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from refimpl.lowerings.reductions import EXTREMES
 from refimpl.planning.nodes import Builder, arguments, is_inexact, tensor_of, tensor_operands
 from refimpl.planning.rows import APART, Rows
 from refimpl.planning.selections import WRITES, Selections
@@ -13,7 +14,6 @@ from refimpl.planning.symbols import traced_values
 
 aten = torch.ops.aten
 
-EXTREMES = ("amax", "amin", "max", "min")
 _COMBINED_BY_LOOPS = ("sum", "mean", *EXTREMES, "add", "write")
 
 
@@ -41,7 +41,7 @@ class Sinks:
         if selection is None or self._selections.counts.get(selection.mask) != rows.size:
             return None
         base, _, values, accumulates, *_ = arguments(node).values()
-        whole, (mask, dim) = tensor_of(base).shape, selection
+        whole, (mask, dim, _) = tensor_of(base).shape, selection
         wanted = (*whole[:dim], rows.size, *whole[dim + tensor_of(mask).ndim :])
         given = tensor_of(values).shape
         pairs = zip(reversed(given), reversed(wanted), strict=False)
@@ -58,9 +58,9 @@ class Sinks:
 
     def _by_mask(self, node: Node, role: str, build: Builder) -> list[Node]:
         base, _, values, *_ = arguments(node).values()
-        mask, dim = self._selections.of(node)  # type: ignore[misc]
+        mask, dim, chosen = self._selections.of(node)  # type: ignore[misc]
         if role == "write":
-            base = _cleared(base, build.cast(mask, torch.bool), dim, build)
+            base = _cleared(base, build.cast(chosen, torch.bool), dim, build)
         columns = self._selections.columns(mask, build)
         _make_addition(node, base, [None] * dim + columns, values)
         return columns
@@ -86,15 +86,8 @@ class Sinks:
 
         after = whole[dim + len(vectors) :]
         values = build.expand(values, (*whole[:dim], *count, *after))
-        dtype = tensor_of(values).dtype
-        lost: Any = build.op([], dtype, aten.full.default, [], 0, dtype=dtype)
-        if is_inexact(tensor_of(values)):
-            frozen = build.like(values, aten.detach.default, values)
-            change = build.like(values, aten.sub.Tensor, values, frozen)
-            finite = build.op(tensor_of(values).shape, torch.bool, aten.eq.Scalar, change, 0)
-            lost = build.like(values, aten.where.self, finite, change, lost)
         wins = build.view(wins, count + (1,) * len(after))
-        values = build.like(values, aten.where.self, wins, values, lost)
+        values = build.like(values, "winners_only", values, wins)
         _make_addition(node, base, [None] * dim + vectors, values)
         added = []
         while (before := before.next) is not node:

@@ -21,7 +21,7 @@ from refimpl.padded import Padded, is_static, same_size
 from refimpl.planning import plan
 from refimpl.planning.nodes import is_random
 from refimpl.planning.symbols import expr_of
-from refimpl.runtime import control_flow, narrowing, scalars, tiles  # noqa: F401 (registers the graph ops)
+from refimpl.runtime import control_flow, narrowing, plan_ops, scalars  # noqa: F401 (registers the graph ops)
 from refimpl.runtime.bounds import Bounds
 from refimpl.runtime.checks import Check
 from refimpl.runtime.expressions import Interval

@@ -16,13 +16,12 @@ from refimpl.kernels._dispatch import vary_together
 from refimpl.lowerings.call import Layout
 from refimpl.lowerings.dtypes import cast, highest, is_inexact, lowest
 from refimpl.lowerings.reductions import extreme
-from refimpl.padded import Padded, filled, live_mask, positions, replaced, resized
+from refimpl.padded import Padded, filled, positions, replaced, resized
 from refimpl.planning.loops import End, Loop
 from refimpl.planning.rows import Place
 from refimpl.planning.symbols import traced_values
-from refimpl.runtime.checks import Check
 from refimpl.runtime.expressions import Interval
-from refimpl.runtime.frame import GRAPH_OPS, Frame
+from refimpl.runtime.frame import Frame
 from refimpl.runtime.tile_sum import sum_traced
 from refimpl.tracing.origin import as_traced
 
@@ -226,17 +225,3 @@ _ENDS: dict[str, Any] = {
     **dict.fromkeys(["rows", "whole", "sum", "mean"], _Sum),
     **dict.fromkeys(["amax", "amin", "max", "min", "argmax", "argmin"], _Extreme),
 }
-
-
-def extreme_where(
-    frame: Frame, node: Node, name: str, x: Padded, chosen: Padded, count: Any, dims: Sequence[int]
-) -> jax.Array:
-    frame.ledger.add(count > 0, Check(node, "it can't reduce a dimension of size 0"))
-    data = resized(x.data, [max(room, dim in dims) for dim, room in enumerate(x.shape)])
-    counted = resized(filled(chosen, False).data, [max(room, 1) for room in chosen.shape])
-    return extreme(name, data, counted & live_mask(Padded(data, x.sizes)), tuple(dims))
-
-
-GRAPH_OPS.update(
-    loop=loop, extreme_where=extreme_where, size=lambda frame, node, size: frame.sizes.value(size)
-)

@@ -62,6 +62,8 @@ def _call(node, args, kwargs, sizes):
         return _number(args[0], sizes)
     if node.target == "loop":
         return _loop(*args, sizes)
+    if node.target == "winners_only":
+        return args[0].masked_fill(~args[1], 0)
     if node.target == "extreme_where":
         name, x, chosen, _, dims = args
         sign = 1 if name.endswith("max") else -1

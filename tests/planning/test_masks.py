@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import refimpl
-from tests.harness import assert_matches_eager, assert_trains_like_eager, scattered
+from tests.harness import assert_matches_eager, assert_trains_like_eager, first, scattered
 from tests.planning.cases import MASK, lowered_text, ops_that_run
 
 
@@ -78,3 +78,9 @@ def test_a_bound_still_holds_and_explain_names_the_mask():
     assert {"abs", "mean"} <= ops_that_run(MASK, net)
     with pytest.raises(refimpl.BoundError, match="past the bound of 3"):
         net.apply({}, {}, *(x.numpy() for x in poisoned(5)))[1].check()
+
+
+def test_a_deviation_is_as_exact_among_many_unselected_elements():
+    x = 1000 + torch.tensor([0.25, 0.5, 0.75]).repeat(30_000)
+    cases = [(x + 0.1 * (live == 1), first(live, of=len(x))) for live in (3, 1, 0)]
+    assert_matches_eager(lambda x, m: (x[m].std(), *torch.var_mean(x[m])), *cases)

@@ -55,8 +55,27 @@ def write_to_one_row(x, w, keep):
     return h.scatter(1, torch.zeros(1, 1, dtype=torch.int64), 7.0)
 
 
+def masks_from_planned_nodes(x, w, keep):
+    later, out = keep.clone(), x.clone()
+    later[keep] = (x[keep] @ w)[:, 0] > 0
+    out[later] = x[later] @ w
+    rest = keep.clone()
+    rest[later] = False
+    h = x[keep] @ w
+    h[h[:, 0] > 0] = h[h[:, 0] > 0] @ w
+    return out, x[rest], h
+
+
+def a_mask_that_an_increment_also_read(x, w, keep):
+    flags = x[:, 0] > 0
+    total = flags.clone()
+    total[keep] = total[keep] + (x[keep][:, 1] > 0)
+    return total, x[keep][flags.clone()[keep]] @ w
+
+
 NEW = [extremes, repeated_writes, two_sizes, sorted_rows]
-MORE = [copied_rows, equal_counts, early_reader, write_to_one_row]
+MORE = [masks_from_planned_nodes, a_mask_that_an_increment_also_read]
+MORE += [copied_rows, equal_counts, early_reader, write_to_one_row]
 OLD = ["rows_and_totals", "repeated_targets", "flattened_rows", "two_stages", "joined_selections"]
 OLD += ["index_from_a_product", "images", "selected_columns", "attention"]
 
@@ -89,6 +108,16 @@ def test_values_and_gradients_match_eager(function):
 @pytest.mark.parametrize("function", [extremes, pytest.param(two_sizes, marks=sweep)])
 def test_no_rows_give_eagers_result_or_error(function):
     assert_matches_eager(function, *calls(lives=(7, 0)))
+
+
+def test_an_overwritten_row_gets_its_gradient_even_if_infinite():
+    def function(x, index, keep):
+        out = x.new_zeros(2, 4)
+        out[index[keep]] = x[keep] * 2
+        return out
+
+    x = torch.ones(6, 4).index_fill(0, torch.tensor(0), -torch.inf)
+    assert_trains_like_eager(function, (x, torch.arange(6) % 2, first(5, of=6)))
 
 
 def test_a_second_size_loops_inside_the_first():
