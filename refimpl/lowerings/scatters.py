@@ -48,15 +48,20 @@ def _terms(op: Any) -> tuple[str, str]:
 
 
 def _gather_dims(op: Any) -> str | None:
-    return "{0}, {1} -> {1}".format(*_terms(op)) if op.self.ndim and op.index.ndim else None
+    return "{0}, {1} -> {1}".format(*_terms(op)) if op.self.ndim == op.index.ndim > 0 else None
 
 
 def _scatter_dims(op: Any) -> str | None:
-    return "{0}, {1} -> {0}".format(*_terms(op)) if all(x.ndim for x in op.operands) else None
+    ranks = {x.ndim for x in op.operands}
+    return "{0}, {1} -> {0}".format(*_terms(op)) if len(ranks) == 1 and 0 not in ranks else None
 
 
 def _slices_dims(op: Any) -> str | None:
-    return "{0}, Z, {1} -> {0}".format(*_terms(op)) if all(x.ndim for x in op.operands) else None
+    return (
+        "{0}, Z, {1} -> {0}".format(*_terms(op))
+        if op.self.ndim == op.source.ndim >= op.index.ndim == 1
+        else None
+    )
 
 
 def _adds(op: Any) -> Combine | None:

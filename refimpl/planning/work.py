@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch.fx import Node
 
-from refimpl.lowerings.facts import PASS
+from refimpl.lowerings.facts import MOVE, PASS
 from refimpl.planning.nodes import facts_of, stated, tensor_operands
 from refimpl.planning.rows import Rows
 from refimpl.planning.survey import at_capacity
@@ -92,10 +92,14 @@ def _work(node: Node) -> float:
     return work * max((at_capacity(x, node).numel() for x in varying or tensors), default=0)
 
 
-def is_worth_gathering(chain: Sequence[Node], capacity: int) -> bool:
-    """Whether a loop over the selected rows would beat a mask over all of them."""
+def is_worth_gathering(chain: Sequence[Node], capacity: int, writes: bool) -> bool:
+    """Whether a loop over the selected rows would beat a mask over all of them.
+
+    A write passes over the whole tensor either way, and a mask does a little more on the way.
+    """
     widest = max(map(elements, chain), default=0)
-    return widest >= _WIDE_ROW * capacity and work_of(chain) >= TUNING.least_work
+    saved = work_of(chain) - writes * (2 * MOVE + FILL) * widest
+    return widest >= _WIDE_ROW * capacity and saved >= TUNING.least_work
 
 
 def rows_within_a_row(nodes: Sequence[Node], rows: Rows, capacity: int) -> int:
