@@ -56,7 +56,8 @@ class Loop:
     rows: sympy.Basic
     body: Graph
     ends: list[End]
-    # For each operand, where a tile's rows are cut from it.
+    # For each operand, where a tile's rows are cut from it. A bucket cuts them too, or XLA would
+    # hoist its gathers out of its loop, and so run those of every bucket.
     cuts: list[Place | None]
     relayed: list[int]
     is_random: bool
@@ -167,7 +168,7 @@ class _Extraction:
             made = self._body.placeholder(node.name)
         made.meta = {"val": value, "rooms": node.meta["rooms"], "traced": node.meta["traced"]}
         self._operands.append(node)
-        self._cuts.append(self._rows.place(value) if value and self._region.tiled else None)
+        self._cuts.append(self._rows.place(value) if value else None)
         return made
 
     def _end(self, end: End, node: Node | None, *results: Node) -> None:

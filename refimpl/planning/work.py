@@ -45,6 +45,7 @@ TUNING = Tuning()
 # To clear one element of a fresh buffer.
 FILL = 2 * PASS
 _OCTAVES_OF_BUCKETS = 5
+_FEWEST_TILES = 64
 # A row of this many elements is gathered at the speed of a copy.
 _WIDE_ROW = 64
 # The smallest tile of rows that are this wide stays in a core's cache.
@@ -117,6 +118,9 @@ def tile_sizes(work: float, capacity: int, within: int, kinds: int) -> list[int]
     """Up to `kinds` of them, largest first, or none if a loop wouldn't pay."""
     wanted = TUNING.tiles[-1:] if kinds == 1 else TUNING.tiles[:: 1 if kinds > 2 else 3]
     least = 2 ** math.ceil(math.log2(max(TUNING.least_tile_work * capacity / max(work, 1), 1)))
+    if kinds == 1:
+        # Without a product, only a larger tile keeps several cores busy.
+        least = max(least, min(16 * least, 2 ** (capacity // _FEWEST_TILES).bit_length() // 2))
     tiles = {max(tile // within, least) for tile in wanted}
     tiles = {tile for tile in tiles if tile <= capacity}
     return sorted(tiles, reverse=True) if tiles and 2 * min(tiles) <= capacity else []

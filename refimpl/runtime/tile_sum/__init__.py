@@ -18,6 +18,7 @@ from jax.interpreters import ad, batching, mlir
 from refimpl.kernels._dispatch import vary_together
 from refimpl.kernels._half import is_half
 from refimpl.lowerings.dtypes import computation_dtype, is_complex, is_inexact
+from refimpl.runtime.tile_sum.convolutions import with_channels_last
 from refimpl.runtime.tile_sum.in_place import add_results, only_places
 from refimpl.runtime.tile_sum.residuals import products, reading
 
@@ -103,7 +104,9 @@ def _run(*operands: Any, relays: int, **params: Any) -> list[jax.Array]:
 
         def step(state: Any, jaxpr: Jaxpr = jaxpr, reads: Sequence[int] = reads) -> Any:
             number, totals = state
-            return number + 1, add_results(jaxpr, [*(captured[i] for i in reads), number], totals)
+            return number + 1, add_results(
+                with_channels_last(jaxpr), [*(captured[i] for i in reads), number], totals
+            )
 
         def goes_on(state: Any, count: jax.Array = count) -> jax.Array:
             return state[0] < count
