@@ -1,3 +1,5 @@
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -162,3 +164,16 @@ def test_what_mixes_rows_runs_in_buckets():
 def test_the_program_does_not_grow_with_the_capacity():
     small, large = (lowered_text(two_stages, calls(rows)[0]).count("= ") for rows in (64, 64_000))
     assert small == large
+
+
+def test_a_gradients_convolutions_in_a_loop_have_their_channels_last():
+    def function(x, w, keep):
+        return F.conv2d(x[keep].view(-1, 2, 2, 1), w.view(4, 2, 2, 1), stride=2, padding=1).sum(0)
+
+    net = refimpl.to_jax(function, calls()[0])
+    gradient = jax.grad(lambda *args: net.apply({}, {}, *args)[0].sum(), argnums=(0, 1))
+    text = jax.jit(gradient).lower(*to_jax_args(calls()[0])).as_text()
+    assert set(re.findall(r"dim_numbers = (.*?), window", text)) == {
+        "[b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f]"
+    }
+    assert_trains_like_eager(function, *calls(lives=(7, 0)))
