@@ -64,6 +64,9 @@ def indexed_shape(x: Tensor, indices: Indices) -> list[Size] | None:
 def index_shape(x: Tensor, indices: Indices) -> Tensor:
     """Once the sizes are checked to agree, torch's rule has nothing left to ask."""
     indexed_shape(x, indices)
+    if any(index is not None and index.dtype == torch.uint8 for index in indices):
+        # Torch's rule rejects these masks, though eager takes them.
+        return aten.index(x, [i.bool() if i is not None and is_mask(i) else i for i in indices])
     return NotImplemented
 
 

@@ -84,3 +84,13 @@ def test_a_deviation_is_as_exact_among_many_unselected_elements():
     x = 1000 + torch.tensor([0.25, 0.5, 0.75]).repeat(30_000)
     cases = [(x + 0.1 * (live == 1), first(live, of=len(x))) for live in (3, 1, 0)]
     assert_matches_eager(lambda x, m: (x[m].std(), *torch.var_mean(x[m])), *cases)
+
+
+@pytest.mark.filterwarnings("ignore:indexing with dtype torch.uint8")
+def test_a_mask_of_bytes_selects_and_writes():
+    def function(a, b, m):
+        flags, out = m.to(torch.uint8) * 3, a.clone()
+        out[flags] = a[flags] * 2
+        return out, a[flags].cumsum(0)
+
+    assert_matches_eager(function, poisoned(5), poisoned(0))
