@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node, map_arg
 
 from refimpl.lowerings.reductions import EXTREMES
-from refimpl.planning.nodes import Builder, arguments, is_inexact, tensor_of, tensor_operands, wide
+from refimpl.planning.nodes import Builder, arguments, tensor_of, tensor_operands, wide
 from refimpl.planning.rows import dropped_dims
 from refimpl.planning.symbols import tensors_of, traced_values
 
@@ -28,9 +28,9 @@ class MaskedReduction:
             return False
         if role in EXTREMES:
             return len(traced_values(self._node)) == 1
-        if role == "logsumexp":
-            return is_inexact(tensor_of(self._source))
-        return role in (*_NEUTRAL, "mean", "variance")
+        if role in ("logsumexp", "variance"):
+            return tensor_of(self._source).dtype.is_floating_point
+        return role in (*_NEUTRAL, "mean")
 
     def result(
         self, role: Any, spread: dict[Node, tuple[Node, Node]], build: Builder
@@ -66,17 +66,19 @@ class MaskedReduction:
         return [build.cast(y, x.dtype) for y, x in zip(results, tensors_of(node), strict=False)]
 
     def _spread_out(self, deviations: Node, count: Any, dims: list[int], build: Builder) -> Node:
-        """Through a norm, which has PyTorch's subgradient at 0."""
         given, x = arguments(self._node), tensor_of(deviations)
         correction = given.get("correction", given.get("unbiased"))
         kept = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
-        real = x.dtype.to_real()
-        norm = build.op(kept, real, aten.linalg_vector_norm.default, deviations, 2, dims, True)
+        squares = build.like(deviations, aten.mul.Tensor, deviations, deviations)
+        total = build.op(kept, x.dtype, aten.sum.dim_IntList, squares, dims, True)
         freedom = build.add(None, operator.sub, count, 1 if correction is None else correction)
-        freedom = build.op([], real, aten.full.default, [], freedom, dtype=real)
+        freedom = build.op([], x.dtype, aten.full.default, [], freedom, dtype=x.dtype)
         freedom = build.like(freedom, aten.clamp.default, freedom, 0)
-        if self._node.target is aten.std.correction:
-            root = build.like(freedom, aten.sqrt.default, freedom)
-            return build.like(norm, aten.div.Tensor, norm, root)
-        squares = build.like(norm, aten.mul.Tensor, norm, norm)
-        return build.like(norm, aten.div.Tensor, squares, freedom)
+        variance = build.like(total, aten.div.Tensor, total, freedom)
+        if self._node.target is not aten.std.correction:
+            return variance
+        # At 0 the slope is infinite, and PyTorch takes the subgradient 0.
+        flat = build.op(kept, torch.bool, aten.eq.Scalar, variance, 0)
+        safe = build.like(total, aten.masked_fill.Scalar, variance, flat, 1)
+        root = build.like(total, aten.sqrt.default, safe)
+        return build.like(total, aten.masked_fill.Scalar, root, flat, 0)

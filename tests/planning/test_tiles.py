@@ -168,7 +168,8 @@ def test_the_program_does_not_grow_with_the_capacity():
 
 def test_a_gradients_convolutions_in_a_loop_have_their_channels_last():
     def function(x, w, keep):
-        return F.conv2d(x[keep].view(-1, 2, 2, 1), w.view(4, 2, 2, 1), stride=2, padding=1).sum(0)
+        images, filters = x[keep].repeat(1, 24).view(-1, 16, 3, 2), w.repeat(3, 4).view(3, 16, 2, 2)
+        return F.conv2d(images, filters, stride=2, padding=1).sum(0)
 
     net = refimpl.to_jax(function, calls()[0])
     gradient = jax.grad(lambda *args: net.apply({}, {}, *args)[0].sum(), argnums=(0, 1))
