@@ -20,11 +20,6 @@ SHARES = (0.05,) if QUICK else (0.05, 0.25)
 NAMES = list(WORKLOADS)[:1] if QUICK else list(WORKLOADS)
 
 
-def _inputs(model, share):
-    tensors = [torch.randn(shape) for shape in model.shapes]
-    return tensors, [torch.randperm(len(x)) < round(share * len(x)) for x in tensors]
-
-
 def _compiled(model, tensors, masks, trains, **options):
     """Gives the output's buffer, and the gradients of its sum for the weights and the inputs."""
     net = refimpl.to_jax(model, (*tensors, *masks), **options)
@@ -57,9 +52,9 @@ def seconds(name, direction):
     """For each share, the times of refimpl, of the exact-size program and of eager."""
     torch.manual_seed(0)
     model, trains, found = WORKLOADS[name](), direction != "forward", {}
-    ours = _compiled(model, *_inputs(model, 0.05), trains)
+    ours = _compiled(model, *model.inputs(0.05), trains)
     for share in SHARES:
-        tensors, masks = _inputs(model, share)
+        tensors, masks = model.inputs(share)
         arrays = [list(map(as_array, each)) for each in (tensors, masks)]
         with tuned(enabled=False):
             bounds = {"index": int(masks[0].sum())}

@@ -13,6 +13,10 @@ class Selected(nn.Module):
 
     shapes = ()
 
+    def inputs(self, share):
+        tensors = [torch.randn(shape) for shape in self.shapes]
+        return tensors, [torch.randperm(len(x)) < round(share * len(x)) for x in tensors]
+
     def forward(self, *inputs_and_masks):
         count = len(self.shapes)
         inputs, masks = inputs_and_masks[:count], inputs_and_masks[count:]
