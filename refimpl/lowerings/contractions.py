@@ -78,11 +78,11 @@ def _as_row(x: Padded) -> Padded:
     return Padded(x.data[None], (1, *x.sizes)) if x.ndim == 1 else x
 
 
-def _product_dims(a: Any, b: Any) -> tuple[str, str]:
-    """The terms of the two operands, and that of the result."""
-    left, right = "...mk" if a.ndim > 1 else "k", "...kn" if b.ndim > 1 else "k"
-    result = "..." + "m" * (a.ndim > 1) + "n" * (b.ndim > 1)
-    return f"{left}, {right}", result
+def _product_dims(op: Any) -> str:
+    a, b = op.operands
+    left, rows = ("...mk", "m") if a.ndim > 1 else ("k", "")
+    right, columns = ("...kn", "n") if b.ndim > 1 else ("k", "")
+    return f"{left}, {right} -> ...{rows}{columns}"
 
 
 def _product_work(left: Any, result: Any) -> float:
@@ -90,16 +90,8 @@ def _product_work(left: Any, result: Any) -> float:
 
 
 def _linear_dims(op: Any) -> str | None:
-    bias = (
-        ""
-        if op.bias is None
-        else ", n"
-        if op.bias.ndim == 1
-        else ", ...n"
-        if op.bias.ndim
-        else ", *"
-    )
-    return f"..._, n_{bias} -> ...n" if op.weight.ndim == 2 else None
+    bias = "...n" if op.bias is not None and op.bias.ndim else "*"
+    return f"..._, n_, {bias} -> ...n" if op.weight.ndim == 2 else None
 
 
 @lowers(
@@ -108,7 +100,7 @@ def _linear_dims(op: Any) -> str | None:
     aten.bmm.default,
     aten.mv.default,
     padding="carried",
-    dims=lambda op: " -> ".join(_product_dims(*op.operands)),
+    dims=_product_dims,
     work=lambda op: _product_work(op.self, op.result),
     combine="sum",
 )

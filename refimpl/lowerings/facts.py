@@ -79,16 +79,16 @@ def letters(rank: int, mixed: Collection[int] = ()) -> str:
     return "".join("_" if dim in mixed else _LETTERS[dim] for dim in range(rank))
 
 
-def named_dims(op: Any) -> list[int]:
-    """The dimensions that an op's `dim` argument names. With none given, it works along all."""
-    named, rank = getattr(op, "dim", getattr(op, "dims", None)), op.self.ndim
-    given = [named] if isinstance(named, int) else named or range(rank)
-    return sorted({dim % rank for dim in given}) if rank else []
+def reduced_dims(x: Any, dim: Any) -> tuple[int, ...]:
+    """To ATen, no dimensions means all of them, and a 0-d tensor accepts dimension 0."""
+    dims = [dim] if isinstance(dim, int) else dim or range(x.ndim)
+    return tuple(each % x.ndim for each in dims) if x.ndim else ()
 
 
 def along(op: Any) -> str:
     """For an op that mixes the dimensions that `dim` names, and may drop them."""
-    mixed = letters(op.self.ndim, named_dims(op))
+    named = getattr(op, "dim", getattr(op, "dims", None))
+    mixed = letters(op.self.ndim, reduced_dims(op.self, named))
     return f"{mixed} -> {mixed if op.result.ndim == len(mixed) else mixed.replace('_', '')}"
 
 

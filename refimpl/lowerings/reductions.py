@@ -18,18 +18,12 @@ from refimpl.lowerings.dtypes import (
     is_inexact,
     lowest,
 )
-from refimpl.lowerings.facts import PASS, Combine, along, reducing
+from refimpl.lowerings.facts import PASS, Combine, along, reduced_dims, reducing
 from refimpl.lowerings.registry import Padding, lowers
 from refimpl.lowerings.rounding import quotient
 from refimpl.padded import Padded, broadcast, filled, live_count, live_mask, resized
 
 aten = torch.ops.aten
-
-
-def reduced_dims(x: Padded, dim: Any) -> tuple[int, ...]:
-    """To ATen, no dimensions means all of them, and a 0-d tensor accepts dimension 0."""
-    dims = [dim] if isinstance(dim, int) else dim or range(x.ndim)
-    return tuple(each % x.ndim for each in dims) if x.ndim else ()
 
 
 def with_elements(call: Call, x: Padded, dims: tuple[int, ...]) -> jax.Array:
@@ -102,12 +96,10 @@ def _logical_dims(op: Any) -> str | None:
 def _logical(
     op: Any, function: Callable[..., jax.Array], padding: Padding, combine: Combine
 ) -> None:
-    @lowers(
-        op,
-        padding=padding,
-        dims=_logical_dims,
-        combine=lambda op: combine if op.result.dtype == torch.bool else None,
-    )
+    def combine_if_bool(op: Any) -> Combine | None:
+        return combine if op.result.dtype == torch.bool else None
+
+    @lowers(op, padding=padding, dims=_logical_dims, combine=combine_if_bool)
     def lowering(call: Call, x: Padded, dim: Any = None, keepdim: bool = False) -> jax.Array:
         # These alone take an empty list to mean no dimensions.
         dims = () if isinstance(dim, list | tuple) and not dim else reduced_dims(x, dim)
@@ -118,27 +110,21 @@ _logical(aten.any, jnp.any, "zero", "sum")
 _logical(aten.all, jnp.all, "one", "prod")
 
 
-def _extreme(
-    position_op: Any, pair_op: Any, find: Callable[..., jax.Array], padding: Padding
-) -> None:
+def _lower_positions(name: Combine, find: Callable[..., jax.Array], padding: Padding) -> None:
     """A tie goes to the first, so the padding loses even to an infinite live element."""
 
-    @lowers(position_op, padding=padding, dims=along)
+    @lowers(getattr(aten, f"arg{name}").default, padding=padding, dims=along)
     def position(call: Call, x: Padded, dim: int | None = None, keepdim: bool = False) -> jax.Array:
         dims = reduced_dims(x, dim)
         data = with_elements(call, x, dims)
         if dim is not None and x.ndim:
             return find(data, axis=dim, keepdims=keepdim)
-        flat = jnp.zeros((), int)
-        for coordinate, size in zip(
-            jnp.unravel_index(find(data), data.shape), x.sizes, strict=True
-        ):
+        flat, coordinates = jnp.zeros((), int), jnp.unravel_index(find(data), data.shape)
+        for coordinate, size in zip(coordinates, x.sizes, strict=True):
             flat = flat * size + coordinate
         return flat.reshape(call.shape)
 
-    @lowers(
-        pair_op, padding=padding, dims=reducing, combine="max" if padding == "lowest" else "min"
-    )
+    @lowers(getattr(aten, name).dim, padding=padding, dims=reducing, combine=name)
     def pair(call: Call, x: Padded, dim: int, keepdim: bool = False) -> tuple[jax.Array, ...]:
         if x.ndim == 0:
             return x.data, jnp.zeros((), int)
@@ -148,8 +134,8 @@ def _extreme(
         return found if keepdim else tuple(each.squeeze(dim) for each in found)
 
 
-_extreme(aten.argmax.default, aten.max.dim, jnp.argmax, "lowest")
-_extreme(aten.argmin.default, aten.min.dim, jnp.argmin, "highest")
+_lower_positions("max", jnp.argmax, "lowest")
+_lower_positions("min", jnp.argmin, "highest")
 
 
 def live_mean(x: Padded, dims: tuple[int, ...], count: Any = None) -> jax.Array:

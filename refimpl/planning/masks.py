@@ -4,7 +4,6 @@
 """
 
 import operator
-from typing import Any
 
 import torch
 from torch.fx import Graph, Node, map_arg
@@ -19,6 +18,7 @@ from refimpl.planning.nodes import (
     erase_unread,
     is_inexact,
     is_random,
+    items_of,
     tensor_of,
     tensor_operands,
 )
@@ -35,12 +35,8 @@ PLACEMENT = "as a mask"
 def apply_masks(graph: Graph, selections: Selections, survey: Survey) -> None:
     chains = _Chains(selections, survey)
     for node in list(graph.nodes):
-        if (
-            node.op == "call_function"
-            and node.users
-            and tensors_of(node)
-            and node not in survey.makers
-        ):
+        is_used_tensor = node.op == "call_function" and node.users and tensors_of(node)
+        if is_used_tensor and node not in survey.makers:
             chains.visit(node)
     erase_unread([link for link in chains.masks if link in chains.spread])
 
@@ -61,10 +57,10 @@ class _Chains:
                 return
         ended = self._write(node) if node.target in WRITES else self._reduction(node)
         if ended:
-            parts: list[Any] = [user for user in node.users if user.target is operator.getitem]
-            for old in parts or [node]:
-                old.replace_all_uses_with(ended[old.args[1] if parts else 0])
-            erase_unread([node, *parts])
+            items = items_of(node)
+            for old, index in (items or {node: 0}).items():
+                old.replace_all_uses_with(ended[index])
+            erase_unread([node, *items])
 
     def _rows(self, mask: Node) -> Rows:
         return Rows(self._selections.counts[mask])
@@ -80,7 +76,7 @@ class _Chains:
         if node.target in READS and (selection := self._selections.of(node)):
             return selection.mask is mask and not rows.shape(node.args[0])
         # Any other operand's gradient would add up the unselected rows, and their NaNs.
-        shares = _is_pointwise(node)
+        shares = LOWERINGS[node.target].padding == "pointwise"
         return all(
             self.masks.get(x) is mask if rows.shape(x) else shares for x in tensor_operands(node)
         )
@@ -108,13 +104,14 @@ class _Chains:
 
     def _on_every_element(self, link: Node, mask: Node) -> Node:
         build, rows = Builder(link, placement=PLACEMENT), self._rows(mask)
-        value = changed(link.meta["val"], lambda x: x.where({rows.size: tensor_of(mask).numel()}))
+        every = {rows.size: tensor_of(mask).numel()}
+        shape = tensor_of(link).where(every).shape
 
         def guarded(x: Node) -> Node:
             """Keeps whatever the unselected elements give out of the gradient."""
             if not is_inexact(tensor_of(x)):
                 return x
-            chosen, x = self._chosen(link, mask, build), build.expand(x, _shape(value))
+            chosen, x = self._chosen(link, mask, build), build.expand(x, shape)
             return build.like(x, aten.where.self, chosen, x, build.like(x, aten.detach.default, x))
 
         def operand(x: Node) -> Node:
@@ -123,8 +120,9 @@ class _Chains:
             return guarded(x) if tensors_of(x) and is_inexact(tensor_of(link)) else x
 
         if self._starts_chain(link):
-            return guarded(build.view(link.all_input_nodes[0], value.shape))
+            return guarded(build.view(link.all_input_nodes[0], shape))
         args, kwargs = map_arg((link.args, link.kwargs), operand)
+        value = changed(link.meta["val"], lambda x: x.where(every))
         return build.add(value, link.target, *args, **kwargs)
 
     def _chosen(self, link: Node, mask: Node, build: Builder) -> Node:
@@ -135,18 +133,11 @@ class _Chains:
 
     def _write(self, node: Node) -> list[Node] | None:
         x, _, values, accumulates, *_ = arguments(node).values()
-        if (selection := self._selections.of(node)) is None:
+        if (selection := self._selections.written_by(node)) is None:
             return None
         (mask, dim, chosen), whole = selection, tensor_of(x)
         before, after = whole.shape[:dim], whole.shape[dim + tensor_of(mask).ndim :]
-        count = self._selections.counts.get(mask)
-        given, wanted = tensor_of(values).shape, (*before, count, *after)
-        pairs = zip(reversed(given), reversed(wanted), strict=False)
-        if len(given) > len(wanted) or any(own not in (1, size) for own, size in pairs):
-            return None
-        if count is not None and self._rows(mask).shape(x):
-            return None
-        if count in given:
+        if self._selections.counts.get(mask) in tensor_of(values).shape:
             if self.masks.get(values) is not mask or not self._spreads([values], mask, node):
                 return None
             values = self.spread[values]
@@ -171,11 +162,3 @@ class _Chains:
         build = Builder(node, placement=PLACEMENT)
         spread = {x: (self.spread[x], self._chosen(x, mask, build)) for x in operands}
         return reduced.result(role, spread, build)
-
-
-def _shape(value: Any) -> tuple[Any, ...]:
-    return (value[0] if isinstance(value, list) else value).shape
-
-
-def _is_pointwise(node: Node) -> bool:
-    return LOWERINGS[node.target].padding == "pointwise"

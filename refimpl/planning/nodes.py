@@ -9,7 +9,7 @@ A plan holds ATen ops, and four `call_method` nodes of its own:
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,6 +21,7 @@ from refimpl.lowerings.facts import Facts
 from refimpl.lowerings.registry import LOWERINGS
 from refimpl.planning.symbols import SYMBOLIC, TENSORS, Shaped, expr_of, tensors_of, traced_values
 from refimpl.tracing.origin import as_traced
+from refimpl.tracing.recording.functional import by_name
 
 aten = torch.ops.aten
 
@@ -50,9 +51,9 @@ def copy_of(graph: Graph) -> Graph:
 
 def arguments(node: Node) -> dict[str, Any]:
     """An op's arguments by name, defaults included."""
-    parameters = arguments_of(node.target)  # type: ignore[arg-type]
-    given = {each.name: each.default_value for each in parameters} | dict(node.kwargs)
-    return given | dict(zip(given, node.args, strict=False))
+    op: Any = node.target
+    defaults = {each.name: each.default_value for each in arguments_of(op)}
+    return defaults | by_name(op, node.args, node.kwargs)
 
 
 def tensor_operands(node: Node) -> list[Node]:
@@ -80,10 +81,23 @@ def stated(fact: Any, node: Node, seen: Callable[[Shaped], Shaped] = lambda x: x
     return fact(SimpleNamespace(**{"operands": operands, "result": seen(tensor_of(node)), **given}))
 
 
+def items_of(node: Node) -> dict[Node, Any]:
+    """The nodes that each take one of an op's several results, and the index that each takes."""
+    return {user: user.args[1] for user in node.users if user.target is operator.getitem}
+
+
 def used_results(node: Node) -> dict[int, Shaped]:
-    values = traced_values(node)
-    parts: Any = [user.args[1] for user in node.users if user.target is operator.getitem]
-    return {i: values[i] for i in sorted(parts) or [0] if isinstance(values[i], Shaped)}
+    values, used = traced_values(node), sorted(items_of(node).values()) or [0]
+    return {i: values[i] for i in used if isinstance(values[i], Shaped)}
+
+
+def kept_shape(x: Shaped, dims: Collection[int]) -> list[Any]:
+    """That of a reduction of `x` along `dims`, with `keepdim`."""
+    return [1 if dim in dims else size for dim, size in enumerate(x.shape)]
+
+
+def is_aten(node: Node) -> bool:
+    return getattr(node.target, "namespace", "") == "aten"
 
 
 def is_random(node: Node) -> bool:
@@ -131,6 +145,9 @@ class Builder:
     def like(self, x: Node, target: Any, *args: Any) -> Node:
         """An op whose result has the shape and the dtype of `x`."""
         return self.add(tensor_of(x), target, *args)
+
+    def full(self, shape: Sequence[Any], value: Any, dtype: torch.dtype) -> Node:
+        return self.op(shape, dtype, aten.full.default, shape, value, dtype=dtype)
 
     def size(self, expr: Any) -> Any:
         return expr if isinstance(expr, int) else self.add(None, "size", expr)

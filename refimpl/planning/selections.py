@@ -13,7 +13,15 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from refimpl.lowerings.registry import LOWERINGS
-from refimpl.planning.nodes import Builder, arguments, changed, erase_unread, is_random, tensor_of
+from refimpl.planning.nodes import (
+    Builder,
+    arguments,
+    changed,
+    erase_unread,
+    is_aten,
+    is_random,
+    tensor_of,
+)
 from refimpl.planning.symbols import asserted, new_symbols, symbols_of, tensors_of
 
 aten = torch.ops.aten
@@ -64,6 +72,19 @@ class Selections:
         fits = shape and tensor_of(node.args[0]).shape[dim : dim + len(shape)] == shape
         return Selection(mask, dim, operand) if fits else None
 
+    def written_by(self, node: Node) -> Selection | None:
+        """The mask of `x[mask] = y`, if `y` broadcasts to it and `x` isn't sized by its count."""
+        if node.target not in WRITES or (selection := self.of(node)) is None:
+            return None
+        x, _, values, *_ = arguments(node).values()
+        (mask, dim, _), whole = selection, tensor_of(x).shape
+        count = self.counts.get(mask)
+        given = tensor_of(values).shape
+        wanted = (*whole[:dim], count, *whole[dim + tensor_of(mask).ndim :])
+        pairs = zip(reversed(given), reversed(wanted), strict=False)
+        fits = len(given) <= len(wanted) and all(own in (1, size) for own, size in pairs)
+        return selection if fits and count not in symbols_of(x) else None
+
     def operand(self, mask: Node) -> Node:
         """A node that has the value of a mask in `counts`, before any op on its selection."""
         return self._nonzeros[mask].all_input_nodes[0]
@@ -83,7 +104,7 @@ class Selections:
             return self._read_size(node)
         if self._names and node.op == "call_function":
             self._rename(node)
-        node.meta["same_as"] = self._recipes.setdefault(self._recipe(node), node)
+        node.meta["same_as"] = self._first_like(node)
         if node.target is aten.nonzero.default:
             self._count(node)
         elif node.target in READS:
@@ -146,7 +167,7 @@ class Selections:
             self._count(nonzero)
         columns = self.columns(mask, build)
         for column in columns:
-            column.meta["same_as"] = self._recipes.setdefault(self._recipe(column), column)
+            column.meta["same_as"] = self._first_like(column)
         node.args = node.args[0], [None] * dim + columns
         self._rename(node)
 
@@ -186,12 +207,13 @@ class Selections:
         dim, column = list[Any](index.args[1:])
         return (mask, column % columns) if dim % 2 and isinstance(column, int) else None
 
-    def _recipe(self, node: Node) -> Hashable:
-        is_aten = getattr(node.target, "namespace", "") == "aten"
-        if not (node.target is operator.getitem or (is_aten and not is_random(node))):
+    def _first_like(self, node: Node) -> Node:
+        """Only names it: to merge equal nodes would lose a `nonzero`'s symbol and `bounds` key."""
+        if not (node.target is operator.getitem or (is_aten(node) and not is_random(node))):
             return node
         # As text, so that 1, 1.0 and True differ, and lists can be hashed.
-        return node.target, repr(map_arg((node.args, node.kwargs), _name))
+        recipe = node.target, repr(map_arg((node.args, node.kwargs), _name))
+        return self._recipes.setdefault(recipe, node)
 
 
 def _name(node: Node) -> Node:

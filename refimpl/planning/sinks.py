@@ -7,7 +7,14 @@ import torch
 from torch.fx import Node
 
 from refimpl.lowerings.reductions import EXTREMES
-from refimpl.planning.nodes import Builder, arguments, is_inexact, tensor_of, tensor_operands
+from refimpl.planning.nodes import (
+    Builder,
+    arguments,
+    is_aten,
+    is_inexact,
+    tensor_of,
+    tensor_operands,
+)
 from refimpl.planning.rows import APART, Rows
 from refimpl.planning.selections import WRITES, Selections
 from refimpl.planning.symbols import traced_values
@@ -27,8 +34,7 @@ class Sinks:
         if role == APART or role not in _COMBINED_BY_LOOPS:
             return role if role == APART else None
         if role not in ("add", "write"):
-            is_builtin = getattr(node.target, "namespace", "") == "aten"
-            return role if is_builtin or len(traced_values(node)) == 1 else None
+            return role if is_aten(node) or len(traced_values(node)) == 1 else None
         base, *indices, values = tensor_operands(node)
         if role == "write" and node.target not in (*WRITES, aten.index_copy.default):
             return None
@@ -37,17 +43,10 @@ class Sinks:
         return None if any(map(is_inside, early)) or values is base else role
 
     def _masked_role(self, node: Node, rows: Rows) -> str | None:
-        selection = self._selections.of(node) if node.target in WRITES else None
+        selection = self._selections.written_by(node)
         if selection is None or self._selections.counts.get(selection.mask) != rows.size:
             return None
-        base, _, values, accumulates, *_ = arguments(node).values()
-        whole, (mask, dim, _) = tensor_of(base).shape, selection
-        wanted = (*whole[:dim], rows.size, *whole[dim + tensor_of(mask).ndim :])
-        given = tensor_of(values).shape
-        pairs = zip(reversed(given), reversed(wanted), strict=False)
-        if rows.shape(base) or len(given) > len(wanted) or any(a not in (1, b) for a, b in pairs):
-            return None
-        return "add" if accumulates else "write"
+        return "add" if arguments(node)["accumulate"] else "write"
 
     def as_addition(self, node: Node, role: str, rows: Rows) -> list[Node]:
         """Turns a scatter into one that adds. Gives the new nodes that run on the rows."""
@@ -75,7 +74,7 @@ class Sinks:
             dim = given["dim"] % len(whole)
         indexed = whole[dim : dim + len(vectors)]
         order = build.op(count, torch.int32, aten.arange.start_step, 0, *count, dtype=torch.int32)
-        nobody = build.op(indexed, torch.int32, aten.full.default, indexed, -1, dtype=torch.int32)
+        nobody = build.full(indexed, -1, torch.int32)
         # The same op makes the same checks.
         where = [vectors] if node.target in WRITES else [0, *vectors]
         owners = Builder(node, stays=True).like(nobody, node.target, nobody, *where, order)
