@@ -50,7 +50,9 @@ class Rows:
         dims = self.dims(x)
         if len(dims) != 1 or without_factor(x.shape[dims[0]]) != self.size:
             return None
-        return Place(dims[0], int(x.shape[dims[0]] / self.size))
+        # sympy doesn't cancel every expression against itself.
+        size = x.shape[dims[0]]
+        return Place(dims[0], 1 if size == self.size else int(size / self.size))
 
     def shape(self, node: Any) -> bool:
         """Whether the number of rows shapes a result of `node`."""
