@@ -8,8 +8,10 @@ from itertools import product
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 import sympy
 
+from refimpl._torch_compat import PythonReferenceAnalysis, apply_outermost
 from refimpl.runtime.scalars import as_written, divide, round_decimal
 
 
@@ -24,53 +26,52 @@ class Interval(NamedTuple):
 ANYTHING = Interval(-math.inf, math.inf)
 
 # torch has its own sympy functions. They are matched by name, as their classes are private.
-_SYNONYMS = {
-    "CleanDiv": "FloorDiv",
-    "PythonMod": "Mod",
-    "PowByNatural": "Pow",
-    "FloatPow": "Pow",
-    "IntTrueDiv": "TrueDiv",
-    "FloatTrueDiv": "TrueDiv",
-    "floor": "FloorToInt",
-    "ceiling": "CeilToInt",
-    "OpaqueUnaryFn_sqrt": "sqrt",
+_ROUNDINGS: dict[str, Callable[[float], int]] = {
+    "FloorToInt": math.floor,
+    "floor": math.floor,
+    "CeilToInt": math.ceil,
+    "ceiling": math.ceil,
+    "TruncToInt": math.trunc,
+    "RoundToInt": round,
 }
 
-_OPERATORS: dict[str, Callable[..., Any]] = {
-    "Add": lambda *terms: reduce(operator.add, terms),
-    "Mul": lambda *factors: reduce(operator.mul, factors),
-    "FloorDiv": operator.floordiv,
-    "Mod": operator.mod,
-    "TrueDiv": operator.truediv,
-    "Pow": operator.pow,
-    "Abs": abs,
-    "ToFloat": lambda x: x * 1.0,
-    "Identity": as_written,
-    "BitwiseFn_bitwise_and": operator.and_,
-    "BitwiseFn_bitwise_or": operator.or_,
-    "BitwiseFn_bitwise_xor": operator.xor,
-    "sqrt": lambda x: x**0.5,
-    "Equality": operator.eq,
-    "Unequality": operator.ne,
-    "LessThan": operator.le,
-    "StrictLessThan": operator.lt,
-    "GreaterThan": operator.ge,
-    "StrictGreaterThan": operator.gt,
-    "And": lambda *parts: reduce(operator.and_, parts),
-    "Or": lambda *parts: reduce(operator.or_, parts),
-    "Not": lambda x: x ^ True,
-    "ExprCondPair": lambda value, condition: (value, condition),
-}
-_ROUNDINGS = {
-    "FloorToInt": "floor",
-    "CeilToInt": "ceil",
-    "TruncToInt": "trunc",
-    "RoundToInt": "rint",
-}
+_ON_FLOATS = "exp log log2 cos cosh sin sinh tan tanh acos asin asinh atan"
 
 
-def _name(expr: sympy.Basic) -> str:
-    return _SYNONYMS.get(type(expr).__name__, type(expr).__name__)
+def _arithmetic(xp: Any) -> PythonReferenceAnalysis:
+    """What torch's interpreter calls. Python's own operators stay where arrays have them too."""
+
+    def on_floats(name: str) -> Callable[..., Any]:
+        return lambda x: getattr(xp, name)(x * 1.0)
+
+    def piecewise(*cases: tuple[Any, Any]) -> Any:
+        return reduce(lambda rest, case: xp.where(case[1], case[0], rest), cases[::-1], 0)
+
+    rules = PythonReferenceAnalysis()
+    vars(rules).update(
+        {name: on_floats(name) for name in _ON_FLOATS.split()},
+        truediv=divide if xp is jnp else operator.truediv,
+        int_truediv=divide if xp is jnp else operator.truediv,
+        sqrt=lambda x: x**0.5,
+        to_dtype=lambda x, dtype: x * 1.0,
+        floor_to_int=lambda x, dtype: xp.floor(x).astype(int),
+        ceil_to_int=lambda x, dtype: xp.ceil(x).astype(int),
+        trunc_to_int=lambda x, dtype: xp.trunc(x).astype(int),
+        round_to_int=lambda x, dtype: xp.rint(x).astype(int),
+        round_decimal=lambda x, digits: round_decimal(xp.asarray(x), digits, xp),
+        identity=as_written,
+        minimum=xp.minimum,
+        maximum=xp.maximum,
+        ne=operator.ne,
+        not_=lambda x: x ^ True,
+        where=xp.where,
+        expr_cond_pair=lambda value, condition: (value, condition),
+        piecewise=piecewise,
+    )
+    return rules
+
+
+_ARITHMETIC = {xp: _arithmetic(xp) for xp in (np, jnp)}
 
 
 def constant(expr: sympy.Basic) -> Any:
@@ -80,34 +81,25 @@ def constant(expr: sympy.Basic) -> Any:
 
 
 def uses_floats(expr: sympy.Basic) -> bool:
-    return any(_name(part) in _ROUNDINGS for part in sympy.preorder_traversal(expr))
+    return any(type(part).__name__ in _ROUNDINGS for part in sympy.preorder_traversal(expr))
 
 
 def evaluate(expr: sympy.Basic, part: Callable[[sympy.Basic], Any], xp: Any) -> Any:
     """Applies the outermost function of `expr` to its parts. `xp` is numpy or jax.numpy."""
-    name, values = _name(expr), [part(arg) for arg in expr.args]
-    if name == "TrueDiv" and xp is jnp:
-        return divide(*values)
-    if name in _OPERATORS:
-        return _OPERATORS[name](*values)
-    if name in _ROUNDINGS:
-        return getattr(xp, _ROUNDINGS[name])(values[0]).astype(int)
-    if name == "RoundDecimal":
-        return round_decimal(xp.asarray(values[0]), int(expr.args[1]), xp)
-    if name in ("Max", "Min"):
-        return reduce(xp.maximum if name == "Max" else xp.minimum, values)
-    if name == "Where":
-        return xp.where(*values)
-    if name == "Piecewise":
-        return reduce(lambda rest, case: xp.where(case[1], case[0], rest), values[::-1], 0)
-    if name.startswith("OpaqueUnaryFn_"):
-        return getattr(xp, name.removeprefix("OpaqueUnaryFn_"))(values[0] * 1.0)
-    raise NotImplementedError(f"sizes that use {name} can't be computed")
+    values = [part(arg) for arg in expr.args]
+    try:
+        return apply_outermost(_ARITHMETIC[xp], values, expr)
+    except (KeyError, AttributeError) as error:
+        raise NotImplementedError(f"sizes that use {expr.func} can't be computed") from error
 
 
 def enclose(expr: sympy.Basic, part: Callable[[sympy.Basic], Interval]) -> Interval:
-    """An interval that holds `expr`, given intervals that hold its parts."""
-    name = _name(expr)
+    """An interval that holds `expr`, given intervals that hold its parts.
+
+    torch's `bound_sympy` knows the ranges of symbols alone, and gives `a // b` and `a % b` no bound
+    where `b` may be 0, as a run-time size may.
+    """
+    name = type(expr).__name__
     if name == "Piecewise":
         return _hull(*(end for value, _ in expr.args for end in part(value)))
     if name == "Where":
@@ -120,14 +112,16 @@ def enclose(expr: sympy.Basic, part: Callable[[sympy.Basic], Interval]) -> Inter
             return reduce(_times, parts)
         case "Max" | "Min", _:
             return Interval(*map(max if name == "Max" else min, zip(*parts, strict=True)))
-        case "FloorDiv", [(low, high), (least, most)] if least >= 0 and most >= 1:
+        case "FloorDiv" | "CleanDiv", [(low, high), (least, most)] if least >= 0 and most >= 1:
             return _hull(*(_floor_divide(x, y) for x in (low, high) for y in (max(least, 1), most)))
-        case "TrueDiv", [numerator, (least, most)] if least > 0:
+        case "IntTrueDiv" | "FloatTrueDiv", [numerator, (least, most)] if least > 0:
             quotient = _times(numerator, Interval(1 / most, 1 / least))
             return Interval(*(end + way * abs(end) * 1e-12 for end, way in zip(quotient, (-1, 1))))  # noqa: B905
-        case "Mod", [(low, high), (least, most)] if least >= 0:
+        case "Mod" | "PythonMod", [(low, high), (least, most)] if least >= 0:
             return Interval(0, min(most - 1, high) if low >= 0 else most - 1)
-        case "Pow", [base, power] if base.low >= 0 and 0 <= power.low <= power.high <= 64:
+        case "Pow" | "PowByNatural" | "FloatPow", [base, power] if (
+            base.low >= 0 and 0 <= power.low <= power.high <= 64
+        ):
             return _hull(*(x**y for x, y in product(base, power)))
         case "BitwiseFn_bitwise_and", _ if any(low >= 0 for low, _ in parts):
             return Interval(0, min(high for low, high in parts if low >= 0))
@@ -135,15 +129,14 @@ def enclose(expr: sympy.Basic, part: Callable[[sympy.Basic], Interval]) -> Inter
             return Interval(0, a.high + b.high)
         case "Abs", [(low, high)]:
             return Interval(max(low, -high, 0), max(-low, high))
-        case "sqrt", [(low, high)] if high >= 0:
+        case "OpaqueUnaryFn_sqrt", [(low, high)] if high >= 0:
             return Interval(math.sqrt(max(low, 0)), math.sqrt(high))
         case "ToFloat" | "Identity", [inner]:
             return inner
         case "RoundDecimal", [(low, high), (digits, _)]:
             return Interval(low - 10.0**-digits, high + 10.0**-digits)
         case _, [inner] if name in _ROUNDINGS:
-            rounding = round if name == "RoundToInt" else getattr(math, _ROUNDINGS[name])
-            return Interval(*(end if math.isinf(end) else rounding(end) for end in inner))
+            return Interval(*(end if math.isinf(end) else _ROUNDINGS[name](end) for end in inner))
     return ANYTHING
 
 
