@@ -11,7 +11,7 @@ from refimpl.lowerings.reductions import EXTREMES
 from refimpl.planning.nodes import (
     Builder,
     arguments,
-    is_aten,
+    is_builtin,
     kept_shape,
     tensor_of,
     tensor_operands,
@@ -32,7 +32,7 @@ class MaskedReduction:
 
     def takes(self, role: Any) -> bool:
         """A user's op states how its parts combine, which says nothing of what leaves it alone."""
-        if not is_aten(self._node):
+        if role is None or not is_builtin(self._node):
             return False
         if role in EXTREMES:
             return len(traced_values(self._node)) == 1

@@ -100,6 +100,11 @@ def is_aten(node: Node) -> bool:
     return getattr(node.target, "namespace", "") == "aten"
 
 
+def is_builtin(node: Node) -> bool:
+    """Whether an op's lowering is refimpl's own. A user may lower an ATen op too."""
+    return getattr(LOWERINGS[node.target].function, "__module__", "").startswith("refimpl.")
+
+
 def is_random(node: Node) -> bool:
     if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
         return False

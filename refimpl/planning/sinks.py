@@ -10,7 +10,7 @@ from refimpl.lowerings.reductions import EXTREMES
 from refimpl.planning.nodes import (
     Builder,
     arguments,
-    is_aten,
+    is_builtin,
     is_inexact,
     tensor_of,
     tensor_operands,
@@ -31,13 +31,13 @@ class Sinks:
     def role(self, node: Node, rows: Rows, is_inside: Callable[[Node], bool]) -> str | None:
         """As `Rows.role`, but None where a loop can't combine the op's results."""
         role = self._masked_role(node, rows) or rows.role(node)
-        if role == APART or role not in _COMBINED_BY_LOOPS:
-            return role if role == APART else None
-        if role not in ("add", "write"):
-            return role if is_aten(node) or len(traced_values(node)) == 1 else None
-        base, *indices, values = tensor_operands(node)
-        if role == "write" and node.target not in (*WRITES, aten.index_copy.default):
+        if role == APART:
+            return role
+        if role not in _COMBINED_BY_LOOPS or not _loop_can_combine(node, role):
             return None
+        if role not in ("add", "write"):
+            return role
+        base, *indices, values = tensor_operands(node)
         # What a write replaces is cleared before the loop.
         early = [base, *indices] if role == "write" else [base]
         return None if any(map(is_inside, early)) or values is base else role
@@ -92,6 +92,21 @@ class Sinks:
         while (before := before.next) is not node:
             added.append(before)
         return added
+
+
+def _loop_can_combine(node: Node, role: str) -> bool:
+    """Of a user's op nothing is known but its facts."""
+    if is_builtin(node):
+        return True
+    if role == "write" or len(traced_values(node)) != 1:
+        return False
+    if role != "add":
+        return True
+    # Each tile gets zeros for the first argument, in the shape and the dtype of the loop's total.
+    (base, *others), result = tensor_operands(node), tensor_of(node)
+    is_summed_as_it_is = result.dtype not in (torch.bool, torch.float16, torch.bfloat16)
+    is_first = node.args[:1] == (base,)
+    return bool(others) and is_first and tensor_of(base) == result and is_summed_as_it_is
 
 
 def _cleared(base: Node, written: Node, dim: int, build: Builder) -> Node:
