@@ -63,7 +63,6 @@ try:
     from torch.utils import _pytree as pytree
     from torch.utils._python_dispatch import TorchDispatchMode
     from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
-    from torch.utils._sympy import functions as sympy_functions
     from torch.utils._sympy.interp import _run_sympy_handler as apply_outermost
     from torch.utils._sympy.numbers import int_oo
     from torch.utils._sympy.reference import PythonReferenceAnalysis
