@@ -7,7 +7,14 @@ import torch
 from torch.fx import Node
 
 from refimpl.lowerings.reductions import EXTREMES
-from refimpl.planning.nodes import Builder, arguments, is_inexact, tensor_of, tensor_operands
+from refimpl.planning.nodes import (
+    Builder,
+    arguments,
+    is_builtin,
+    is_inexact,
+    tensor_of,
+    tensor_operands,
+)
 from refimpl.planning.rows import APART, Rows
 from refimpl.planning.selections import WRITES, Selections
 from refimpl.planning.symbols import traced_values
@@ -24,30 +31,22 @@ class Sinks:
     def role(self, node: Node, rows: Rows, is_inside: Callable[[Node], bool]) -> str | None:
         """As `Rows.role`, but None where a loop can't combine the op's results."""
         role = self._masked_role(node, rows) or rows.role(node)
-        if role == APART or role not in _COMBINED_BY_LOOPS:
-            return role if role == APART else None
-        if role not in ("add", "write"):
-            is_builtin = getattr(node.target, "namespace", "") == "aten"
-            return role if is_builtin or len(traced_values(node)) == 1 else None
-        base, *indices, values = tensor_operands(node)
-        if role == "write" and node.target not in (*WRITES, aten.index_copy.default):
+        if role == APART:
+            return role
+        if role not in _COMBINED_BY_LOOPS or not _loop_can_combine(node, role):
             return None
+        if role not in ("add", "write"):
+            return role
+        base, *indices, values = tensor_operands(node)
         # What a write replaces is cleared before the loop.
         early = [base, *indices] if role == "write" else [base]
         return None if any(map(is_inside, early)) or values is base else role
 
     def _masked_role(self, node: Node, rows: Rows) -> str | None:
-        selection = self._selections.of(node) if node.target in WRITES else None
+        selection = self._selections.written_by(node)
         if selection is None or self._selections.counts.get(selection.mask) != rows.size:
             return None
-        base, _, values, accumulates, *_ = arguments(node).values()
-        whole, (mask, dim, _) = tensor_of(base).shape, selection
-        wanted = (*whole[:dim], rows.size, *whole[dim + tensor_of(mask).ndim :])
-        given = tensor_of(values).shape
-        pairs = zip(reversed(given), reversed(wanted), strict=False)
-        if rows.shape(base) or len(given) > len(wanted) or any(a not in (1, b) for a, b in pairs):
-            return None
-        return "add" if accumulates else "write"
+        return "add" if arguments(node)["accumulate"] else "write"
 
     def as_addition(self, node: Node, role: str, rows: Rows) -> list[Node]:
         """Turns a scatter into one that adds. Gives the new nodes that run on the rows."""
@@ -75,7 +74,7 @@ class Sinks:
             dim = given["dim"] % len(whole)
         indexed = whole[dim : dim + len(vectors)]
         order = build.op(count, torch.int32, aten.arange.start_step, 0, *count, dtype=torch.int32)
-        nobody = build.op(indexed, torch.int32, aten.full.default, indexed, -1, dtype=torch.int32)
+        nobody = build.full(indexed, -1, torch.int32)
         # The same op makes the same checks.
         where = [vectors] if node.target in WRITES else [0, *vectors]
         owners = Builder(node, stays=True).like(nobody, node.target, nobody, *where, order)
@@ -93,6 +92,21 @@ class Sinks:
         while (before := before.next) is not node:
             added.append(before)
         return added
+
+
+def _loop_can_combine(node: Node, role: str) -> bool:
+    """Of a user's op nothing is known but its facts."""
+    if is_builtin(node):
+        return True
+    if role == "write" or len(traced_values(node)) != 1:
+        return False
+    if role != "add":
+        return True
+    # Each tile gets zeros for the first argument, in the shape and the dtype of the loop's total.
+    (base, *others), result = tensor_operands(node), tensor_of(node)
+    is_summed_as_it_is = result.dtype not in (torch.bool, torch.float16, torch.bfloat16)
+    is_first = node.args[:1] == (base,)
+    return bool(others) and is_first and tensor_of(base) == result and is_summed_as_it_is
 
 
 def _cleared(base: Node, written: Node, dim: int, build: Builder) -> Node:
