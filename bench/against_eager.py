@@ -83,7 +83,9 @@ def main():
     for name in NAMES:
         if any(word in name for word in sys.argv[1:] or [""]):
             measured.append(seconds(name))
-            cells = [f"{ours / eager:.2f} ({1000 * eager:.1f})" for ours, eager in measured[-1].values()]
+            cells = [
+                f"{ours / eager:.2f} ({1000 * eager:.1f})" for ours, eager in measured[-1].values()
+            ]
             print(f"| {name} | {' | '.join(cells)} |", flush=True)
     means = [f"{_mean_ratio(measured, column):.2f}" for column in columns]
     print(f"| geometric mean | {' | '.join(means)} |")

@@ -16,7 +16,7 @@ import torch
 import refimpl
 from bench.live_workloads import MASKS, WORKLOADS, MaskedMlp
 from bench.timing import QUICK, median_seconds
-from refimpl.planning.work import tuned
+from refimpl.planning.machines import tuned
 
 ROWS = 1024 if QUICK else 8192
 ELEMENTS = 4_000_000

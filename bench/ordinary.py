@@ -14,7 +14,7 @@ import refimpl
 from bench.live_size import DIRECTIONS, as_array, assert_agrees, waiting
 from bench.ordinary_workloads import WORKLOADS
 from bench.timing import QUICK, median_seconds
-from refimpl.planning.work import tuned
+from refimpl.planning.machines import tuned
 
 SHARES = (0.05,) if QUICK else (0.05, 0.25)
 NAMES = list(WORKLOADS)[:1] if QUICK else list(WORKLOADS)

@@ -11,7 +11,8 @@ import torch
 from refimpl import kernels
 from refimpl.kernels._dispatch import supports
 from refimpl.lowerings.call import Call
-from refimpl.lowerings.dtypes import cast
+from refimpl.lowerings.dtypes import cast, exact_dtype
+from refimpl.lowerings.facts import OnKernel
 from refimpl.lowerings.precision import Family, at_precision
 from refimpl.lowerings.registry import lowers
 from refimpl.padded import Extent, Padded, broadcast, filled, is_static, live_count, resized
@@ -85,8 +86,11 @@ def _product_dims(op: Any) -> str:
     return f"{left}, {right} -> ...{rows}{columns}"
 
 
-def _product_work(left: Any, result: Any) -> float:
-    return result.numel() * left.shape[-1]
+def _product_work(left: str) -> OnKernel:
+    return OnKernel(
+        lambda op: op.result.numel() * getattr(op, left).shape[-1],
+        lambda dtype: supports("matmul", exact_dtype(dtype)),
+    )
 
 
 def _linear_dims(op: Any) -> str | None:
@@ -101,7 +105,7 @@ def _linear_dims(op: Any) -> str | None:
     aten.mv.default,
     padding="carried",
     dims=_product_dims,
-    work=lambda op: _product_work(op.self, op.result),
+    work=_product_work("self"),
     combine="sum",
 )
 @lowers(aten.dot.default, padding="carried", dims="k, k -> ", combine="sum")
@@ -120,7 +124,7 @@ def _fits_kernel(bias: Padded | None, columns: int) -> bool:
     aten.linear.default,
     padding="carried",
     dims=_linear_dims,
-    work=lambda op: _product_work(op.input, op.result),
+    work=_product_work("input"),
 )
 def linear(call: Call, x: Padded, weight: Padded, bias: Padded | None = None) -> jax.Array:
     fused = bias.data if bias and weight.ndim == 2 and _fits_kernel(bias, weight.shape[0]) else None
@@ -135,7 +139,7 @@ def linear(call: Call, x: Padded, weight: Padded, bias: Padded | None = None) ->
     aten.addmm.default,
     padding="carried",
     dims=lambda op: "..._, ..._, __ -> ..._" if op.self.ndim else None,
-    work=lambda op: _product_work(op.mat1, op.result),
+    work=_product_work("mat1"),
 )
 def addmm(
     call: Call, bias: Padded, a: Padded, b: Padded, beta: Any = 1, alpha: Any = 1

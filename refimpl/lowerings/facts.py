@@ -46,6 +46,17 @@ class Facts:
             raise ValueError(f"combine is one of {names} or a function, not {self.combine!r}")
 
 
+@dataclass(frozen=True)
+class OnKernel:
+    """The `work` of an op whose TPU kernel skips dead rows, for the dtypes that it `takes`."""
+
+    work: Callable[[Any], float]
+    takes: Callable[[Any], bool]
+
+    def __call__(self, op: Any) -> float:
+        return self.work(op)
+
+
 def terms(dims: str) -> tuple[list[str], list[str]]:
     """A term for each operand and each result, with `...` as one dot."""
     text = dims.replace(" ", "").replace("...", "\0") if isinstance(dims, str) else ""

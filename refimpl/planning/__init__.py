@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torch.fx import Graph
 
-from refimpl.planning import work
+from refimpl.planning.machines import is_enabled
 from refimpl.planning.masks import apply_masks
 from refimpl.planning.nodes import copy_of
 from refimpl.planning.placing import place_regions
@@ -16,7 +16,7 @@ from refimpl.planning.symbols import run_time_sizes
 
 def plan(graph: Graph, surveyed: Callable[[Graph], Survey]) -> Graph:
     """A graph that gives the same results and makes the same checks. `graph` is left as it is."""
-    if not (work.TUNING.enabled and any(map(run_time_sizes, graph.nodes))):
+    if not (is_enabled() and any(map(run_time_sizes, graph.nodes))):
         return graph
     planned = copy_of(graph)
     selections = Selections(planned)

@@ -1,11 +1,9 @@
 """Turns a region into one node, which holds its body."""
 
 import operator
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
-import numpy as np
 import sympy
 import torch
 from torch.fx import Graph, Node, map_arg
@@ -13,15 +11,21 @@ from torch.fx import Graph, Node, map_arg
 from refimpl.lowerings.reductions import EXTREMES
 from refimpl.planning.nodes import (
     Builder,
+    changed,
     erase_unread,
+    is_aten,
     is_inexact,
     is_random,
+    items_of,
+    kept_shape,
+    onwards,
     tensor_of,
     tensor_operands,
     wide,
 )
 from refimpl.planning.regions import Region
 from refimpl.planning.rows import Place, dropped_dims
+from refimpl.planning.schedules import Schedule
 from refimpl.planning.sinks import Sinks
 from refimpl.planning.symbols import Shaped, tensors_of, traced_values
 
@@ -61,21 +65,22 @@ class Loop:
     cuts: list[Place | None]
     relayed: list[int]
     is_random: bool
-    # The sizes of the tiles, largest first, or of the buckets, smallest first.
-    rooms: list[int] = field(default_factory=list)
-    # For tiles: `work.cheapest_mixes`, and the sizes that save their products.
-    mixes: np.ndarray | None = None
-    saving: Sequence[int] = ()
+    # What the body calls the number of a tile's live rows.
+    tile: sympy.Symbol
+    schedule: Schedule
+    on_tpu: Schedule
 
     def __repr__(self) -> str:
-        way = "buckets" if self.mixes is None else "tiles"
-        return f"<{self.rows} in {way} of {self.rooms}: {', '.join(end.kind for end in self.ends)}>"
+        way, kinds = (
+            "buckets" if self.schedule.mixes is None else "tiles",
+            [x.kind for x in self.ends],
+        )
+        return f"<{self.rows} in {way} of {list(self.schedule.rooms)}: {', '.join(kinds)}>"
 
 
-def extract(region: Region, sinks: Sinks) -> Loop:
+def extract(region: Region, sinks: Sinks, schedule: Schedule, on_tpu: Schedule) -> Loop:
     """Replaces the region's members with a `loop` node."""
-    extraction = _Extraction(region, sinks)
-    return extraction.replace()
+    return _Extraction(region, sinks).replace(schedule, on_tpu)
 
 
 class _Extraction:
@@ -97,7 +102,7 @@ class _Extraction:
         # For each of the loop's results, the node that it stands for, and its traced value.
         self._gives: list[tuple[Node | None, Shaped]] = []
 
-    def replace(self) -> Loop:
+    def replace(self, *schedules: Schedule) -> Loop:
         region = self._region
         for node in self._members:
             if node not in region.sinks:
@@ -111,7 +116,7 @@ class _Extraction:
         self._output.args = (self._results,)
 
         last = [node for node in self._members if node.target is not operator.getitem][-1]
-        later = set(_after(last)).difference(self._members)
+        later = set(onwards(last.next)).difference(self._members)
         gathered = {node.args[0] for node in self._members if region.is_gather(node)}
         relayed = [
             position
@@ -119,9 +124,24 @@ class _Extraction:
             if x in gathered and is_inexact(tensor_of(x)) and not later.isdisjoint(x.users)
         ]
         draws = any(map(is_random, self._members))
-        loop = Loop(self._rows.size, self._body, self._ends, self._cuts, relayed, draws)
+        size, tile = self._rows.size, self._name_tile()
+        loop = Loop(size, self._body, self._ends, self._cuts, relayed, draws, tile, *schedules)
         self._insert(loop, last, later)
         return loop
+
+    def _name_tile(self) -> sympy.Symbol:
+        """A sum of sizes gets a name, so that its terms keep their values inside the loop."""
+        size = self._rows.size
+        if size.is_Symbol:
+            return size
+        tile = sympy.Symbol(f"tile of {size}", integer=True, nonnegative=True)
+
+        def renamed(x: Shaped) -> Shaped:
+            return Shaped(tuple(tile if each == size else each for each in x.shape), x.dtype)
+
+        for node in self._body.nodes:
+            node.meta["val"] = changed(node.meta.get("val"), renamed)
+        return tile
 
     def _insert(self, loop: Loop, last: Node, later: set[Node]) -> None:
         place, relayed = last.next, [self._operands[position] for position in loop.relayed]
@@ -132,13 +152,14 @@ class _Extraction:
         for index, (old, _) in enumerate(self._gives):
             if old is not None:
                 build = Builder(place, old, placement=way)
-                new = build.cast(build.item(node, index), tensor_of(old).dtype)
+                item = Builder(place, old, placement=way, leaves_loop=True).item(node, index)
+                new = build.cast(item, tensor_of(old).dtype)
                 old.replace_all_uses_with(new, lambda user: user not in self._region.members)
                 waiting.add(new)
         for index, old in enumerate(relayed, len(self._gives)):
             old.replace_all_uses_with(Builder(place, old).item(node, index), later.__contains__)
         members = set(self._members)
-        for each in list(_after(self._members[0])):
+        for each in list(onwards(self._members[0])):
             if each is node:
                 break
             if each not in members and not waiting.isdisjoint(each.all_input_nodes):
@@ -201,17 +222,17 @@ class _Extraction:
         partial = self._copy(node)
         build, source = Builder(self._output, partial), tensor_operands(partial)[0]
         if len(traced_values(node)) == 2:
-            parts: dict[Any, Node] = {user.args[1]: user for user in node.users}
+            parts = {index: item for item, index in items_of(node).items()}
             found = build.item(partial, 0), build.item(partial, 1)
             place = self._rows.place(tensor_of(source))
             self._end(End(f"arg{role}", place), parts.get(0), *found)
             return self._gives.append((parts.get(1), tensor_of(found[1])))
         result, x = tensor_of(node), tensor_of(source)
-        if getattr(node.target, "namespace", "") != "aten" or not is_inexact(result):
+        if not (is_aten(node) and is_inexact(result)):
             ties = build.op(result.shape, torch.int32, aten.full.default, result.shape, 1)
         else:
             dims = dropped_dims(node)
-            kept = build.view(partial, [1 if d in dims else size for d, size in enumerate(x.shape)])
+            kept = build.view(partial, kept_shape(x, dims))
             tied = build.op(x.shape, torch.bool, aten.eq.Tensor, source, kept)
             nan = build.op(x.shape, torch.bool, aten.ne.Tensor, source, source)
             tied = build.like(tied, aten.logical_or.default, tied, nan)
@@ -225,8 +246,3 @@ def _summable(dtype: torch.dtype, repeats: bool) -> torch.dtype:
     if dtype == torch.bool:
         return torch.int32 if repeats else torch.int8
     return wide(dtype) if repeats else dtype
-
-
-def _after(node: Node) -> Any:
-    while node.op != "output":
-        yield (node := node.next)

@@ -89,7 +89,8 @@ class _Chains:
                 found.add(link)
                 pending += [] if self._starts_chain(link) else link.all_input_nodes
         chain = sorted(found, key=self._positions.__getitem__)
-        if work.is_worth_gathering(chain, room(self._rows(mask).size, end), end.target in WRITES):
+        capacity, machine = room(self._rows(mask).size, end), self._survey.machine
+        if work.is_worth_gathering(chain, capacity, end.target in WRITES, machine):
             return False
         fresh = [link for link in chain if link not in self.spread]
         # An element that isn't selected must not fail a check.

@@ -9,7 +9,7 @@ A plan holds ATen ops, and four `call_method` nodes of its own:
 """
 
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -79,6 +79,12 @@ def stated(fact: Any, node: Node, seen: Callable[[Shaped], Shaped] = lambda x: x
     given: Any = map_arg(arguments(node), value)
     operands = list(map(value, tensor_operands(node)))
     return fact(SimpleNamespace(**{"operands": operands, "result": seen(tensor_of(node)), **given}))
+
+
+def onwards(node: Node) -> Iterator[Node]:
+    while node.op != "root":
+        yield node
+        node = node.next
 
 
 def items_of(node: Node) -> dict[Node, Any]:

@@ -2,30 +2,32 @@
 
 from collections import defaultdict
 from collections.abc import Set
-from typing import Any
 
 import sympy
 from torch.fx import Graph, Node
 
 from refimpl.lowerings.registry import LOWERINGS
 from refimpl.planning import work
-from refimpl.planning.loops import extract
+from refimpl.planning.loops import Loop, extract
 from refimpl.planning.regions import Region
 from refimpl.planning.rows import Rows
+from refimpl.planning.schedules import Load
 from refimpl.planning.selections import Selections
 from refimpl.planning.sinks import Sinks
 from refimpl.planning.survey import Survey, room
 from refimpl.planning.symbols import run_time_sizes, without_factor
 
-# With more regions than this in a graph, each gets fewer sizes of tile to compile.
-_MANY_REGIONS = 8
+# About a quarter of a buffer that fits its input is dead, and most of any other.
+_FITTED_WORK = 4
+_MOST_ELEMENTS_OF_A_TILE = 2**25
 
 
 def place_regions(graph: Graph, selections: Selections, survey: Survey) -> None:
-    placer = _Placer(graph, selections, survey, survey.sparse)
+    placer = _Placer(graph, selections, survey, survey.varying)
     placer.place_all()
+    machine = survey.machine
     for node in graph.nodes:
-        is_costly = _varies(node) and work.work_of([node]) > work.TUNING.least_work
+        is_costly = _varies(node) and work.work_of([node], machine) > machine.least_work
         if is_costly and "placement" not in node.meta:
             node.meta["placement"] = f"at full capacity, as {placer.why_not(node)}"
 
@@ -53,9 +55,10 @@ class _Placer:
             return "it makes a new size"
         if node.target not in LOWERINGS:
             return "it runs a graph of its own"
-        if not self._sizes_of(node):
+        sizes = self._sizes_of(node)
+        if self._survey.fitted.issuperset(sizes):
             return "its buffer fits its input"
-        if max(room(size, node) for size in self._sizes_of(node)) < 2 * min(work.TUNING.tiles):
+        if max(room(size, node) for size in sizes) < 2 * min(self._survey.machine.tiles):
             return "it has too few rows to divide"
         return "a loop over it would cost more than it saves"
 
@@ -82,7 +85,8 @@ class _Placer:
             Region(*shared, tiled=tiled, repeats_gathers=repeats) for tiled in (True, False)
         )
         candidates = [tiles, bucket] if bucket.mixers else [tiles]
-        if bucket.left_by_tiles() > work.TUNING.mixing_share * work.work_of(bucket.members):
+        machine = self._survey.machine
+        if bucket.left_by_tiles() > machine.mixing_share * work.work_of(bucket.members, machine):
             candidates.reverse()
         if any(map(self._take, candidates)):
             return True
@@ -90,43 +94,35 @@ class _Placer:
         return False
 
     def _take(self, region: Region) -> bool:
-        if region.saving() < work.TUNING.least_work:
+        survey, members, size = self._survey, list(region.members), region.rows.size
+        is_fitted = size in survey.fitted
+        if region.saving() < survey.machine.least_work * (_FITTED_WORK if is_fitted else 1):
             return False
-        members, size = list(region.members), region.rows.size
         capacity = min(room(size, node) for node in members)
         if capacity < 2:
             return False
-        amount, own = work.work_of(members), sum(map(work.is_heavy, members))
-        within = work.rows_within_a_row(members, region.rows, capacity)
+        own = sum(map(work.is_heavy, members))
         peers = max(self._heavy_ops // own, 1) if own else len(self._selections.counts) or 1
-        others = {
-            x for node in members for x in self._sizes_of(node) if not x.has(*size.free_symbols)
-        }
-        if not region.tiled:
-            rooms = work.bucket_sizes(len(members), capacity, within, peers)
-        elif others:
-            # The other size is cut up inside the loop, so this one needn't make up for its width.
-            within, rooms = 1, work.tile_sizes(amount, capacity, 1, kinds=1)
-        else:
-            kinds = 1 if not own else 2 if peers > _MANY_REGIONS else len(work.TUNING.tiles) + 1
-            rooms = work.tile_sizes(amount, capacity, within, kinds)
-        if not rooms:
+        others = {x for node in members for x in self._sizes_of(node)}
+        others = {x for x in others - survey.fitted if not x.has(*size.free_symbols)}
+        load = Load(members, region.rows, capacity, peers, is_fitted, region.tiled and bool(others))
+        schedule = (load.in_tiles if region.tiled else load.in_buckets)(survey.machine)
+        if schedule is None:
             return False
-        loop = extract(region, self._sinks)
-        loop.rooms = rooms
-        if region.tiled:
-            loop.mixes = work.cheapest_mixes(rooms, within)
-            loop.saving = work.saving_tiles(rooms, within, peers)
-            if others:
-                self._place_inside(loop.body, size, rooms[0], others)
+        most = min(_MOST_ELEMENTS_OF_A_TILE, survey.memory_limit // 16)
+        on_tpu = load.beside(schedule, survey.tpu, most) if survey.tpu else schedule
+        loop = extract(region, self._sinks, schedule, on_tpu)
+        if load.is_nested:
+            self._place_inside(loop, others)
         return True
 
-    def _place_inside(self, body: Graph, size: Any, tile: int, sizes: Set[sympy.Basic]) -> None:
-        for node in body.nodes:
-            rooms = node.meta.get("rooms", {})
-            kept = {x: most for x, most in rooms.items() if not x.has(*size.free_symbols)}
-            node.meta["rooms"] = kept | {size: tile}
-        _Placer(body, Selections(Graph()), self._survey, sizes).place_all()
+    def _place_inside(self, loop: Loop, sizes: Set[sympy.Basic]) -> None:
+        for node in loop.body.nodes:
+            kept = {
+                x: most for x, most in node.meta.get("rooms", {}).items() if not x.has(loop.tile)
+            }
+            node.meta["rooms"] = kept | {loop.tile: loop.schedule.rooms[0]}
+        _Placer(loop.body, Selections(Graph()), self._survey, sizes).place_all()
 
 
 def _varies(node: Node) -> bool:

@@ -1,15 +1,14 @@
 """Grows a region: as many of the nodes from a given one on as can run together."""
 
 import operator
-from collections.abc import Container, Iterator
+from collections.abc import Container
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from refimpl.lowerings.registry import LOWERINGS
 from refimpl.planning import work
-from refimpl.planning.nodes import facts_of, is_random, tensor_operands
+from refimpl.planning.nodes import facts_of, is_random, items_of, onwards, tensor_operands
 from refimpl.planning.rows import APART, Rows
 from refimpl.planning.selections import READS
 from refimpl.planning.sinks import Sinks
@@ -53,7 +52,7 @@ class Region:
         self.cheap: set[Node] = set()
         self._waiting: set[Node] = set()
         self._detours: dict[Node, int] = {}
-        for node in _from(start):
+        for node in onwards(start):
             if node not in self.members and not self._visit(node, node not in passed):
                 break
         self.searched = list(self.members)
@@ -67,15 +66,16 @@ class Region:
     def saving(self) -> float:
         """The work at full capacity that the region does away with."""
         repeated = [x for x in self.cheap if any(user not in self.members for user in x.users)]
-        stored = sum(work.elements(x) for x in self.outputs if self.rows.shape(x))
+        machine = self._survey.machine
+        stored = work.filling(filter(self.rows.shape, self.outputs), machine)
         own = [x for x in self.members if x not in self._detours and x not in repeated]
-        return max(work.work_of(own) - work.FILL * stored, 0) if self.outputs else -1
+        return max(work.work_of(own, machine) - stored, 0) if self.outputs else -1
 
     def left_by_tiles(self) -> float:
         """The work of the mixers, and of the buffers that loops would fill for them."""
         fed = {x for node in self.mixers for x in node.all_input_nodes if x in self.members}
-        stored = sum(work.elements(x) for x in fed - self.cheap if self.rows.shape(x))
-        return work.work_of(self.mixers) + work.FILL * stored
+        machine, stored = self._survey.machine, filter(self.rows.shape, fed - self.cheap)
+        return work.work_of(self.mixers, machine) + work.filling(stored, machine)
 
     def _visit(self, node: Node, is_free: bool) -> bool:
         """Whether the region may go on past `node`."""
@@ -100,7 +100,7 @@ class Region:
         inside = [x for x in node.all_input_nodes if x in self.members]
         if not self.rows.touch(node):
             detour = 1 + max((self._detours.get(x, 0) for x in inside), default=0)
-            is_small = work.work_of([node]) <= work.TUNING.least_work or not work.is_heavy(node)
+            is_small = work.products(node) <= self._survey.machine.least_work
             if self.tiled or not inside or detour > _LONGEST_STATIC_DETOUR or not is_small:
                 return False
             return self._add(node, detour=detour)
@@ -123,7 +123,7 @@ class Region:
     def _add(self, node: Node, role: str = "", is_cheap: bool = False, detour: int = 0) -> bool:
         if self._keeps_its_place(node):
             return False
-        for each in (node, *(user for user in node.users if user.target is operator.getitem)):
+        for each in (node, *items_of(node)):
             self.members[each] = None
             self.sinks |= {each: role} if role else {}
             self.cheap |= {each} if is_cheap else set()
@@ -134,17 +134,16 @@ class Region:
         """Whether each of its sizes that depends on these rows follows from their number."""
         own = self.rows.size
         sizes = [x for each in (node, *tensor_operands(node)) for x in run_time_sizes(each)]
-        return all(
+        related = [size for size in sizes if size != own and size.free_symbols & own.free_symbols]
+        if own.is_Symbol:
             # A size such as that of two joined selections has regions of its own.
-            set(free_unbacked_symbols(size)) <= {own} if own.is_Symbol else size == own
-            for size in sizes
-            if size.free_symbols & own.free_symbols
-        )
+            return all(size.free_symbols & self._survey.varying <= {own} for size in related)
+        return self.tiled or not related
 
     def _drop_if_spare(self, node: Node) -> None:
         """A gather or a static op belongs only on the way to more ops on the rows."""
         group = node.all_input_nodes[0] if node.target is operator.getitem else node
-        parts = [user for user in group.users if user.target is operator.getitem]
+        parts = list(items_of(group))
         readers = [user for each in parts or [group] for user in each.users]
         is_spare = group in self.cheap or group in self._detours
         if is_spare and not any(user in self.members for user in readers):
@@ -154,9 +153,3 @@ class Region:
 
     def _is_output(self, node: Node) -> bool:
         return node not in self.cheap and any(user not in self.members for user in node.users)
-
-
-def _from(start: Node) -> Iterator[Node]:
-    while start.op != "output":
-        yield start
-        start = start.next

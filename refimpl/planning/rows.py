@@ -38,12 +38,13 @@ class Rows:
 
     def dims(self, x: Shaped) -> list[int]:
         """The dimensions of `x` whose sizes depend on the number of rows."""
-        symbols = self.size.free_symbols
-        return [
-            dim
-            for dim, size in enumerate(x.shape)
-            if not isinstance(size, int) and size.free_symbols & symbols
-        ]
+        return [dim for dim, size in enumerate(x.shape) if self.are_in(size)]
+
+    def are_in(self, size: Any) -> bool:
+        """If the rows are the edges and the nodes of a graph, the nodes alone are another size."""
+        if isinstance(size, int):
+            return False
+        return self.size in size.free_symbols if self.size.is_Symbol else size == self.size
 
     def place(self, x: Shaped) -> Place | None:
         """Where the rows are, if exactly one dimension holds them, and holds nothing else."""
@@ -75,9 +76,7 @@ class Rows:
             for size, own in zip(each.tensor.shape, each.labels, strict=True)
             if own == label and not (size == 1 and isinstance(label, int))
         }
-        if len(spans) > 1 or any(isinstance(size, int) for size in spans):
-            return None
-        if any(span.free_symbols.isdisjoint(self.size.free_symbols) for span in spans):
+        if len(spans) > 1 or not all(map(self.are_in, spans)):
             return None
         if all(self.dims(each.tensor) for each in results):
             return APART

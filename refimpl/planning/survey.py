@@ -5,6 +5,7 @@ from typing import Any, Protocol
 import sympy
 from torch.fx import Node
 
+from refimpl.planning.machines import Machine
 from refimpl.planning.symbols import Shaped
 
 
@@ -13,8 +14,13 @@ class Survey(Protocol):
 
     # The nodes that give a size its value or its capacity.
     makers: set[Node]
-    # The sizes whose live part may be much less than their capacity.
-    sparse: set[sympy.Basic]
+    # The sizes that have no static value, and those of them whose buffers are over half full.
+    varying: set[sympy.Basic]
+    fitted: set[sympy.Basic]
+    machine: Machine
+    # A TPU's, if the program may be exported for one from another platform.
+    tpu: Machine | None
+    memory_limit: int
 
     def checks(self, node: Node) -> bool:
         """Whether a node's lowering can fail."""

@@ -50,6 +50,8 @@ class Walk:
 
 
 class Frame:
+    is_noted = True
+
     def __init__(self, walk: Walk, key: jax.Array | None, sizes: SizeTable | None = None) -> None:
         self.walk = walk
         self.sizes = sizes or SizeTable()
@@ -81,7 +83,8 @@ class Frame:
                 except NotImplementedError as error:
                     what = f"{origin_of(node).place} can't be lowered: {error}"
                     raise UnsupportedError(located(node, what)) from error
-            self._note(node)
+            if self.is_noted:
+                self._note(node)
         results: Any = map_arg(graph.output_node().args[0], self._read)
         return list(results) if isinstance(results, tuple | list) else [results]
 
@@ -149,7 +152,7 @@ class Frame:
     def _note(self, node: Node) -> None:
         value = self._values[node] if node.op == "call_function" else None
         made = [x for x in (value if isinstance(value, list) else [value]) if isinstance(x, Padded)]
-        if made and node.target is not operator.getitem:
+        if made and (node.target is not operator.getitem or node.meta.get("leaves_loop")):
             self.walk.buffers[as_traced(node)] = [Layout(x.dtype, x.shape, ()) for x in made]
             if "placement" in node.meta:
                 self.walk.placements[as_traced(node)] = node.meta["placement"]

@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from refimpl.lowerings.registry import LOWERINGS
 from refimpl.padded import Padded, is_static
+from refimpl.planning.machines import machine_for
 from refimpl.planning.nodes import changed
 from refimpl.planning.survey import Rooms
 from refimpl.planning.symbols import (
@@ -27,33 +28,36 @@ from refimpl.runtime.frame import GRAPH_OPS, Frame, Walk
 class Survey(Frame):
     """A result is a shape until an op needs an array. Nothing reads those, so JAX drops them."""
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    def __init__(self, frame: Frame) -> None:
+        # What is too large at full capacity may be small in a tile.
+        bounds = replace(frame.walk.bounds, memory_limit=2**62)
+        super().__init__(Walk(frame.options, bounds), frame.key, frame.sizes.fork())
+        self.memory_limit = frame.walk.bounds.memory_limit
+        # `compile` gives a dynamic input a buffer that fits it, and exports nothing.
+        self._is_compile = bounds.grow is not None
+        platform, kernels = _target_platform(), frame.options.kernels
+        self.machine = machine_for(platform, kernels)
+        self.tpu = None if self._is_compile or platform == "tpu" else machine_for("tpu", kernels)
         self.makers: set[Node] = set()
-        self.sparse: set[sympy.Basic] = set()
+        self.varying: set[sympy.Basic] = set()
+        self.fitted: set[sympy.Basic] = set()
         self._rooms: Rooms = {}
 
     @classmethod
     def of(cls, frame: Frame, module: GraphModule, graph: Graph, operands: Any) -> "Survey":
-        # What is too large at full capacity may be small in a tile.
-        bounds = replace(frame.walk.bounds, memory_limit=2**62)
-        survey = cls(Walk(frame.options, bounds), frame.key, frame.sizes.fork())
+        survey = cls(frame)
         survey.run(graph, operands, module)
         return survey
 
     def checks(self, node: Node) -> bool:
         if node.target not in LOWERINGS:
             return node.target in GRAPH_OPS
-        if not all(x in self._values for x in (node, *node.all_input_nodes)):
-            self._stand_in_for(node.all_input_nodes)
+        for x in node.all_input_nodes:
+            if x not in self._values:
+                self._values[x] = self._blank(x) if tensors_of(x) else jnp.ones((), int)
         before = len(self.walk.checks)
         super()._step(node)
         return len(self.walk.checks) > before
-
-    def _stand_in_for(self, nodes: list[Node]) -> None:
-        for node in nodes:
-            if node not in self._values:
-                self._values[node] = self._blank(node) if tensors_of(node) else jnp.ones((), int)
 
     def _step(self, node: Node) -> Any:
         sites = len(self.walk.sites)
@@ -88,10 +92,15 @@ class Survey(Frame):
         rooms = {size: int(high) for size, high in highs.items() if not math.isinf(high)}
         if not rooms.items() <= self._rooms.items():
             self._rooms = self._rooms | rooms
-            self.sparse.update(filter(self._is_sparse, rooms))
+            varying = [size for size in rooms if not is_static(self.sizes.value(size))]
+            self.varying.update(varying)
+            self.fitted.update(
+                x for x in varying if self._is_compile and not free_unbacked_symbols(x)
+            )
         node.meta["rooms"] = self._rooms
 
-    def _is_sparse(self, size: sympy.Basic) -> bool:
-        # `compile` gives a dynamic input a buffer that fits it already.
-        fitted = self.walk.bounds.grow is not None and not free_unbacked_symbols(size)
-        return not fitted and not is_static(self.sizes.value(size))
+
+def _target_platform() -> str:
+    """As for a kernel's blocks, the ambient mesh says what the program is meant for."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return jax.default_backend() if device is None else device.platform

@@ -1,7 +1,7 @@
 """Runs a `loop` node on its live tiles, or in the one bucket that fits, which is a large tile."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,10 +19,11 @@ from refimpl.lowerings.reductions import extreme
 from refimpl.padded import Padded, filled, positions, replaced, resized
 from refimpl.planning.loops import End, Loop
 from refimpl.planning.rows import Place
+from refimpl.planning.schedules import Schedule
 from refimpl.planning.symbols import traced_values
 from refimpl.runtime.expressions import Interval
 from refimpl.runtime.frame import Frame
-from refimpl.runtime.tile_sum import sum_traced
+from refimpl.runtime.tile_sum import Steps, sum_traced
 from refimpl.tracing.origin import as_traced
 
 
@@ -45,13 +46,13 @@ def loop(frame: Frame, node: Node, plan: Loop, operands: Sequence[Any]) -> list[
     steps = [jax.make_jaxpr(partial(step, i))(run.counts[0]) for i in range(len(run.rooms))]
     initial, counts = [total for end in ends for total in end.initial], run.counts
     may_fail = len(frame.walk.checks) > checks
-    if plan.mixes is not None and (may_fail or any(isinstance(x, _Extreme) for x in ends)):
+    if plan.schedule.mixes is not None and (may_fail or any(isinstance(x, _Extreme) for x in ends)):
         # With no rows, an empty tile still makes the checks that don't depend on them.
-        counts = counts.at[-1].max((run.live == 0).astype(counts.dtype))
+        counts = counts + run.by_platform(run.empty_tile)
     # Under shard_map an operand may have been made to vary, and later nodes want it as it was.
     relays = [i for i in plan.relayed if run.operands[i].data is operands[i].data]
     relayed = [operands[i].data for i in relays]
-    totals = iter(sum_traced(steps, counts, initial + [failures] * may_fail, relayed, plan.saving))
+    totals = iter(sum_traced(steps, counts, initial + [failures] * may_fail, relayed, run.steps()))
     results = [result for end in ends for result in end.results(totals, counts.sum())]
     if may_fail:
         frame.ledger.include(_first_in_program_order(frame, plan, next(totals)))
@@ -79,21 +80,57 @@ class _Run:
         self.operands = list(operands)
         for (i, x), data in zip(tensors.items(), varied, strict=True):
             self.operands[i] = Padded(data, x.sizes)
-        if plan.mixes is None:
-            self.rooms = [*(room for room in plan.rooms[:-1] if room < capacity), max(capacity, 1)]
-            edges = np.array([-1, *self.rooms], np.int32)
-            self.counts = ((self.live > edges[:-1]) & (self.live <= edges[1:])).astype(jnp.int32)
-            self.most_tiles = 1
-        else:
-            self.rooms, unit = plan.rooms, math.gcd(*plan.rooms)
-            whole, rest = jnp.divmod(self.live, self.rooms[0])
-            mix = jnp.asarray(plan.mixes)[(rest + unit - 1) // unit]
-            self.counts = mix + whole * (np.arange(len(self.rooms)) == 0)
-            self.most_tiles = capacity // self.rooms[0] + int(plan.mixes.sum(1).max())
+        self.own, self.on_tpu = (_within(x, capacity) for x in (plan.schedule, plan.on_tpu))
+        self.rooms = sorted({*self.own.rooms, *self.on_tpu.rooms}, reverse=True)
+        self.most_tiles = max(_most_tiles(x, capacity) for x in (self.own, self.on_tpu))
+        self.overhangs = any(not capacity or capacity % x.rooms[0] for x in (self.own, self.on_tpu))
+        self.counts = self.by_platform(self._counts)
         spans = self.counts * np.array(self.rooms, np.int32)
-        self.first_rows = jnp.cumsum(spans) - spans
-        self.first_slots = jnp.cumsum(self.counts) - self.counts
-        self.overhangs = capacity == 0 or capacity % max(self.rooms) != 0
+        # A run-time `cumsum` is several ops on a CPU, and these are a few numbers.
+        earlier = np.tri(len(self.rooms), k=-1, dtype=np.int32)
+        self.first_rows, self.first_slots = (
+            (earlier * x).sum(1, x.dtype) for x in (spans, self.counts)
+        )
+
+    def by_platform(self, function: Callable[[Schedule, jax.Array], jax.Array]) -> jax.Array:
+        own, on_tpu = (partial(function, x) for x in (self.own, self.on_tpu))
+        if self.own.rooms == self.on_tpu.rooms:
+            return own(self.live)
+        return lax.platform_dependent(self.live, tpu=on_tpu, default=own)
+
+    def steps(self) -> Steps:
+        own, on_tpu = (tuple(map(self.rooms.index, x.rooms)) for x in (self.own, self.on_tpu))
+        most = {
+            room: 1 if room < self.own.rooms[0] else -(-self.capacity // room)
+            for room in self.own.saving
+        }
+        return Steps(own, on_tpu, tuple(most.get(room, 0) for room in self.rooms))
+
+    def empty_tile(self, schedule: Schedule, live: jax.Array) -> jax.Array:
+        return ((live == 0) & np.equal(self.rooms, schedule.rooms[-1])).astype(jnp.int32)
+
+    def _counts(self, schedule: Schedule, live: jax.Array) -> jax.Array:
+        places, largest = list(map(self.rooms.index, schedule.rooms)), schedule.rooms[0]
+        if schedule.mixes is None:
+            edges = np.zeros((2, len(self.rooms)), np.int32)
+            edges[:, places] = [*schedule.rooms[1:], -1], schedule.rooms
+            return ((live > edges[0]) & (live <= edges[1])).astype(jnp.int32)
+        mixes = np.zeros((len(schedule.mixes), len(self.rooms)), np.int32)
+        mixes[:, places], unit = schedule.mixes, math.gcd(*schedule.rooms)
+        whole, rest = jnp.divmod(live, largest)
+        return jnp.asarray(mixes)[(rest + unit - 1) // unit] + whole * np.equal(self.rooms, largest)
+
+
+def _within(schedule: Schedule, capacity: int) -> Schedule:
+    """Buckets end at the capacity, which an outer loop may have changed."""
+    if schedule.mixes is not None:
+        return schedule
+    return Schedule((max(capacity, 1), *(room for room in schedule.rooms[1:] if room < capacity)))
+
+
+def _most_tiles(schedule: Schedule, capacity: int) -> int:
+    mixes = schedule.mixes
+    return 1 if mixes is None else capacity // schedule.rooms[0] + int(mixes.sum(1).max())
 
 
 class _Tile:
@@ -108,11 +145,12 @@ class _Tile:
     def compute(self) -> tuple[Iterator[Padded], jax.Array | None]:
         """The body's results, and its status if it makes any check."""
         run, plan = self._run, self._run.plan
-        sizes = run.frame.sizes.fork(forgetting=frozenset(plan.rows.free_symbols))
-        sizes.bind(plan.rows, self.live, Interval(0, self.room))
+        sizes = run.frame.sizes.fork(forgetting=frozenset([plan.tile]))
+        sizes.bind(plan.tile, self.live, Interval(0, self.room))
         key = None if run.key is None else jax.random.fold_in(run.key, self.start)
         frame = run.frame.inner(key, sizes)
         frame.capacities.inherit(run.frame.capacities)
+        frame.capacities.place(plan.tile)
         cleared = {end.onto for end in plan.ends}
         operands = list(run.operands)
         for i, node in enumerate(plan.body.find_nodes(op="placeholder")):
@@ -120,6 +158,8 @@ class _Tile:
                 dtype, shape, extents = frame.layout(node, node.meta["val"], is_stored=False)
                 data = jnp.zeros(shape, dtype) if i in cleared else self._cut(x.data, plan.cuts[i])
                 operands[i] = Padded(resized(data, shape), extents)
+        # What `explain()` describes is this platform's program.
+        frame.is_noted = run.frame.is_noted and self.room == run.own.rooms[0]
         results = frame.run(plan.body, operands)
         return iter(results), None if frame.ledger.is_empty else frame.ledger.status()
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import backends, nn
 
 import refimpl
-from refimpl.planning.work import tuned
+from refimpl.planning.machines import tuned
 from tests.harness import first, to_jax_args, torch_gradients
 from tests.lowered_text import PLATFORMS, lowered_texts, products
 
@@ -144,7 +144,7 @@ def test_half_products_train_like_eager(name, dtype):
 def test_so_they_do_in_a_live_tile_loop_under_autocast():
     model = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 4))
     args = torch.randn(16, 8), first(5, of=16)
-    with tuned(least_work=0, least_tile_work=0, tiles=(4, 2)), torch.autocast("cpu"):
+    with tuned(least_work=0, step=0, tiles=(4, 2)), torch.autocast("cpu"):
         texts = lowered_texts(lambda x, keep: model(x[keep]), *args, options={"kernels": "xla"})
     assert all("stablehlo.while" in text for text in texts["tpu"])
     assert_stays_half(texts, torch.bfloat16)

@@ -1,13 +1,13 @@
 import pytest
 
-from refimpl.planning.work import tuned
+from refimpl.planning.machines import tuned
 
 
 @pytest.fixture(autouse=True)
 def tiny_programs_loop():
     with tuned(
         least_work=0,
-        least_tile_work=0,
+        step=0,
         tiles=(4, 2),
         overhead=1,
         bucket_step=3,

@@ -77,7 +77,7 @@ def _call(node, args, kwargs, sizes):
 
 def _loop(loop, operands, sizes):
     live = _number(loop.rows, sizes)
-    room = max(live, 1) if loop.mixes is None else loop.rooms[-1]
+    room = max(live, 1) if loop.schedule.mixes is None else loop.schedule.rooms[-1]
     tiles = [(start, min(room, live - start)) for start in range(0, max(live, 1), room)]
     cleared = {end.onto for end in loop.ends}
 
@@ -87,8 +87,7 @@ def _loop(loop, operands, sizes):
             for x, place in zip(operands, loop.cuts, strict=True)
         ]
         cut = [torch.zeros_like(x) if i in cleared else x for i, x in enumerate(cut)]
-        own = {name: n for name, n in sizes.items() if name not in loop.rows.free_symbols}
-        return run(loop.body, cut, own | {loop.rows: count})
+        return run(loop.body, cut, sizes | {loop.tile: count})
 
     parts, found = zip(*(results(*tile) for tile in tiles), strict=True), []
     for end in loop.ends:

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import refimpl
-from refimpl.planning.work import tuned
+from refimpl.planning.machines import tuned
 from tests.harness import assert_matches_eager, first
 from tests.planning.cases import LOOP, calls, ops_that_run
 

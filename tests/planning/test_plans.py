@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 import refimpl
 from refimpl.planning import printed
-from refimpl.planning.work import tuned
+from refimpl.planning.machines import tuned
 from tests.harness import assert_matches_eager, assert_trains_like_eager, first, scattered
 from tests.planning import test_masks, test_tiles
 from tests.planning.cases import BUCKETS, LOOP, calls, ops_that_run
@@ -177,8 +177,8 @@ def test_a_conv_net_with_a_head_takes_few_images_at_a_time():
         return F.conv2d(x[keep], filters).relu().mean((2, 3)) @ head
 
     args = torch.ones(512, 3, 32, 32), torch.ones(32, 3, 3, 3), torch.ones(32, 9), first(3, of=512)
-    with tuned(least_work=2**25, least_tile_work=2**20, tiles=(512, 448, 256, 128)):
-        assert max(loops_of(plan_of(function, args))[0].rooms) <= 4
+    with tuned(least_work=2**25, step=2**20, tiles=(512, 448, 256, 128)):
+        assert max(loops_of(plan_of(function, args))[0].schedule.rooms) <= 4
 
 
 def test_what_mixes_rows_with_no_product_runs_in_buckets():

@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import refimpl
 from refimpl.kernels._offline import compile_for_tpu, program
-from refimpl.planning.work import tuned
+from refimpl.planning.machines import tuned
 from tests.harness import to_jax_args
 from tests.kernels.common import needs_tpu_compiler
 from tests.planning.cases import LOOP, calls, ops_that_run

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import refimpl
-from refimpl.planning.work import tuned
+from refimpl.planning.machines import tuned
 from tests.harness import assert_matches_eager, assert_trains_like_eager, first, to_jax_args
 from tests.planning.cases import BUCKETS, LOOP, calls, lowered_text, ops_that_run
 

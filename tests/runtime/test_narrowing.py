@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from jax import lax
 
 import refimpl
-from refimpl.planning.work import tuned
+from refimpl.planning.machines import tuned
 from refimpl.runtime import narrowing
 from tests.harness import scattered
 from tests.lowered_text import lowered_texts, wide_ops
@@ -86,7 +86,7 @@ def test_an_output_is_widened_at_the_end():
 def test_a_live_tile_loop_is_narrowed_too():
     function = evaluated("(x[keep] @ x) * (x[keep] > 0).cumsum(1)")
     args = inputs()
-    with tuned(least_work=0, least_tile_work=0, tiles=(4, 2)):
+    with tuned(least_work=0, step=0, tiles=(4, 2)):
         assert wide_tensor_ops(function, *args) == set()
         fast = refimpl.compile(function)
         torch.testing.assert_close(fast(*args), function(*args))

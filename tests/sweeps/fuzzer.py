@@ -17,14 +17,14 @@ from runpy import run_path
 import torch
 
 import refimpl
-from refimpl.planning.work import tuned
+from refimpl.planning.machines import tuned
 from tests.sweeps import runner
 
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64)
 ROWS, WIDTH, CALLS = 6, 4, 4
 # At the shipped settings, only this much work earns a loop over tiles.
 TALL = 2**14
-TINY_TILES = {"least_work": 0, "least_tile_work": 0, "tiles": (4, 2), "overhead": 1}
+TINY_TILES = {"least_work": 0, "step": 0, "tiles": (4, 2), "overhead": 1}
 
 TEMPLATE = """\
 import torch

@@ -7,7 +7,7 @@ import sys
 from collections import defaultdict
 from unittest import mock
 
-from refimpl.planning.work import tuned
+from refimpl.planning.machines import tuned
 from refimpl.runtime import program
 from refimpl.tracing.origin import origin_of
 from tests.sweeps import lowering, runner
@@ -15,7 +15,7 @@ from tests.sweeps.known_failures import passes_gate
 from tests.sweeps.opinfo_cases import OPS, resized_cases
 
 # No work is too little, and two rows are enough to divide.
-AS_IF_LARGE = {"least_work": 0, "least_tile_work": 0, "tiles": (2, 1), "overhead": 1}
+AS_IF_LARGE = {"least_work": 0, "step": 0, "tiles": (2, 1), "overhead": 1}
 AS_IF_LARGE |= {"bucket_step": 1, "bucket_budget": 0}
 LEFT = "at full capacity, as "
 

@@ -7,7 +7,7 @@ They recompute each step, and so need to save nothing for the backward pass but 
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,18 @@ Step = Callable[[jax.Array], Sequence[jax.Array]]
 # A step's jaxpr takes what it captured and then its number. Beside it: where those operands are.
 Body = tuple[Jaxpr, tuple[int, ...]]
 
+
+class Steps(NamedTuple):
+    """Only the steps numbered in `on_tpu` may run on a TPU, and those in `elsewhere` elsewhere.
+
+    `saving` has, for each step that saves its products for a derivative, the most times it runs.
+    """
+
+    elsewhere: tuple[int, ...]
+    on_tpu: tuple[int, ...]
+    saving: tuple[int, ...] = ()
+
+
 _tile_sum_p = Primitive("refimpl_tile_sum")
 _tile_sum_p.multiple_results = True
 
@@ -35,9 +47,11 @@ def tile_sum(
     counts: jax.Array,
     initial: Sequence[jax.Array],
     relayed: Sequence[jax.Array] = (),
+    used: Steps | None = None,
 ) -> list[jax.Array]:
     counts, initial = vary_together((counts, list(initial)))
-    return sum_traced([jax.make_jaxpr(step)(counts[0]) for step in steps], counts, initial, relayed)
+    traced, every = [jax.make_jaxpr(step)(counts[0]) for step in steps], tuple(range(len(steps)))
+    return sum_traced(traced, counts, initial, relayed, used or Steps(every, every))
 
 
 def sum_traced(
@@ -45,13 +59,12 @@ def sum_traced(
     counts: jax.Array,
     initial: Sequence[jax.Array],
     relayed: Sequence[jax.Array],
-    saving: Sequence[int] = (),
+    used: Steps,
 ) -> list[jax.Array]:
     """Runs each step its count of times. Gives the totals, and then `relayed`, unchanged.
 
     A step's results beyond the totals are ignored.
     If later code reads a relayed array and not the original, their gradients share one buffer.
-    The steps numbered in `saving` run at most once, and save their products for a derivative.
     """
     counts, initial = vary_together((counts, list(initial)))
     captured = list(relayed)
@@ -72,7 +85,7 @@ def sum_traced(
         jaxprs=tuple(jaxpr for jaxpr, _ in bodies),
         reads=tuple(reads for _, reads in bodies),
         relays=len(relayed),
-        saving=tuple(saving),
+        used=used,
     )
 
 
@@ -90,7 +103,9 @@ def _results(body: Body, captured: Sequence[Any], changed: dict[int, Any], numbe
     return jax.core.eval_jaxpr(jaxpr, [], *(changed.get(i, captured[i]) for i in reads), number)
 
 
-def _run(*operands: Any, relays: int, **params: Any) -> list[jax.Array]:
+def _run(
+    *operands: Any, relays: int, platform: str | None = None, **params: Any
+) -> list[jax.Array]:
     counts, initial, captured, bodies = _parts(operands, **params)
     first, _ = bodies[0]
 
@@ -100,13 +115,14 @@ def _run(*operands: Any, relays: int, **params: Any) -> list[jax.Array]:
         return total if is_wide or only_places(first, result) else total.astype(jnp.float32)
 
     totals = list(map(widened, initial, first.outvars))
-    for count, (jaxpr, reads) in zip(counts, bodies, strict=True):
+    used = params["used"]
+    for size in used.on_tpu if (platform or jax.default_backend()) == "tpu" else used.elsewhere:
+        count, (jaxpr, reads) = counts[size], bodies[size]
+        jaxpr = with_channels_last(jaxpr) if platform == "cpu" else jaxpr
 
         def step(state: Any, jaxpr: Jaxpr = jaxpr, reads: Sequence[int] = reads) -> Any:
             number, totals = state
-            return number + 1, add_results(
-                with_channels_last(jaxpr), [*(captured[i] for i in reads), number], totals
-            )
+            return number + 1, add_results(jaxpr, [*(captured[i] for i in reads), number], totals)
 
         def goes_on(state: Any, count: jax.Array = count) -> jax.Array:
             return state[0] < count
@@ -146,23 +162,38 @@ def _zeros(like: Any) -> jax.Array:
     return ad.zeros_like_aval(like.aval if ad.is_undefined_primal(like) else jax.typeof(like))
 
 
+def _stacked(aval: Any, count: int) -> Any:
+    return jax.make_jaxpr(lambda x: lax.broadcast(x, [count]))(aval).out_avals[0]
+
+
 def _run_and_save(
-    counts: Any, initial: list[Any], captured: list[Any], bodies: list[Body], saving: Sequence[int]
+    counts: Any, initial: list[Any], captured: list[Any], bodies: list[Body], used: Steps
 ) -> tuple[list[jax.Array], list[Body]]:
     """The totals, and bodies that read what was saved, which is appended to `captured`."""
-    kept = [products(jaxpr) if size in saving else [] for size, (jaxpr, _) in enumerate(bodies)]
-    slots = [(size, x.aval) for size, variables in enumerate(kept) for x in variables]
+    most = dict(enumerate(used.saving))
+    kept = [products(jaxpr) if most.get(size) else [] for size, (jaxpr, _) in enumerate(bodies)]
+    slots = [
+        (size, _stacked(x.aval, most[size]))
+        for size, variables in enumerate(kept)
+        for x in variables
+    ]
 
     def step(size: int, number: jax.Array) -> list[jax.Array]:
         jaxpr, reads = bodies[size]
         extended = jaxpr.replace(outvars=[*jaxpr.outvars, *kept[size]])
         results = _results((extended, reads), captured, {}, number)
         own = iter(results[len(initial) :])
-        saved = [next(own) if owner == size else ad.zeros_like_aval(aval) for owner, aval in slots]
+        saved = [ad.zeros_like_aval(aval) for _, aval in slots]
+        for i, (owner, _) in enumerate(slots):
+            if owner == size:
+                saved[i] = lax.dynamic_update_index_in_dim(
+                    saved[i], next(own), number, 0, allow_negative_indices=False
+                )
         return [*results[: len(initial)], *saved]
 
     steps = [partial(step, size) for size in range(len(bodies))]
-    found = tile_sum(steps, counts, [*initial, *(ad.zeros_like_aval(aval) for _, aval in slots)])
+    empty = [ad.zeros_like_aval(aval) for _, aval in slots]
+    found = tile_sum(steps, counts, [*initial, *empty], used=used._replace(saving=()))
     rest, reading_bodies = iter(found[len(initial) :]), []
     for (jaxpr, reads), variables in zip(bodies, kept, strict=True):
         saved = [next(rest) for _ in variables]
@@ -178,7 +209,7 @@ def _jvp(primals: Any, tangents: Any, relays: int, **params: Any) -> tuple[Any, 
     given = {i: x for i, x in enumerate(of_captured) if not isinstance(x, ad.Zero)}
     moved = sorted(set().union(*(_moving_results(body, list(given)) for body in bodies)))
     at = {i: captured[i] for i in given}
-    relayed = of_captured[:relays]
+    relayed, used = of_captured[:relays], params["used"]._replace(saving=())
 
     def value_and_gradient(body: Body, number: jax.Array) -> list[jax.Array]:
         def loss(varied: dict[int, Any]) -> Any:
@@ -202,7 +233,7 @@ def _jvp(primals: Any, tangents: Any, relays: int, **params: Any) -> tuple[Any, 
         # The backward pass can only scale a loss's gradient, so one pass finds value and gradient.
         # In half precision the scale must come first, or the gradient overflows or vanishes.
         steps = [partial(value_and_gradient, body) for body in bodies]
-        found = tile_sum(steps, counts, [*initial, *map(_zeros, at.values())])
+        found = tile_sum(steps, counts, [*initial, *map(_zeros, at.values())], used=used)
         totals, gradients, loss = found[: len(initial)], found[len(initial) :], involved[0]
         change = sum(
             # A mean over no rows has an infinite cotangent, which must not reach the padding.
@@ -212,12 +243,12 @@ def _jvp(primals: Any, tangents: Any, relays: int, **params: Any) -> tuple[Any, 
         changes[moved[0]] = ad.add_tangents(changes[moved[0]], jnp.reshape(change, loss.shape))
         return [*totals, *captured[:relays]], [*changes, *relayed]
 
-    totals, bodies = _run_and_save(counts, initial, captured, bodies, params["saving"])
+    totals, bodies = _run_and_save(counts, initial, captured, bodies, params["used"])
     if moved:
         passed = [i for i in range(relays) if i in given]
         before = [ad.instantiate_zeros(changes[i]) for i in moved]
         steps = [partial(tangent, body) for body in bodies]
-        after = iter(tile_sum(steps, counts, before, [given[i] for i in passed]))
+        after = iter(tile_sum(steps, counts, before, [given[i] for i in passed], used))
         for results, places in ((changes, moved), (relayed, passed)):
             for place in places:
                 results[place] = next(after)
@@ -241,7 +272,8 @@ def _transpose(cotangents: Any, *operands: Any, relays: int, **params: Any) -> l
 
     gradients = [ad.instantiate_zeros(of_relayed[i]) if i < relays else linear[i] for i in linear]
     if used and linear:
-        gradients = tile_sum([partial(transposed, body) for body in bodies], counts, gradients)
+        steps = [partial(transposed, body) for body in bodies]
+        gradients = tile_sum(steps, counts, gradients, used=params["used"])
     of_captured = dict(zip(linear, gradients, strict=True))
     of_initial = [
         cotangent if ad.is_undefined_primal(x) else None
@@ -270,4 +302,6 @@ _tile_sum_p.def_abstract_eval(_shapes)
 ad.primitive_jvps[_tile_sum_p] = _jvp
 ad.primitive_transposes[_tile_sum_p] = _transpose
 batching.primitive_batchers[_tile_sum_p] = _batch
-mlir.register_lowering(_tile_sum_p, mlir.lower_fun(_run))
+for _platform in (None, "cpu", "tpu"):
+    _rule = mlir.lower_fun(partial(_run, platform=_platform or "another"))
+    mlir.register_lowering(_tile_sum_p, _rule, platform=_platform)

@@ -20,25 +20,32 @@ def products(jaxpr: Jaxpr) -> list[Any]:
 
 
 @jax.custom_jvp
-def _remembered(computed: jax.Array, saved: jax.Array) -> jax.Array:
-    return saved
+def _remembered(computed: jax.Array, saved: jax.Array, number: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_index_in_dim(saved, number, 0, False, allow_negative_indices=False)
 
 
 @_remembered.defjvp
 def _remembered_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    return primals[1], tangents[0]
+    return _remembered(*primals), tangents[0]
 
 
 def reading(jaxpr: Jaxpr, variables: Sequence[Any], saved: Sequence[jax.Array]) -> Jaxpr:
-    """`jaxpr`, with the values of `variables` as leading inputs. Their tangents stay its own."""
+    """`jaxpr`, with each step's values of `variables` as leading inputs. Tangents stay its own."""
+    number, given = (
+        jaxpr.invars[-1],
+        {x: Var(jax.typeof(y)) for x, y in zip(variables, saved, strict=True)},
+    )
     swaps = {
-        variable: jax.make_jaxpr(_remembered)(value, value).eqns[0].replace(outvars=[variable])
-        for variable, value in zip(variables, saved, strict=True)
+        x: jax.make_jaxpr(_remembered)(x.aval, given[x].aval, number.aval)
+        .eqns[0]
+        .replace(outvars=[x])
+        for x in variables
     }
-    given = {variable: Var(variable.aval) for variable in variables}
     equations = []
     for equation in jaxpr.eqns:
         renamed = {x: Var(x.aval) for x in equation.outvars if x in swaps}
         equations.append(equation.replace(outvars=[renamed.get(x, x) for x in equation.outvars]))
-        equations += [swaps[x].replace(invars=[new, given[x]]) for x, new in renamed.items()]
+        equations += [
+            swaps[x].replace(invars=[new, given[x], number]) for x, new in renamed.items()
+        ]
     return jaxpr.replace(invars=[*given.values(), *jaxpr.invars], eqns=equations)

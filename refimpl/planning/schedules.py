@@ -1,0 +1,121 @@
+"""Chooses the sizes of a region's tiles or buckets, for one machine."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from torch.fx import Node
+
+from refimpl.planning import work
+from refimpl.planning.machines import Machine
+from refimpl.planning.nodes import tensor_operands
+from refimpl.planning.rows import Rows
+
+# With more regions than this in a graph, each gets fewer sizes of tile to compile.
+_MANY_REGIONS = 8
+_FEWEST_TILES = 64
+# The smallest tile of rows that are this wide stays in a core's cache.
+_CACHED_ROW = 1024
+# A buffer that fits its input is over half full, so a loop of fewer tiles would skip too little.
+_FEWEST_FITTED_TILES = 8
+
+
+class Schedule(NamedTuple):
+    """`rooms` are the sizes of tiles or buckets, largest first."""
+
+    rooms: tuple[int, ...]
+    # For tiles: the counts that cover each multiple of their common divisor, up to the largest.
+    mixes: np.ndarray | None = None
+    # The sizes of tile that save their products for the backward pass.
+    saving: tuple[int, ...] = ()
+
+
+@dataclass
+class Load:
+    """`peers` is the number of such regions in the graph. They share its time to compile.
+
+    With `is_fitted` over half the capacity is live. With `is_nested` the members have a second
+    run-time size, which is cut up inside the loop.
+    """
+
+    members: Sequence[Node]
+    rows: Rows
+    capacity: int
+    peers: int
+    is_fitted: bool
+    is_nested: bool
+
+    @cached_property
+    def within(self) -> int:
+        """How many rows of a matrix product one row makes: an image makes one for each pixel."""
+        heavy = list(filter(work.is_heavy, self.members))
+        weights = [x for node in heavy for x in tensor_operands(node) if not self.rows.shape(x)]
+        if weights:
+            found = sum(map(work.products, heavy)) / max(sum(map(work.elements, weights)), 1)
+        else:
+            found = max(map(work.elements, self.members)) / _CACHED_ROW
+        return 2 ** round(math.log2(max(found / self.capacity, 1)))
+
+    def in_tiles(self, machine: Machine) -> Schedule | None:
+        within, capacity = 1 if self.is_nested else self.within, self.capacity
+        row_work = max(work.work_of(self.members, machine), 1) / capacity
+        least = 2 ** math.ceil(math.log2(max(machine.step / row_work, 1)))
+        if self.is_nested or not any(map(work.is_heavy, self.members)):
+            # Without a product, only a larger tile keeps several cores busy.
+            least = max(least, min(16 * least, 2 ** (capacity // _FEWEST_TILES).bit_length() // 2))
+            wanted = machine.tiles[-1:]
+        elif self.is_fitted:
+            wanted = machine.tiles[:1]
+        else:
+            wanted = machine.tiles[:: 3 if self.peers > _MANY_REGIONS else 1]
+        sizes = {max(tile // within, least) for tile in wanted}
+        rooms = tuple(sorted((size for size in sizes if size <= capacity), reverse=True))
+        if not rooms or rooms[-1] * (_FEWEST_FITTED_TILES if self.is_fitted else 2) > capacity:
+            return None
+        mixes = _cheapest_mixes(rooms, machine.overhead / within)
+        if self.is_fitted and not self.is_nested:
+            # To compute the products again would cost more than the dead rows do.
+            return Schedule(rooms, mixes, rooms)
+        budget, saving = machine.saved_rows / self.peers, []
+        for room, most in reversed(list(zip(rooms, mixes.max(0), strict=True))[1:]):
+            budget -= room * within
+            saving += [room] if most == 1 and budget >= 0 else []
+        return Schedule(rooms, mixes, tuple(saving))
+
+    def in_buckets(self, machine: Machine) -> Schedule | None:
+        """A geometric series down from the capacity, as fine as the budget allows."""
+        affordable = machine.bucket_budget // (len(self.members) * self.peers * machine.octaves)
+        per_octave = min(affordable, machine.buckets_per_octave) or 0.5
+        step, capacity = max(machine.bucket_step // self.within, 1), self.capacity
+        count = per_octave if self.is_fitted else per_octave * machine.octaves + 1
+        shares = (2 ** (-each / per_octave) for each in range(math.ceil(count)))
+        sizes = {min(math.ceil(capacity * share / step) * step, capacity) for share in shares}
+        rooms = tuple(sorted(sizes, reverse=True))
+        return Schedule(rooms) if rooms[-1] * (1.5 if self.is_fitted else 2) <= capacity else None
+
+    def beside(self, own: Schedule, machine: Machine, most_elements: int) -> Schedule:
+        """For a second machine, with at most one size that `own` lacks, since each is traced."""
+        if own.mixes is None:
+            wanted = self.in_buckets(machine) or Schedule((self.capacity,))
+            fitting = {min(x for x in own.rooms if x >= room) for room in wanted.rooms}
+            return Schedule(tuple(sorted(fitting, reverse=True)))
+        tiles = self.in_tiles(machine)
+        if self.is_nested or (tiles and tiles.rooms == own.rooms):
+            return own
+        room = tiles.rooms[0] if tiles else self.capacity
+        if room * max(map(work.elements, self.members)) > most_elements * self.capacity:
+            room = own.rooms[0]
+        return Schedule((room,), _cheapest_mixes([room], 0))
+
+
+def _cheapest_mixes(tiles: Sequence[int], overhead: float) -> np.ndarray:
+    unit = math.gcd(*tiles)
+    best = np.zeros((tiles[0] // unit + 1, len(tiles)), np.int32)
+    costs = np.array(tiles) + overhead
+    for units in range(1, len(best)):
+        options = [best[max(units - tile // unit, 0)] + np.equal(tiles, tile) for tile in tiles]
+        best[units] = min(options, key=costs.dot)
+    return best
