@@ -36,7 +36,7 @@ class End(NamedTuple):
     sum     one result, added up, and added to the operand `onto`, for which the body gets zeros
     mean    one result, weighted by the tile's share of the rows
     amax, amin, max, min
-            the extreme, and how many elements tie for it
+            the extreme, and how many elements tie for it. With `gives_ties` the loop gives both
     argmax, argmin
             the extreme, and its position along `place`. The loop gives both
     """
@@ -44,6 +44,7 @@ class End(NamedTuple):
     kind: str
     place: Place | None = None
     onto: int | None = None
+    gives_ties: bool = False
 
 
 @dataclass

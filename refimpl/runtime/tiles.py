@@ -54,11 +54,11 @@ def loop(frame: Frame, node: Node, plan: Loop, operands: Sequence[Any]) -> list[
     totals = iter(sum_traced(steps, counts, initial + [failures] * may_fail, relayed, plan.saving))
     results = [result for end in ends for result in end.results(totals, counts.sum())]
     if may_fail:
-        frame.ledger.include(_first_in_program_order(frame, plan, next(totals)))
+        frame.ledger.include(first_in_program_order(frame, plan, next(totals)))
     return results + [next(totals) if i in relays else operands[i].data for i in plan.relayed]
 
 
-def _first_in_program_order(frame: Frame, plan: Loop, statuses: jax.Array) -> jax.Array:
+def first_in_program_order(frame: Frame, plan: Loop, statuses: jax.Array) -> jax.Array:
     order = {node: i for i, node in enumerate(as_traced(plan.body.output_node().prev).graph.nodes)}
     ranks = [len(order), *(order.get(as_traced(check.node), 0) for check in frame.walk.checks)]
     return statuses[jnp.argmin(jnp.asarray(ranks, jnp.int32)[statuses[:, 0]])]
@@ -200,7 +200,7 @@ class _Extreme:
         self._end, (self._dtype, shape, _) = end, next(layouts)
         slots = (run.most_tiles, *shape)
         self.initial = [_nothing(slots, self._dtype), jnp.zeros(slots, jnp.int32)]
-        if end.place is not None:
+        if end.place is not None or end.gives_ties:
             next(layouts)
 
     def terms(self, tile: _Tile, results: Iterator[Padded]) -> list[jax.Array]:
@@ -215,7 +215,10 @@ class _Extreme:
         if self._end.place is None:
             # In the padding nothing ties, and a share of no ties would be NaN.
             ties = jnp.where(ran, jnp.maximum(beside, 1), 0)
-            return [extreme(kind, values, ties, (0,))[0]]
+            found = extreme(kind, values, ties, (0,))[0]
+            if not self._end.gives_ties:
+                return [found]
+            return [found, jnp.where((values == found) | (values != values), ties, 0).sum(0)]
         find, filler = (jnp.argmax, lowest) if kind == "argmax" else (jnp.argmin, highest)
         best = find(jnp.where(ran, values, jnp.asarray(filler(self._dtype), self._dtype)), 0)
         return [jnp.take_along_axis(x, best[None], 0, mode="clip")[0] for x in (values, beside)]
