@@ -1,5 +1,6 @@
 """Walks one graph, holding the value of each node."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -33,6 +34,9 @@ aten = torch.ops.aten
 # `handler(frame, node, *args)` returns their results, padding and all.
 GRAPH_OPS: dict[Any, Callable[..., Any]] = {}
 
+# The name and the size of each mesh axis over which loops split their rows.
+RowAxes = tuple[tuple[str, int], ...]
+
 
 @dataclass
 class Walk:
@@ -42,11 +46,16 @@ class Walk:
     bounds: Bounds
     # `planned(frame, module, operands)` is the graph to run for a module.
     planned: Callable[..., Graph] = lambda frame, module, operands: module.graph
+    row_axes: RowAxes = ()
     checks: list[Check] = field(default_factory=list)
     sites: list[Site] = field(default_factory=list)
     buffers: dict[Node, list[Layout]] = field(default_factory=dict)
     # For a node that doesn't simply run at full capacity, how it does, in the words of explain().
     placements: dict[Node, str] = field(default_factory=dict)
+
+    @property
+    def shards(self) -> int:
+        return math.prod(size for _, size in self.row_axes)
 
 
 class Frame:
