@@ -10,11 +10,12 @@ from refimpl.planning.masks import apply_masks
 from refimpl.planning.nodes import copy_of
 from refimpl.planning.placing import place_regions
 from refimpl.planning.selections import Selections
+from refimpl.planning.shards import split_loops
 from refimpl.planning.survey import Survey
 from refimpl.planning.symbols import run_time_sizes
 
 
-def plan(graph: Graph, surveyed: Callable[[Graph], Survey]) -> Graph:
+def plan(graph: Graph, surveyed: Callable[[Graph], Survey], shards: int = 1) -> Graph:
     """A graph that gives the same results and makes the same checks. `graph` is left as it is."""
     if not (work.TUNING.enabled and any(map(run_time_sizes, graph.nodes))):
         return graph
@@ -23,6 +24,8 @@ def plan(graph: Graph, surveyed: Callable[[Graph], Survey]) -> Graph:
     survey = surveyed(planned)
     apply_masks(planned, selections, survey)
     place_regions(planned, selections, survey)
+    if shards > 1:
+        split_loops(planned, shards)
     return planned
 
 

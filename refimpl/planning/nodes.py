@@ -6,6 +6,8 @@ A plan holds ATen ops, and four `call_method` nodes of its own:
     extreme_where(name, x, chosen, count, dims) `amax` or the like over the chosen elements, kept
     winners_only(x, wins)                       `x` where it wins, and 0; its gradient everywhere
     loop(Loop, operands)                        a region, a tile at a time or in one bucket
+
+On a mesh, `shards.py` gives a `loop` the keyword arguments `split` and `mask`.
 """
 
 import operator

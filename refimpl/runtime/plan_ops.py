@@ -11,7 +11,7 @@ from refimpl.lowerings.reductions import extreme
 from refimpl.padded import Padded, filled, live_mask, resized
 from refimpl.runtime.checks import Check
 from refimpl.runtime.frame import GRAPH_OPS, Frame
-from refimpl.runtime.tiles import loop
+from refimpl.runtime.shards import loop
 
 
 def extreme_where(

@@ -25,7 +25,7 @@ from refimpl.runtime import control_flow, narrowing, plan_ops, scalars  # noqa: 
 from refimpl.runtime.bounds import Bounds
 from refimpl.runtime.checks import Check
 from refimpl.runtime.expressions import Interval
-from refimpl.runtime.frame import GRAPH_OPS, Frame, Walk
+from refimpl.runtime.frame import GRAPH_OPS, Frame, RowAxes, Walk
 from refimpl.runtime.platforms import with_refusals
 from refimpl.runtime.survey import Survey
 from refimpl.tracing.origin import origin_of
@@ -43,7 +43,9 @@ def all_nodes(module: GraphModule) -> Iterator[Node]:
 
 
 def planned(frame: Frame, module: GraphModule, operands: Sequence[Any]) -> Graph:
-    return plan(module.graph, lambda graph: Survey.of(frame, module, graph, operands))
+    return plan(
+        module.graph, lambda graph: Survey.of(frame, module, graph, operands), frame.walk.shards
+    )
 
 
 @dataclass
@@ -68,8 +70,10 @@ class Program:
         }
         self.is_random = any(map(is_random, all_nodes(module)))
 
-    def __call__(self, operands: Sequence[Any], key: jax.Array | None, bounds: Bounds) -> Outcome:
-        frame = Frame(Walk(self.options, bounds, planned), key)
+    def __call__(
+        self, operands: Sequence[Any], key: jax.Array | None, bounds: Bounds, row_axes: RowAxes = ()
+    ) -> Outcome:
+        frame = Frame(Walk(self.options, bounds, planned, row_axes), key)
 
         def walk() -> tuple[list[Any], jax.Array]:
             self._check_inputs(frame, operands)
