@@ -15,6 +15,7 @@ from refimpl.lowerings.call import Options
 from refimpl.lowerings.precision import current_precision
 from refimpl.padded import Padded
 from refimpl.runtime.bounds import Bounds
+from refimpl.runtime.frame import RowAxes
 from refimpl.runtime.program import Outcome, Program
 
 logger = logging.getLogger("refimpl")
@@ -66,7 +67,9 @@ class Lowered:
             if spec.kind != OutputKind.USER_OUTPUT
         ]
 
-    def run(self, operands: Sequence[Any], key: jax.Array | None, bounds: Bounds) -> Outcome:
+    def run(
+        self, operands: Sequence[Any], key: jax.Array | None, bounds: Bounds, row_axes: RowAxes = ()
+    ) -> Outcome:
         padded = [
             Padded(operand)
             if self.is_tensor(position) and not isinstance(operand, Padded)
@@ -74,7 +77,7 @@ class Lowered:
             for position, operand in enumerate(operands)
         ]
         with stage("lowering to JAX"):
-            return self.program(padded, key, bounds)
+            return self.program(padded, key, bounds, row_axes)
 
     def is_tensor(self, position: int) -> bool:
         return isinstance(self.placeholders[position].meta.get("val"), torch.Tensor)

@@ -22,7 +22,7 @@ from refimpl.frontends.lowered import Lowered
 from refimpl.runtime.bounds import Bounds
 from refimpl.runtime.checks import Check, first_failure, literal
 from refimpl.runtime.control_flow import joined
-from refimpl.runtime.frame import Walk
+from refimpl.runtime.frame import RowAxes, Walk
 from refimpl.runtime.program import Outcome, Program, all_nodes
 from refimpl.tracing.paths.decisions import Path, decision_checked_by
 from refimpl.tracing.tree import Tree
@@ -81,11 +81,13 @@ class JoinedPaths(Lowered):
         self._finders = {each: _up_to_last_decision(self._lowered[each]) for each in self._trees}
         self._unite_operands()
 
-    def run(self, operands: Sequence[Any], key: jax.Array | None, bounds: Bounds) -> Outcome:
+    def run(
+        self, operands: Sequence[Any], key: jax.Array | None, bounds: Bounds, row_axes: RowAxes = ()
+    ) -> Outcome:
         walk = Walk(self.program.options, bounds)
 
         def run(tree: Tree, program: Program, operands: Sequence[Any]) -> Outcome:
-            return program([operands[i] for i in self._positions[tree]], key, bounds)
+            return program([operands[i] for i in self._positions[tree]], key, bounds, row_axes)
 
         def noted(outcome: Outcome) -> jax.Array:
             """The status, renumbered among the checks of all the paths."""
