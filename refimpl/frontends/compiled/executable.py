@@ -18,7 +18,7 @@ from refimpl.frontends.lowered import Lowered, logger
 from refimpl.padded import Padded, padded_dims, resized
 from refimpl.runtime.bounds import Bounds, bounds_key
 from refimpl.runtime.checks import Check
-from refimpl.runtime.frame import Walk
+from refimpl.runtime.frame import RowAxes, Walk
 from refimpl.runtime.program import all_nodes
 from refimpl.tracing.origin import origin_of
 from refimpl.tracing.paths.decisions import decision_checked_by
@@ -26,11 +26,14 @@ from refimpl.tracing.paths.decisions import decision_checked_by
 
 class Roles(NamedTuple):
     """Positions of operands: those that get a gradient, that the backward pass may read, and that
-    are donated. The donated ones come back as they were if a check fails."""
+    are donated. The donated ones come back as they were if a check fails.
+
+    `row_axes` are the mesh axes that split the inputs' first dimension."""
 
     wanted: tuple[int, ...] = ()
     weights: tuple[int, ...] = ()
     donated: tuple[int, ...] = ()
+    row_axes: RowAxes = ()
 
 
 @jax.tree_util.register_static
@@ -108,7 +111,7 @@ class Executable:
 
         def run(operands: list[Any], *varied: jax.Array) -> Any:
             operands = _with_buffers(operands, dict(zip(roles.wanted, varied, strict=True)))
-            outcome = self.lowered.run(operands, key, self._bounds)
+            outcome = self.lowered.run(operands, key, self._bounds, roles.row_axes)
             walks.append(outcome.walk)
             results = list(map(_returnable, outcome.results))
             buffers = [buffer_of(results[i]) for i in self.reach.results_of(roles.wanted)]

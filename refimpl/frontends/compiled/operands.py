@@ -16,6 +16,7 @@ from refimpl.frontends.device.memory import memory_of
 from refimpl.frontends.device.tensor import DeviceTensor
 from refimpl.frontends.device.values import Held, Value, compute_waiting
 from refimpl.frontends.lowered import room_for
+from refimpl.frontends.row_axes import leading_axes
 from refimpl.padded import Padded
 
 
@@ -70,7 +71,8 @@ class Operands:
     def assign_roles(self, wanted: tuple[int, ...], mutated: Sequence[int]) -> None:
         weights = [i for i in self.weights if i not in mutated] if wanted else []
         donated = [i for i in mutated if i in self.values and type(self.arrays[i]) is not Padded]
-        self.roles = Roles(wanted, tuple(weights), tuple(donated))
+        inputs = (self.values[i].sharding for i in self.values.keys() - self.weights)
+        self.roles = Roles(wanted, tuple(weights), tuple(donated), leading_axes(inputs))
 
     @property
     def home(self) -> Sharding:

@@ -22,8 +22,9 @@ from refimpl.frontends.pure.arguments import (
 from refimpl.frontends.pure.paths_joined import JoinedPaths, SameStructure
 from refimpl.frontends.pure.results import kept_or_updated, to_jax_tree, to_output
 from refimpl.frontends.pure.sharding import agreed, partitioned_by_xla
+from refimpl.frontends.row_axes import row_axes_of
 from refimpl.runtime.bounds import DEFAULT_MEMORY_LIMIT, Bounds
-from refimpl.runtime.frame import Walk
+from refimpl.runtime.frame import RowAxes, Walk
 from refimpl.runtime.program import lowering_table
 from refimpl.tracing import adopt, capture
 from refimpl.tracing.tree import DEFAULT_MAX_PATHS, all_paths, check_max_paths
@@ -77,10 +78,10 @@ class Net:
         self._state_names: list[str] = []
         self._collect_state()
         self._names = list(self.params), list(self.buffers)
-        self._run = jax.jit(self._traced)
+        self._run = jax.jit(self._traced, static_argnums=0)
         examples = self._arguments.examples()
         self._jaxpr = self._run.trace(
-            self.params, self.buffers, examples, self._example_key()
+            (), self.params, self.buffers, examples, self._example_key()
         ).jaxpr
         self._first_walk = self._walk
         bounds.reject_unused_keys({site.key for site in self._walk.sites})
@@ -98,7 +99,8 @@ class Net:
         checked_names("params", params, self._names[0])
         checked_names("buffers", buffers, self._names[1])
         inputs = self._arguments.flattened(args, kwargs)
-        return partitioned_by_xla(self._run, dict(params), dict(buffers), inputs, prng_key)
+        run = partial(self._run, row_axes_of(inputs))
+        return partitioned_by_xla(run, dict(params), dict(buffers), inputs, prng_key)
 
     def explain(self) -> str:
         """The run-time sizes with their capacities and keys, how the ops run, and the memory."""
@@ -129,7 +131,12 @@ class Net:
         return jax.eval_shape(jax.random.key, 0) if self._lowered.program.is_random else None
 
     def _traced(
-        self, params: dict[str, Any], buffers: dict[str, Any], inputs: list[Any], key: Any
+        self,
+        row_axes: RowAxes,
+        params: dict[str, Any],
+        buffers: dict[str, Any],
+        inputs: list[Any],
+        key: Any,
     ) -> tuple[Any, Effects]:
         lowered = self._lowered
         state = (
@@ -139,7 +146,7 @@ class Net:
             checked_tensor(name, state[name], node.meta["val"])
             for name, node in zip(self._state_names, lowered.placeholders, strict=False)
         ]
-        outcome = lowered.run([*operands, *inputs], key, self._bounds)
+        outcome = lowered.run([*operands, *inputs], key, self._bounds, row_axes)
         self._walk: Walk = outcome.walk
         status = agreed(outcome.status) if outcome.walk.checks else outcome.status
         ok = status[0] == 0 if outcome.walk.checks else None
