@@ -27,7 +27,8 @@ COLLECTIVE = (
 
 @pytest.fixture(autouse=True)
 def tiny_programs_loop():
-    with tuned(least_work=0, least_tile_work=0, tiles=(4,), bucket_step=12, bucket_budget=0):
+    buckets = {"bucket_step": 12, "bucket_budget": 0, "mixing_share": 1}
+    with tuned(least_work=0, least_tile_work=0, tiles=(4,), **buckets):
         yield
 
 
@@ -397,6 +398,27 @@ def test_a_second_derivative_through_checkpoint():
         model(x.requires_grad_(), keep).sum(), x, create_graph=True
     )
     assert_close(found, torch.autograd.grad(first_order.square().sum(), x))
+
+
+def test_a_first_auto_axis_of_one_device_splits_nothing():
+    args = poisoned(masks()[0])
+    net = refimpl.to_jax(Model(written), args)
+    lowered = step_of(net).lower(*placed(net, args, mesh_of(data=1, model=4), P()))
+    assert "manual_computation" not in lowered.as_text()
+
+
+@pytest.mark.parametrize("scope", [jax.set_mesh, lambda mesh: nullcontext()], ids=["set", "unset"])
+def test_a_key_and_a_size_reach_the_shards_on_explicit_axes(scope):
+    def dropped(x, keep):
+        return F.dropout(x[keep] @ x.new_ones(1, 64) * keep.sum().item())
+
+    args, mesh = (torch.ones(ROWS, 1), masks()[0]), mesh_of(AxisType.Explicit)
+    net = refimpl.to_jax(dropped, args)
+    params, *arrays = placed(net, args, mesh)
+    with scope(mesh):
+        out, _ = jax.jit(net.apply)(params, {}, *arrays, prng_key=jax.random.key(0))
+    rows = {tuple(row) for row in out.unpad().tolist()}
+    assert len(rows) == 13 and set(sum(rows, ())) == {0, 26}
 
 
 def test_joined_paths():
