@@ -57,7 +57,7 @@ def split_loops(graph: Graph, shards: int) -> None:
     """Gives each loop of tiles the keyword arguments `split` and `mask`."""
     for node in graph.find_nodes(op="call_method", target="loop"):
         loop, operands = node.args
-        if loop.mixes is None:
+        if loop.schedule.mixes is None:
             continue
         cut = {i: _columns(x, {}) for i, x in enumerate(operands) if loop.cuts[i] == _LEADING}
         found = {i: x for i, x in cut.items() if x and _divides(x.nonzero, shards)}
@@ -106,7 +106,7 @@ def _index_within_parts(split: Split, operands: list[Node], nonzero: Node) -> No
     outside, length = dict(zip(inputs, operands, strict=True)), tensor_of(nonzero.args[0]).shape[0]
     with body.inserting_after(inputs[-1]):
         within = body.placeholder("within_part")
-    within.meta = inputs[min(split.columns)].meta | {"val": Shaped((split.loop.rows,), torch.int64)}
+    within.meta = inputs[min(split.columns)].meta | {"val": Shaped((split.loop.tile,), torch.int64)}
 
     def first_coordinate(user: Node, x: Node) -> tuple[int, Node] | None:
         """The dimension of `x` that `user` indexes by it, and the index."""

@@ -15,7 +15,7 @@ from torch import nn
 
 import refimpl
 from refimpl.frontends.compiled.entry import Entry
-from refimpl.planning.work import tuned
+from refimpl.planning.machines import tuned
 from tests.harness import assert_close, first, scattered, to_jax_args, weighted_sum
 
 ROWS, WIDTH = 24, 5
@@ -28,7 +28,7 @@ COLLECTIVE = (
 @pytest.fixture(autouse=True)
 def tiny_programs_loop():
     buckets = {"bucket_step": 12, "bucket_budget": 0, "mixing_share": 1}
-    with tuned(least_work=0, least_tile_work=0, tiles=(4,), **buckets):
+    with tuned(least_work=0, step=0, tiles=(4,), **buckets):
         yield
 
 
