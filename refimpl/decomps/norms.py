@@ -14,6 +14,8 @@ from refimpl.decomps.triangles import triu_indices
 
 aten = torch.ops.aten
 
+_NEVER_BY_PRODUCT = 2
+
 
 @transcribes(aten.linalg_vector_norm)
 def vector_norm(
@@ -121,11 +123,18 @@ def _distance(difference: Tensor, p: float) -> Tensor:
 
 @transcribes(aten.cdist, aten._cdist_forward)
 def cdist(first: Tensor, second: Tensor, p: float = 2.0, compute_mode: int | None = None) -> Tensor:
-    """Subtracts, whatever the number of rows: eager's matmul above 25 rows only loses precision."""
     check(first.ndim >= 2 and second.ndim >= 2, "cdist: expected at least 2 dimensions")
     check(first.shape[-1] == second.shape[-1], "cdist: the points differ in width")
     check(p >= 0, "cdist: p can't be negative")
+    if p == 2 and compute_mode != _NEVER_BY_PRODUCT:
+        return aten._euclidean_dist(first, second)
     return _distance(first.unsqueeze(-2) - second.unsqueeze(-3), p)
+
+
+@transcribes(aten._euclidean_dist)
+def euclidean_dist(first: Tensor, second: Tensor) -> Tensor:
+    """Subtracts, whatever the number of rows: eager's matmul above 25 rows only loses precision."""
+    return _distance(first.unsqueeze(-2) - second.unsqueeze(-3), 2)
 
 
 @transcribes(aten.pdist, aten._pdist_forward)

@@ -28,7 +28,7 @@ aten = torch.ops.aten
 
 # Forward only: JAX differentiates. `detach` is absent, since dropping it changes gradients.
 _BORROWED = """
-    _chunk_cat _euclidean_dist _fused_rms_norm _prelu_kernel _safe_softmax
+    _chunk_cat _fused_rms_norm _prelu_kernel _safe_softmax
     _scaled_dot_product_flash_attention_for_cpu _unsafe_index _unsafe_index_put
     _unsafe_masked_index _unsafe_masked_index_put_accumulate _weight_norm_interface addcdiv addcmul
     addr affine_grid_generator alias_copy all aminmax arange bernoulli binary_cross_entropy

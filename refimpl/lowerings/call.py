@@ -63,6 +63,9 @@ class Call(Protocol):
     def indexes_in_range(self) -> bool:
         """Whether planning has shown that this op's indices need no check."""
 
+    def is_expanded(self, argument: str, dim: int) -> bool:
+        """Whether the graph shows that a tensor argument only repeats itself along `dim`."""
+
     def widened_from(self) -> jnp.dtype | None:
         """The half dtype from which this op's own transcription has just widened its operands."""
 

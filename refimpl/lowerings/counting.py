@@ -42,7 +42,7 @@ def _lexicographic_order(keys: jax.Array) -> jax.Array:
         return stable_order(keys[0])
 
     def refine(order: jax.Array, row: jax.Array) -> tuple[jax.Array, None]:
-        return lax.sort((taken(row, 0, order), order), num_keys=1, is_stable=True)[1], None
+        return taken(order, 0, stable_order(taken(row, 0, order))), None
 
     return lax.scan(refine, jnp.arange(keys.shape[1], dtype=jnp.int32), keys, reverse=True)[0]
 

@@ -193,10 +193,10 @@ def var_dim(
 
 @lowers(aten.std.correction, padding="unread", dims=reducing, combine="variance")
 def std(call: Call, x: Padded, *dim: Any, **options: Any) -> jax.Array:
-    return _root(var(call, x, *dim, **options), 2)
+    return root(var(call, x, *dim, **options), 2)
 
 
-def _root(x: jax.Array, degree: float) -> jax.Array:
+def root(x: jax.Array, degree: float) -> jax.Array:
     """At 0 the slope is infinite, and PyTorch's norms take the subgradient 0."""
     safe = jnp.where(x == 0, 1, x)
     root = jnp.sqrt(safe) if degree == 2 else safe ** (1 / degree)
@@ -221,7 +221,7 @@ def vector_norm(
         return (jnp.max if ord > 0 else jnp.min)(data, dims, keepdims=keepdim)
     if ord in (0, 1):
         return (data if ord else data != 0).sum(dims, keepdims=keepdim)
-    return _root((data * data if ord == 2 else data**ord).sum(dims, keepdims=keepdim), ord)
+    return root((data * data if ord == 2 else data**ord).sum(dims, keepdims=keepdim), ord)
 
 
 @lowers(aten.logsumexp.default, padding="unread", dims=reducing, combine="logsumexp")

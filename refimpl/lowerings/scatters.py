@@ -17,6 +17,7 @@ from refimpl.padded import (
     Padded,
     broadcast,
     copied,
+    is_static,
     live_mask,
     positions,
     replaced,
@@ -39,6 +40,17 @@ def _check_fits(call: Call, index: Padded, x: Padded, except_dim: int | None) ->
         if dim != except_dim and not same_size(own, size):
             message = "the index has size {0} where the tensor has size {1}"
             call.check(empty | (own <= size), message, own, size)
+
+
+def _unexpanded(call: Call, index: Padded, dim: int) -> Padded:
+    """With 1 for the last dimensions, where it only repeats. XLA moves slices far faster."""
+    kept = index.ndim
+    while kept - 1 > dim % index.ndim and is_static(index.sizes[kept - 1]):
+        if not call.is_expanded("index", kept - 1):
+            break
+        kept -= 1
+    ones = (1,) * (index.ndim - kept)
+    return Padded(resized(index.data, index.shape[:kept] + ones), index.sizes[:kept] + ones)
 
 
 def _terms(op: Any) -> tuple[str, str]:
@@ -76,7 +88,7 @@ def gather(call: Call, x: Padded, dim: int, index: Padded, sparse_grad: bool = F
     _check_fits(call, index, x, dim % x.ndim)
     data = resized(x.data, replaced(index.shape, dim, max(x.shape[dim], 1)))
     take = partial(jnp.take_along_axis, axis=dim, mode="clip")
-    found = copied(take, data, checked_index(call, index, x.sizes[dim]))
+    found = copied(take, data, checked_index(call, _unexpanded(call, index, dim), x.sizes[dim]))
     return found if call.shape else found[0]
 
 
@@ -147,10 +159,17 @@ def scatter_reduce(
         values = resized(_at_least_vector(source).data, index.shape)
     else:
         values = jnp.broadcast_to(cast(source, x.dtype), index.shape)
+    if index.shape[dim % index.ndim + 1 :] == target.shape[dim % index.ndim + 1 :]:
+        index = _unexpanded(call, index, dim)
     along = jnp.where(
         live_mask(index), checked_index(call, index, target.sizes[dim]), target.shape[dim]
     )
-    where = replaced([positions(index.shape, each) for each in range(index.ndim)], dim, along)
+    spelled = next((d for d in range(index.ndim) if index.shape[d] != values.shape[d]), index.ndim)
+    along = along.reshape(along.shape[:spelled])
+    where = replaced(
+        [positions(along.shape, each) for each in range(spelled)], dim % index.ndim, along
+    )
+    where += (slice(None),) * (index.ndim - spelled)
     return _scattered(target.data, where, values, reduce, include_self).reshape(x.shape)
 
 

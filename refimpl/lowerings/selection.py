@@ -1,12 +1,18 @@
 """Selection by a mask: the source of most run-time sizes."""
 
+from functools import partial
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import torch
+from jax import lax
 
+from refimpl.kernels._deferred import deferred
+from refimpl.kernels._dispatch import vary_together
 from refimpl.lowerings.call import Call
 from refimpl.lowerings.registry import lowers
-from refimpl.padded import Extent, Padded, broadcast, filled, live_count, reshaped, taken
+from refimpl.padded import Extent, Padded, broadcast, filled, live_count, reshaped, resized, taken
 
 aten = torch.ops.aten
 
@@ -24,9 +30,37 @@ def ranks(mask: jax.Array) -> jax.Array:
 
 def true_positions(mask: jax.Array, capacity: int) -> jax.Array:
     """The flat positions of the first `capacity` true elements, and then zeros."""
-    destination = jnp.where(mask.reshape(-1), ranks(mask), capacity)
+    if not (mask.size and capacity):
+        return jnp.zeros(capacity, jnp.int32)
+    on_cpu, elsewhere = (partial(way, capacity) for way in (_by_walking_bits, _by_ranks))
+    return deferred(on_cpu, elsewhere, mask.reshape(-1), on="cpu")
+
+
+def _by_ranks(capacity: int, mask: jax.Array) -> jax.Array:
+    destination = jnp.where(mask, ranks(mask), capacity)
     every_position = jnp.arange(mask.size, dtype=jnp.int32)
     return jnp.zeros(capacity, jnp.int32).at[destination].set(every_position, mode="drop")
+
+
+def _by_walking_bits(capacity: int, mask: jax.Array) -> jax.Array:
+    """A step for each true element and each empty word. XLA makes so small a loop native code."""
+    bits = resized(mask, [-(-mask.size // 32) * 32]).reshape(-1, 32).astype(jnp.uint32)
+    words = (bits << jnp.arange(32, dtype=jnp.uint32)).sum(1, dtype=jnp.uint32)
+
+    def step(state: Any) -> Any:
+        place, word, count, found = state
+        lowest_bit = lax.population_count(~word & (word - 1)).astype(jnp.int32)
+        position = jnp.where(word != 0, 32 * place + lowest_bit, 0)
+        found = lax.dynamic_update_index_in_dim(
+            found, position, count, 0, allow_negative_indices=False
+        )
+        rest = word & (word - 1)
+        place += rest == 0
+        following = lax.dynamic_index_in_dim(words, place, 0, False, allow_negative_indices=False)
+        return place, jnp.where(rest == 0, following, rest), count + (word != 0), found
+
+    start = vary_together((jnp.int32(0), words[0], jnp.int32(0), jnp.zeros(capacity, jnp.int32)))
+    return lax.while_loop(lambda at: (at[0] < len(words)) & (at[2] < capacity), step, start)[3]
 
 
 def coordinates(mask: jax.Array, capacity: int, count: Extent) -> list[Padded]:

@@ -1,5 +1,6 @@
 """Sorts and searches. Padding holds what sorts last, and a stable sort keeps it behind its ties."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -7,18 +8,20 @@ import jax.numpy as jnp
 import torch
 from jax import lax
 
+from refimpl.kernels._deferred import deferred
 from refimpl.lowerings import dtypes
 from refimpl.lowerings.call import Call
 from refimpl.lowerings.facts import MOVE, along
 from refimpl.lowerings.indexing import checked_index
 from refimpl.lowerings.registry import lowers
-from refimpl.padded import Extent, Padded, filled, replaced, resized
+from refimpl.padded import Extent, Padded, filled, positions, replaced, resized
 
 aten = torch.ops.aten
 Pair = tuple[jax.Array, jax.Array]
 
 # Some 16 comparisons for each element, none of them in a vector.
 _SORTING = 64 * MOVE
+_FEW = 256
 
 
 def sort_keys(x: Padded, descending: bool = False) -> jax.Array:
@@ -28,7 +31,43 @@ def sort_keys(x: Padded, descending: bool = False) -> jax.Array:
 
 
 def stable_order(keys: jax.Array, dim: int = -1, descending: bool = False) -> jax.Array:
-    return jnp.argsort(keys, dim, stable=True, descending=descending, dtype=jnp.int32)
+    plain = partial(jnp.argsort, axis=dim, stable=True, descending=descending, dtype=jnp.int32)
+    if keys.size < _FEW or dtypes.is_complex(keys.dtype):
+        return plain(keys)
+    packed = partial(_order_of_packed_keys, dim=dim % keys.ndim, descending=descending)
+    if keys.dtype.itemsize <= 4:
+        return deferred(packed, plain, keys, on="cpu")
+    # Narrowing can see into this, and may spare a TPU its 64 bits.
+    return lax.platform_dependent(
+        keys, cpu=partial(deferred, packed, plain, on="cpu"), default=plain
+    )
+
+
+def _order_of_packed_keys(keys: jax.Array, dim: int, descending: bool) -> jax.Array:
+    """XLA's CPU sorts plain integers five times as fast as pairs, so each holds its own position."""
+    with jax.enable_x64(True):
+        ranked = ~_as_integers(keys) if descending else _as_integers(keys)
+        places = jnp.broadcast_to(positions(keys.shape, dim), keys.shape)
+
+        def by(half: jax.Array) -> jax.Array:
+            return lax.sort(half << 32 | places, dim, is_stable=False).astype(jnp.int32)
+
+        if keys.dtype.itemsize <= 4:
+            return by(ranked)
+        take = partial(jnp.take_along_axis, axis=dim, mode="clip", wrap_negative_indices=False)
+        order = by(ranked ^ 2**31)
+        return take(order, by(take(ranked >> 32, order)))
+
+
+def _as_integers(keys: jax.Array) -> jax.Array:
+    """int64s in the same order. Those of narrower keys fit in 32 bits."""
+    bits = 64 if keys.dtype.itemsize > 4 else 32
+    if not dtypes.is_inexact(keys.dtype):
+        is_unsigned = jnp.issubdtype(keys.dtype, jnp.unsignedinteger)
+        return keys.astype(jnp.int64) + is_unsigned * -(2 ** (bits - 1))
+    pattern, largest = keys.astype(f"float{bits}").view(f"int{bits}"), 2 ** (bits - 1) - 1
+    signed = jnp.where(pattern < 0, -(pattern & largest), pattern)
+    return jnp.where(keys != keys, largest, signed).astype(jnp.int64)
 
 
 def _in_order(x: Padded, order: jax.Array, dim: int) -> Pair:

@@ -1,7 +1,7 @@
 """The runtime's side of `Call`: what a lowering learns of its node."""
 
 from functools import cached_property
-from typing import NoReturn, Protocol
+from typing import Any, NoReturn, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +13,15 @@ from refimpl.kernels._half import is_half
 from refimpl.lowerings.call import Layout, Options
 from refimpl.lowerings.dtypes import jax_dtype
 from refimpl.padded import Extent, is_static
+from refimpl.planning.nodes import arguments
 from refimpl.planning.selections import WRITES
 from refimpl.planning.symbols import TENSORS, expr_of, traced_values
 from refimpl.runtime.capacities import Capacities
 from refimpl.runtime.checks import Check, Ledger, located
 from refimpl.runtime.sizes import SizeTable
 from refimpl.tracing.origin import as_traced, origin_of
+
+_EXPANSIONS = (torch.ops.aten.expand.default, torch.ops.aten.repeat.default)
 
 
 class Surroundings(Protocol):
@@ -84,6 +87,14 @@ class NodeCall:
         is_read = self._node.target not in WRITES
         by_mask = is_read and any(x.meta["val"].dtype == torch.bool for x in indices)
         return by_mask or self._node.meta.get("distinct", False)
+
+    def is_expanded(self, argument: str, dim: int) -> bool:
+        operand: Any = arguments(as_traced(self._node)).get(argument)
+        if getattr(operand, "target", None) not in _EXPANSIONS:
+            return False
+        source, result = (x.meta["val"] for x in (operand.args[0], operand))
+        size = (*[1] * (result.ndim - source.ndim), *source.shape)[dim]
+        return is_static(size) and size == 1
 
     def widened_from(self) -> jnp.dtype | None:
         sources = set()

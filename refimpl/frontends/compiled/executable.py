@@ -10,7 +10,6 @@ import jax.numpy as jnp
 
 from refimpl.frontends.boundary import constrained, default_device
 from refimpl.frontends.compiled.growth import Growth
-from refimpl.frontends.compiled.layouts import has_images_on_cpu, with_lazy_transposes
 from refimpl.frontends.compiled.reach import Reach
 from refimpl.frontends.compiled.residuals import Linear, linearised, pull_back
 from refimpl.frontends.explain import explain_program
@@ -19,6 +18,7 @@ from refimpl.padded import Padded, padded_dims, resized
 from refimpl.runtime.bounds import Bounds, bounds_key
 from refimpl.runtime.checks import Check
 from refimpl.runtime.frame import RowAxes, Walk
+from refimpl.runtime.layouts import has_images_on_cpu, with_lazy_transposes
 from refimpl.runtime.program import all_nodes
 from refimpl.tracing.origin import origin_of
 from refimpl.tracing.paths.decisions import decision_checked_by

@@ -18,7 +18,7 @@ from jax.interpreters import ad, batching, mlir
 from refimpl.kernels._dispatch import vary_together
 from refimpl.kernels._half import is_half
 from refimpl.lowerings.dtypes import computation_dtype, is_complex, is_inexact
-from refimpl.runtime.tile_sum.convolutions import with_channels_last
+from refimpl.runtime.layouts import with_images_in_place
 from refimpl.runtime.tile_sum.in_place import add_results, only_places
 from refimpl.runtime.tile_sum.residuals import products, reading
 
@@ -118,11 +118,11 @@ def _run(
     used = params["used"]
     for size in used.on_tpu if (platform or jax.default_backend()) == "tpu" else used.elsewhere:
         count, (jaxpr, reads) = counts[size], bodies[size]
-        jaxpr = with_channels_last(jaxpr) if platform == "cpu" else jaxpr
+        body = with_images_in_place(jaxpr) if platform == "cpu" else ClosedJaxpr(jaxpr, [])
 
-        def step(state: Any, jaxpr: Jaxpr = jaxpr, reads: Sequence[int] = reads) -> Any:
+        def step(state: Any, body: ClosedJaxpr = body, reads: Sequence[int] = reads) -> Any:
             number, totals = state
-            return number + 1, add_results(jaxpr, [*(captured[i] for i in reads), number], totals)
+            return number + 1, add_results(body, [*(captured[i] for i in reads), number], totals)
 
         def goes_on(state: Any, count: jax.Array = count) -> jax.Array:
             return state[0] < count

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from refimpl.kernels._half import is_half
 
@@ -38,19 +38,22 @@ def only_places(jaxpr: Jaxpr, result: Any) -> bool:
     return equation.primitive.name in ("scatter-add", "dynamic_update_slice")
 
 
-def add_results(jaxpr: Jaxpr, operands: Sequence[Any], totals: Sequence[Any]) -> list[jax.Array]:
-    evaluation = _Evaluation(jaxpr, operands)
-    return list(map(evaluation.added, totals, jaxpr.outvars))
+def add_results(
+    body: ClosedJaxpr, operands: Sequence[Any], totals: Sequence[Any]
+) -> list[jax.Array]:
+    evaluation = _Evaluation(body, operands)
+    return list(map(evaluation.added, totals, body.jaxpr.outvars))
 
 
 class _Evaluation:
     """Holds every variable's value. XLA drops the large ones, as nothing reads them."""
 
-    def __init__(self, jaxpr: Jaxpr, operands: Sequence[Any]) -> None:
+    def __init__(self, body: ClosedJaxpr, operands: Sequence[Any]) -> None:
+        jaxpr = body.jaxpr
         self._producers = _producers(jaxpr)
         used = [x for equation in jaxpr.eqns for x in equation.invars] + list(jaxpr.outvars)
         variables = list(dict.fromkeys(x for x in used if not isinstance(x, Literal)))
-        values = jax.core.eval_jaxpr(jaxpr.replace(outvars=variables), [], *operands)
+        values = jax.core.eval_jaxpr(jaxpr.replace(outvars=variables), body.consts, *operands)
         self._values = dict(zip(variables, values, strict=True))
 
     def added(self, total: jax.Array, atom: Any) -> jax.Array:
@@ -78,9 +81,9 @@ class _Evaluation:
                 return _added_at(total, values[1], values[2:])
             case "pad" if self._is_zero(sources[1]) and _only_extends(params["padding_config"]):
                 return _added_at(total, values[0], [0] * total.ndim)
-            case "jit" if not params["jaxpr"].consts and _is_sparse(params["jaxpr"].jaxpr):
-                inner = params["jaxpr"].jaxpr
-                result = inner.outvars[equation.outvars.index(atom)]
+            case "jit" if _is_sparse(params["jaxpr"].jaxpr):
+                inner = params["jaxpr"]
+                result = inner.jaxpr.outvars[equation.outvars.index(atom)]
                 return _Evaluation(inner, values).added(total, result)
         return total + self._value(atom)
 

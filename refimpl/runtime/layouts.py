@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import torch
 from jax import lax
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 from torch.fx import GraphModule
 
 _ELEMENTWISE = {
@@ -76,6 +76,24 @@ def with_lazy_transposes(function: Callable[..., Any]) -> Callable[..., Any]:
     return replayed
 
 
+def with_images_in_place(jaxpr: Jaxpr) -> ClosedJaxpr:
+    """For the body of a loop that is being lowered for a CPU."""
+    if not _convolves(jaxpr):
+        return ClosedJaxpr(jaxpr, [])
+
+    def replayed(*operands: Any) -> list[Any]:
+        results = _replay(ClosedJaxpr(jaxpr, []), list(map(_plain, operands)))
+        return [each.plain() for each in results]
+
+    return jax.make_jaxpr(replayed)(*(x.aval for x in jaxpr.invars))
+
+
+def _convolves(jaxpr: Jaxpr) -> bool:
+    inner = (each for equation in jaxpr.eqns for each in jaxprs_in_params(equation.params))
+    is_own = any(x.primitive is lax.conv_general_dilated_p for x in jaxpr.eqns)
+    return is_own or any(map(_convolves, inner))
+
+
 def _replay(program: ClosedJaxpr, operands: Sequence[_Stored]) -> list[_Stored]:
     inputs = [*program.jaxpr.constvars, *program.jaxpr.invars]
     values = dict(zip(inputs, [*map(_plain, program.consts), *operands], strict=True))
@@ -99,6 +117,8 @@ def _step(equation: JaxprEqn, operands: list[_Stored]) -> list[_Stored]:
     if platforms := params.get("branches_platforms"):
         branch = next(i for i, each in enumerate(platforms) if each is None or "cpu" in each)
         return _replay(params["branches"][branch], operands[1:])
+    if name == "conv_general_dilated":
+        return [_convolved(equation, *operands)]
     if name == "transpose":
         array, order = operands[0]
         return [_Stored(array, tuple(params["permutation"].index(dim) for dim in order))]
@@ -123,6 +143,19 @@ def _step(equation: JaxprEqn, operands: list[_Stored]) -> list[_Stored]:
             return [_reshaped(operands[0], params["new_sizes"])]
     result = _bind(equation, [each.plain() for each in operands])
     return list(map(_plain, result if equation.primitive.multiple_results else [result]))
+
+
+def _convolved(equation: JaxprEqn, x: _Stored, filters: _Stored) -> _Stored:
+    """In the one layout that has fast code. In a loop XLA would run any other ten times slower."""
+    (batch, channel, *image), (output, input, *window), result = equation.params[
+        "dimension_numbers"
+    ]
+    last = len(result) - 1
+    images = (0, last, *range(1, last))
+    numbers = lax.ConvDimensionNumbers(images, (last, last - 1, *range(last - 1)), images)
+    operands = x.in_order([batch, *image, channel]), filters.in_order([*window, input, output])
+    convolved = _bind(equation, operands, dimension_numbers=numbers)
+    return _Stored(convolved, (result[0], *result[2:], result[1]))
 
 
 def _bind(equation: JaxprEqn, arrays: Sequence[Any], **changed: Any) -> Any:

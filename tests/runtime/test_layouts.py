@@ -10,7 +10,7 @@ from jax import lax
 from torch import nn
 
 import refimpl
-from refimpl.frontends.compiled.layouts import with_lazy_transposes
+from refimpl.runtime.layouts import with_lazy_transposes
 from tests.harness import to_jax_args
 
 
