@@ -47,32 +47,34 @@ reduction([aten.sum.default, aten.sum.dim_IntList], jnp.sum, "zero", "sum")
 reduction([aten.prod.default, aten.prod.dim_int], jnp.prod, "one", "prod")
 
 
-def extreme(name: str, data: jax.Array, counted: jax.Array, dims: tuple[int, ...]) -> jax.Array:
+def extreme(
+    name: str, data: jax.Array, counted: jax.Array, dims: tuple[int, ...], shares: Any = 1
+) -> jax.Array:
     """`amax`, `amin`, `max` or `min` of the `counted` elements, kept. Ties share the gradient.
 
     JAX would share it with the other elements too, where the extreme equals their filler. An
-    element may be counted several times.
+    element that stands for several ties has as many `shares`.
     """
     find, filler = (jnp.max, lowest) if name.endswith("max") else (jnp.min, highest)
 
-    def value(data: jax.Array, counted: jax.Array) -> jax.Array:
+    def value(data: jax.Array, counted: jax.Array, shares: Any) -> jax.Array:
         data = jnp.where(counted, data, jnp.asarray(filler(data.dtype), data.dtype))
         return find(data, dims, keepdims=True)
 
     if not is_inexact(data.dtype):
-        return value(data, counted)
+        return value(data, counted, shares)
     shared = jax.custom_jvp(value)
 
     @shared.defjvp
     def change(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-        (data, counted), found = primals, shared(*primals)
+        (data, counted, shares), found = primals, shared(*primals)
         # At a NaN, eager's `amax` has no tie and so a NaN gradient, and its `max` takes the NaNs.
         ties = (data == found) if name.startswith("a") else (data == found) | (data != data)
-        ties = jnp.where(ties, counted, 0).astype(data.dtype)
+        ties = jnp.where(ties & counted, shares, 0).astype(data.dtype)
         total = (jnp.where(counted, tangents[0], 0) * ties).sum(dims, keepdims=True)
         return found, total / ties.sum(dims, keepdims=True)
 
-    return shared(data.astype(computation_dtype(data.dtype)), counted)
+    return shared(data.astype(computation_dtype(data.dtype)), counted, shares)
 
 
 def _lower_extreme(name: Combine) -> None:

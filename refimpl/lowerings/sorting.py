@@ -44,7 +44,7 @@ def stable_order(keys: jax.Array, dim: int = -1, descending: bool = False) -> ja
 
 
 def _order_of_packed_keys(keys: jax.Array, dim: int, descending: bool) -> jax.Array:
-    """XLA's CPU sorts plain integers five times as fast as pairs, so each holds its own position."""
+    """XLA's CPU sorts integers five times as fast as pairs, so each holds its own position."""
     with jax.enable_x64(True):
         ranked = ~_as_integers(keys) if descending else _as_integers(keys)
         places = jnp.broadcast_to(positions(keys.shape, dim), keys.shape)

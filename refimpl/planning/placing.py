@@ -105,7 +105,8 @@ class _Placer:
         peers = max(self._heavy_ops // own, 1) if own else len(self._selections.counts) or 1
         others = {x for node in members for x in self._sizes_of(node)}
         others = {x for x in others - survey.fitted if not x.has(*size.free_symbols)}
-        load = Load(members, region.rows, capacity, peers, is_fitted, region.tiled and bool(others))
+        is_nested, is_inner = region.tiled and bool(others), self._sizes is not survey.varying
+        load = Load(members, region.rows, capacity, peers, is_fitted, is_nested, is_inner)
         schedule = (load.in_tiles if region.tiled else load.in_buckets)(survey.machine)
         if schedule is None:
             return False

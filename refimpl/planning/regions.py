@@ -82,16 +82,17 @@ class Region:
         operands = node.all_input_nodes
         waits = any(x in self._waiting or x in self.sinks for x in operands)
         if not waits and is_free and self._join(node):
-            return True
+            return not self._is_caught(node)
         if waits or any(x in self.members and x not in self.cheap for x in operands):
             self._waiting.add(node)
-            return not self._keeps_its_place(node)
+            return not (self._keeps_its_place(node) or self._is_caught(node))
         return True
 
     def _keeps_its_place(self, node: Node) -> bool:
-        if node in self._survey.makers or not node.users:
-            return True
-        # The model catches its error, and may then not reach the next one.
+        return node in self._survey.makers or not node.users
+
+    def _is_caught(self, node: Node) -> bool:
+        """The model catches its error, and may then not reach the next one, so it can't wait."""
         return line_doubted_by(node) is not None and self._survey.checks(node)
 
     def _join(self, node: Node) -> bool:
@@ -109,16 +110,36 @@ class Region:
         role = self._sinks.role(
             node, self.rows, lambda x: x in self.members and x not in self.cheap
         )
+        if role or not self.tiled:
+            self._add_cheap_operands(node)
         if role == APART:
-            is_free = facts_of(node).work == 0 or self.is_gather(node)
-            is_cheap = is_free and not is_random(node) and self.cheap.issuperset(inside)
-            return self._add(node, is_cheap=is_cheap and self._repeats_gathers)
+            return self._add(
+                node, is_cheap=self._may_repeat(node) and self.cheap.issuperset(inside)
+            )
         if role and (self.tiled or role in ("add", "write")):
             return self._add(node, role=role)
         if self.tiled or not self._add(node):
             return False
         self.mixers += [] if role else [node]
         return True
+
+    def _may_repeat(self, node: Node) -> bool:
+        is_free = facts_of(node).work == 0 or self.is_gather(node)
+        return is_free and self._repeats_gathers and not is_random(node)
+
+    def _add_cheap_operands(self, node: Node) -> None:
+        """Wherever they stand. Outside the region, each would fill a buffer of full capacity."""
+        for x in node.all_input_nodes:
+            is_new = x not in self.members and self.rows.shape(x) and not x.meta.get("stays")
+            is_new = is_new and not self._is_caught(x)
+            if (
+                is_new
+                and self._may_repeat(x)
+                and self._is_determined(x)
+                and self.rows.role(x) == APART
+            ):
+                self._add_cheap_operands(x)
+                self._add(x, is_cheap=True)
 
     def _add(self, node: Node, role: str = "", is_cheap: bool = False, detour: int = 0) -> bool:
         if self._keeps_its_place(node):

@@ -38,7 +38,7 @@ class Load:
     """`peers` is the number of such regions in the graph. They share its time to compile.
 
     With `is_fitted` over half the capacity is live. With `is_nested` the members have a second
-    run-time size, which is cut up inside the loop.
+    run-time size, which is cut up by a loop that `is_inner`.
     """
 
     members: Sequence[Node]
@@ -47,6 +47,7 @@ class Load:
     peers: int
     is_fitted: bool
     is_nested: bool
+    is_inner: bool
 
     @cached_property
     def within(self) -> int:
@@ -63,7 +64,9 @@ class Load:
         within, capacity = 1 if self.is_nested else self.within, self.capacity
         row_work = max(work.work_of(self.members, machine), 1) / capacity
         least = 2 ** math.ceil(math.log2(max(machine.step / row_work, 1)))
-        if self.is_nested or not any(map(work.is_heavy, self.members)):
+        if self.is_nested or self.is_inner:
+            wanted = machine.tiles[::3]
+        elif not any(map(work.is_heavy, self.members)):
             # Without a product, only a larger tile keeps several cores busy.
             least = max(least, min(16 * least, 2 ** (capacity // _FEWEST_TILES).bit_length() // 2))
             wanted = machine.tiles[-1:]
@@ -76,7 +79,7 @@ class Load:
         if not rooms or rooms[-1] * (_FEWEST_FITTED_TILES if self.is_fitted else 2) > capacity:
             return None
         mixes = _cheapest_mixes(rooms, machine.overhead / within)
-        if self.is_fitted and not self.is_nested:
+        if self.is_fitted and len(rooms) == 1:
             # To compute the products again would cost more than the dead rows do.
             return Schedule(rooms, mixes, rooms)
         budget, saving = machine.saved_rows / self.peers, []
@@ -103,7 +106,7 @@ class Load:
             fitting = {min(x for x in own.rooms if x >= room) for room in wanted.rooms}
             return Schedule(tuple(sorted(fitting, reverse=True)))
         tiles = self.in_tiles(machine)
-        if self.is_nested or (tiles and tiles.rooms == own.rooms):
+        if self.is_nested or self.is_inner or (tiles and tiles.rooms == own.rooms):
             return own
         room = tiles.rooms[0] if tiles else self.capacity
         if room * max(map(work.elements, self.members)) > most_elements * self.capacity:

@@ -52,7 +52,7 @@ def loop(frame: Frame, node: Node, plan: Loop, operands: Sequence[Any]) -> list[
     # Under shard_map an operand may have been made to vary, and later nodes want it as it was.
     relays = [i for i in plan.relayed if run.operands[i].data is operands[i].data]
     relayed = [operands[i].data for i in relays]
-    totals = iter(sum_traced(steps, counts, initial + [failures] * may_fail, relayed, run.steps()))
+    totals = iter(sum_traced(steps, counts, initial + [failures] * may_fail, relayed, run.steps))
     results = [result for end in ends for result in end.results(totals, counts.sum())]
     if may_fail:
         frame.ledger.include(first_in_program_order(frame, plan, next(totals)))
@@ -82,7 +82,8 @@ class _Run:
             self.operands[i] = Padded(data, x.sizes)
         self.own, self.on_tpu = (_within(x, capacity) for x in (plan.schedule, plan.on_tpu))
         self.rooms = sorted({*self.own.rooms, *self.on_tpu.rooms}, reverse=True)
-        self.most_tiles = max(_most_tiles(x, capacity) for x in (self.own, self.on_tpu))
+        self.steps = self._steps()
+        self.most_tiles = 1 if plan.schedule.mixes is None else sum(self.steps.most)
         self.overhangs = any(not capacity or capacity % x.rooms[0] for x in (self.own, self.on_tpu))
         self.counts = self.by_platform(self._counts)
         spans = self.counts * np.array(self.rooms, np.int32)
@@ -98,13 +99,13 @@ class _Run:
             return own(self.live)
         return lax.platform_dependent(self.live, tpu=on_tpu, default=own)
 
-    def steps(self) -> Steps:
+    def _steps(self) -> Steps:
         own, on_tpu = (tuple(map(self.rooms.index, x.rooms)) for x in (self.own, self.on_tpu))
-        most = {
-            room: 1 if room < self.own.rooms[0] else -(-self.capacity // room)
-            for room in self.own.saving
-        }
-        return Steps(own, on_tpu, tuple(most.get(room, 0) for room in self.rooms))
+        most = tuple(
+            max(_most_runs(x, room, self.capacity) for x in (self.own, self.on_tpu))
+            for room in self.rooms
+        )
+        return Steps(own, on_tpu, most, tuple(map(self.rooms.index, self.own.saving)))
 
     def empty_tile(self, schedule: Schedule, live: jax.Array) -> jax.Array:
         return ((live == 0) & np.equal(self.rooms, schedule.rooms[-1])).astype(jnp.int32)
@@ -128,9 +129,11 @@ def _within(schedule: Schedule, capacity: int) -> Schedule:
     return Schedule((max(capacity, 1), *(room for room in schedule.rooms[1:] if room < capacity)))
 
 
-def _most_tiles(schedule: Schedule, capacity: int) -> int:
-    mixes = schedule.mixes
-    return 1 if mixes is None else capacity // schedule.rooms[0] + int(mixes.sum(1).max())
+def _most_runs(schedule: Schedule, room: int, capacity: int) -> int:
+    if schedule.mixes is None or room not in schedule.rooms:
+        return int(room in schedule.rooms)
+    size = schedule.rooms.index(room)
+    return int(schedule.mixes[:, size].max()) if size else max(-(-capacity // room), 1)
 
 
 class _Tile:
@@ -255,7 +258,7 @@ class _Extreme:
         if self._end.place is None:
             # In the padding nothing ties, and a share of no ties would be NaN.
             ties = jnp.where(ran, jnp.maximum(beside, 1), 0)
-            found = extreme(kind, values, ties, (0,))[0]
+            found = extreme(kind, values, ran, (0,), ties)[0]
             if not self._end.gives_ties:
                 return [found]
             return [found, jnp.where((values == found) | (values != values), ties, 0).sum(0)]

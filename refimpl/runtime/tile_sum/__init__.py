@@ -6,12 +6,14 @@ They recompute each step, and so need to save nothing for the backward pass but 
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive, jaxprs_in_params
 from jax.interpreters import ad, batching, mlir
 
@@ -30,11 +32,12 @@ Body = tuple[Jaxpr, tuple[int, ...]]
 class Steps(NamedTuple):
     """Only the steps numbered in `on_tpu` may run on a TPU, and those in `elsewhere` elsewhere.
 
-    `saving` has, for each step that saves its products for a derivative, the most times it runs.
+    `most` bounds each step's count. Those in `saving` save their products for a derivative.
     """
 
     elsewhere: tuple[int, ...]
     on_tpu: tuple[int, ...]
+    most: tuple[int, ...] = ()
     saving: tuple[int, ...] = ()
 
 
@@ -127,7 +130,14 @@ def _run(
         def goes_on(state: Any, count: jax.Array = count) -> jax.Array:
             return state[0] < count
 
-        _, totals = lax.while_loop(goes_on, step, (count * 0, totals))
+        # What XLA hoists out of a loop runs even if the loop doesn't.
+        is_optional = used.most[size : size + 1] == (1,)
+        with (
+            set_xla_metadata(_xla_disable_loop_instr_hoisting="true")
+            if is_optional
+            else nullcontext()
+        ):
+            _, totals = lax.while_loop(goes_on, step, (count * 0, totals))
     narrowed = [total.astype(old.dtype) for total, old in zip(totals, initial, strict=True)]
     return [*narrowed, *captured[:relays]]
 
@@ -170,10 +180,11 @@ def _run_and_save(
     counts: Any, initial: list[Any], captured: list[Any], bodies: list[Body], used: Steps
 ) -> tuple[list[jax.Array], list[Body]]:
     """The totals, and bodies that read what was saved, which is appended to `captured`."""
-    most = dict(enumerate(used.saving))
-    kept = [products(jaxpr) if most.get(size) else [] for size, (jaxpr, _) in enumerate(bodies)]
+    kept = [
+        products(jaxpr) if size in used.saving else [] for size, (jaxpr, _) in enumerate(bodies)
+    ]
     slots = [
-        (size, _stacked(x.aval, most[size]))
+        (size, _stacked(x.aval, used.most[size]))
         for size, variables in enumerate(kept)
         for x in variables
     ]
