@@ -1,6 +1,7 @@
 """Reading and writing at indices. A padded index reads anything, and writes nowhere."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 import jax
@@ -74,7 +75,7 @@ def _overwritten_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[A
     result = _overwritten(*primals)
     if not is_inexact(x.dtype):
         return result, x_change
-    shape = [1 if part is None else room for part, room in zip(indices, x.shape, strict=True)]
+    shape = [1 if part is None else room for part, room in zip_longest(indices, x.shape)]
     kept = jnp.where(_overwritten(jnp.zeros(shape, bool), indices, True), 0, x_change)
     return result, _at(kept, indices).add(values_change, mode="drop", wrap_negative_indices=False)
 

@@ -169,7 +169,6 @@ def scatter_reduce(
     where = replaced(
         [positions(along.shape, each) for each in range(spelled)], dim % index.ndim, along
     )
-    where += (slice(None),) * (index.ndim - spelled)
     return _scattered(target.data, where, values, reduce, include_self).reshape(x.shape)
 
 
