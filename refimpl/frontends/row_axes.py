@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from refimpl.runtime.frame import RowAxes
@@ -26,27 +25,7 @@ def row_axes_of(inputs: Any) -> RowAxes:
     """Under a user's `shard_map` each shard has its own rows already."""
     if jax.sharding.get_abstract_mesh().manual_axes:
         return ()
-    arrays = jax.tree.leaves(inputs)
-    shardings = list(map(_likely_sharding, arrays))
-    axes = leading_axes(shardings)
-    return () if axes and _is_taken_by_vmap(axes, shardings, arrays) else axes
-
-
-def _is_taken_by_vmap(axes: RowAxes, shardings: list[Any], arrays: list[Any]) -> bool:
-    """JAX tells of a `spmd_axis_name` only by refusing a `shard_map` over that axis."""
-    traced = [x for x in arrays if isinstance(x, jax.core.Tracer)]
-    mesh = next(each.mesh for each in shardings if leading_axes([each]) == axes)
-    if not traced or mesh.explicit_axes:
-        return False
-    spec = PartitionSpec(tuple(name for name, _ in axes))
-    probe = jax.shard_map(
-        lambda _: jnp.zeros(1), mesh=mesh, in_specs=PartitionSpec(), out_specs=spec
-    )
-    try:
-        probe(traced)
-    except ValueError:
-        return True
-    return False
+    return leading_axes(map(_likely_sharding, jax.tree.leaves(inputs)))
 
 
 def _likely_sharding(x: Any) -> Any:

@@ -4,6 +4,7 @@ Where the rows come from a mask, a shard's rows are those that its own part of t
 tensor that is only ever indexed by their first coordinate can then stay in parts too.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -15,10 +16,10 @@ from refimpl.lowerings.reductions import EXTREMES
 from refimpl.padded import replaced
 from refimpl.planning.loops import Loop
 from refimpl.planning.nodes import arguments, tensor_of, tensor_operands
-from refimpl.planning.rows import Place
+from refimpl.planning.rows import Place, Rows
 from refimpl.planning.selections import READS, WRITES
 from refimpl.planning.survey import room
-from refimpl.planning.symbols import Shaped, expr_of, traced_values
+from refimpl.planning.symbols import Shaped, expr_of, tensors_of, traced_values
 
 aten = torch.ops.aten
 
@@ -37,6 +38,8 @@ class Split:
 
     loop: Loop
     node: Node
+    # Whether a shard takes the rows in its own part of their buffer, as it does of an input's.
+    rows_stay: bool = False
     # The length of a shard's part of the mask's first dimension.
     part: int = 0
     # For an operand that is cut into such parts, along which dimension.
@@ -55,12 +58,17 @@ class _Columns(NamedTuple):
 
 def split_loops(graph: Graph, shards: int) -> None:
     """Gives each loop of tiles the keyword arguments `split` and `mask`."""
+    firsts: dict[Node, int] = {}
+    for node in graph.nodes:
+        firsts[node] = _first_dim(node, firsts) or 0
     for node in graph.find_nodes(op="call_method", target="loop"):
         loop, operands = node.args
-        if loop.schedule.mixes is None:
+        if loop.schedule.mixes is None or _crosses_a_batch(node, firsts, shards):
             continue
         cut = {i: _columns(x, {}) for i, x in enumerate(operands) if loop.cuts[i] == _LEADING}
-        found = {i: x for i, x in cut.items() if x and _divides(x.nonzero, shards)}
+        found = {
+            i: x for i, x in cut.items() if x and _divides(x.nonzero.all_input_nodes[0], 0, shards)
+        }
         split, mask = Split(loop, Graph().call_method("loop")), None
         if found:
             nonzero = found[min(found)].nonzero
@@ -68,8 +76,35 @@ def split_loops(graph: Graph, shards: int) -> None:
             split.part = room(tensor_of(mask).shape[0], nonzero) // shards
             split.columns = {i: x.numbers for i, x in found.items() if x.nonzero is nonzero}
             _index_within_parts(split, operands, nonzero)
+        split.rows_stay = not (found or free_unbacked_symbols(loop.rows))
         _give_results(split, node)
         node.kwargs = {"split": split, "mask": mask}
+
+
+def _first_dim(node: Node, firsts: Mapping[Node, int | None]) -> int | None:
+    """Where the first dimension of an input, over which a batch is sharded, seems to be by now."""
+    source = node.args[0] if node.op == "call_function" and node.args else None
+    if not (isinstance(source, Node) and tensors_of(source) and tensors_of(node)):
+        return None
+    first, rank = firsts[source], tensors_of(node)[0].ndim
+    if first is None or rank != tensors_of(source)[0].ndim or not rank:
+        return None
+    if node.target is aten.permute.default:
+        return [dim % rank for dim in arguments(node)["dims"]].index(first)
+    return first
+
+
+def _crosses_a_batch(loop: Node, outside: dict[Node, int], shards: int) -> bool:
+    """Whether each row spans a dimension that may be sharded, which a split would gather."""
+    plan, operands = list[Any](loop.args)
+    inputs = plan.body.find_nodes(op="placeholder")
+    firsts: dict[Node, int | None] = {x: outside[y] for x, y in zip(inputs, operands, strict=True)}
+    for node in plan.body.nodes:
+        first = firsts.setdefault(node, _first_dim(node, firsts))
+        dims = [dim for x in tensors_of(node)[:1] for dim in Rows(plan.tile).dims(x)]
+        if dims and first is not None and first not in dims and _divides(node, first, shards):
+            return True
+    return False
 
 
 def _columns(node: Node, outside: dict[Node, Node]) -> _Columns | None:
@@ -89,12 +124,12 @@ def _columns(node: Node, outside: dict[Node, Node]) -> _Columns | None:
     return _Columns(found.nonzero, [found.numbers[where[1]]]) if is_column else None
 
 
-def _divides(nonzero: Node, shards: int) -> bool:
-    shape = tensor_of(nonzero.args[0]).shape
-    # A mask over a selection has all its live entries in the first parts.
-    if not shape or free_unbacked_symbols(expr_of(shape[0])):
+def _divides(node: Node, dim: int, shards: int) -> bool:
+    shape = tensors_of(node)[0].shape
+    # A selection has all its live entries in the first parts.
+    if not shape or free_unbacked_symbols(expr_of(shape[dim])):
         return False
-    length = room(shape[0], nonzero)
+    length = room(shape[dim], node)
     return length > 0 and length % shards == 0
 
 
@@ -152,6 +187,8 @@ def _give_results(split: Split, whole: Node) -> None:
     for end in loop.ends:
         x = next(values)
         dim = None if end.onto is None else split.parted.get(end.onto)
+        if end.kind == "rows" and end.place and loop.rows != loop.tile:
+            x = _one_part(x, end.place.dim, loop.tile * end.place.factor)
         results.append(x if dim is None else _one_part(x, dim, split.part))
         if end.kind.startswith("arg"):
             results.append(next(values))
@@ -160,9 +197,9 @@ def _give_results(split: Split, whole: Node) -> None:
     relayed = {i: x for i, x in zip(loop.relayed, values, strict=True) if i in split.parted}
     results += [_one_part(x, split.parted[i], split.part) for i, x in relayed.items()]
     ends = [end._replace(gives_ties=end.kind in EXTREMES) for end in loop.ends]
-    split.loop = replace(loop, ends=ends, relayed=list(relayed))
+    split.loop = replace(loop, rows=loop.tile, ends=ends, relayed=list(relayed))
     split.node.meta = whole.meta | {"val": results}
 
 
-def _one_part(x: Shaped, dim: int, part: int) -> Shaped:
+def _one_part(x: Shaped, dim: int, part: Any) -> Shaped:
     return Shaped(replaced(x.shape, dim, part), x.dtype)

@@ -1,6 +1,6 @@
 """Runs a loop of tiles on a mesh: each shard loops over its own rows, with no collective inside.
 
-The shards' results leave `shard_map` side by side, and ordinary ops then combine them.
+The shards' results come out side by side, and ordinary ops then combine them.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,11 +9,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.sharding import PartitionSpec
+import sympy
 from torch.fx import Node
 
-from refimpl.kernels._half import is_half
 from refimpl.lowerings.call import Layout
 from refimpl.lowerings.dtypes import cast, highest, is_inexact, lowest
 from refimpl.lowerings.reductions import extreme
@@ -25,6 +23,7 @@ from refimpl.planning.symbols import traced_values
 from refimpl.runtime import narrowing, tiles
 from refimpl.runtime.expressions import Interval
 from refimpl.runtime.frame import Frame, RowAxes
+from refimpl.runtime.per_shard import Over, end_to_end, per_shard
 
 
 def loop(
@@ -38,7 +37,7 @@ def loop(
     mesh = split and _mesh_with(frame.walk.row_axes, [mask, *operands])
     if not (split and mesh and frame.sizes.interval(plan.rows).high > 0):
         return tiles.loop(frame, node, plan, operands)
-    shards = _Shards(frame, split, operands, mask)
+    shards = _Shards(frame, plan.rows, split, operands, mask)
     parts, statuses = shards.run(mesh)
     if statuses is not None:
         # A shard with no rows would object to that, as `amax` does.
@@ -65,23 +64,28 @@ class _Share(NamedTuple):
 
 
 class _Shards:
-    """Without a mask, the shards take equal shares of the live rows."""
+    """Unless the rows stay in parts or come from a mask, the shards take equal shares of them."""
 
     def __init__(
-        self, frame: Frame, split: Split, operands: Sequence[Any], mask: Padded | None
+        self,
+        frame: Frame,
+        rows: sympy.Basic,
+        split: Split,
+        operands: Sequence[Any],
+        mask: Padded | None,
     ) -> None:
         self._frame, self._split, self._operands = frame, split, operands
         self._key = frame.draw_key() if split.loop.is_random else None
         self._count = count = frame.walk.shards
-        capacity = int(frame.sizes.interval(split.loop.rows).high)
-        live = jnp.clip(frame.sizes.value(split.loop.rows), 0, capacity).astype(jnp.int32)
+        capacity = int(frame.sizes.interval(rows).high)
+        live = jnp.clip(frame.sizes.value(rows), 0, capacity).astype(jnp.int32)
         numbers = jnp.arange(count, dtype=jnp.int32)
         if mask is None:
             self._mask, self._room = None, -(-capacity // count)
-            most = (live + count - 1) // count
+            most = self._room if split.rows_stay else (live + count - 1) // count
             starts, lives = numbers * most, jnp.clip(live - numbers * most, 0, most)
         else:
-            self._mask = self._in_parts(live_true(mask), 0)
+            self._mask = self._in_parts(live_true(mask), 0, split.part)
             self._room = min(capacity, self._mask.size // count)
             lives = self._mask.reshape(count, -1).sum(1, dtype=jnp.int32)
             starts = (lives * (numbers < numbers[:, None])).sum(1, dtype=jnp.int32)
@@ -91,23 +95,16 @@ class _Shards:
 
     def run(self, mesh: Any) -> tuple[list[jax.Array], jax.Array | None]:
         """The results of `Split.loop`, and any status, with a row for each shard."""
-        axes, operands = tuple(name for name, _ in self._frame.walk.row_axes), self._operands
-        whole = {i: x.data for i, x in enumerate(operands) if isinstance(x, Padded)}
-        parts = {i: self._in_parts(whole.pop(i), dim) for i, dim in self._split.parted.items()}
-        whole = {i: x for i, x in whole.items() if i not in self._split.columns}
-        wide = {i: x.astype(jnp.float32) for i, x in whole.items() if is_half(x.dtype)}
-        whole |= {i: lax.stop_gradient(whole[i]) for i in wide}
-        own = PartitionSpec(axes)
-        along = {i: PartitionSpec(*[None] * dim, axes) for i, dim in self._split.parted.items()}
-        # No result is replicated, so there is nothing to check, and Pallas refuses the check.
-        return jax.shard_map(
-            self._run_narrowed,
-            mesh=mesh,
-            in_specs=(own, own, along, PartitionSpec(), PartitionSpec()),
-            out_specs=own,
-            axis_names=set(axes),
-            check_vma=False,
-        )(self._shares, self._mask, parts, whole, wide)
+        split, dims, arrays = self._split, [], []
+        for i, (x, place) in enumerate(zip(self._operands, split.loop.cuts, strict=False)):
+            dim, part = split.parted.get(i), split.part
+            if place and split.rows_stay:
+                dim, part = place.dim, self._room * place.factor
+            data = x.data if isinstance(x, Padded) and i not in split.columns else None
+            arrays.append(data if dim is None else self._in_parts(x.data, dim, part))
+            dims.append(dim)
+        over = Over(mesh, tuple(name for name, _ in self._frame.walk.row_axes))
+        return per_shard(self._run_narrowed, over, (0, 0, *dims), self._shares, self._mask, *arrays)
 
     def combined(self, end: End, parts: Iterator[Any], layouts: Iterator[Layout]) -> list[Any]:
         data, (_, shape, sizes) = next(parts), next(layouts)
@@ -123,15 +120,15 @@ class _Shards:
         if end.kind == "sum":
             return [_sum(data)]
         if end.kind == "mean":
-            lives = _per_shard(self._shares.live, data)
+            lives = _broadcastable(self._shares.live, data)
             total = _sum(jnp.where(lives > 0, data, 0) * cast(lives, data.dtype))
             return [total / cast(self._live, data.dtype)]
-        beside, counted = next(parts), _per_shard(self.counted, data)
+        beside, counted = next(parts), _broadcastable(self.counted, data)
         if end.place is None:
             ties = jnp.where(counted, jnp.maximum(beside, 1), 0)
             return [extreme(end.kind, data, ties, (0,))[0]]
         next(layouts)
-        beside = beside + _per_shard(self._shares.start, data) * end.place.factor
+        beside = beside + _broadcastable(self._shares.start, data) * end.place.factor
         find, filler = (jnp.argmax, lowest) if end.kind == "argmax" else (jnp.argmin, highest)
         best = find(jnp.where(counted, data, jnp.asarray(filler(data.dtype), data.dtype)), 0)
         # Where every value equals the filler, the first shard with rows has the first of them.
@@ -140,56 +137,56 @@ class _Shards:
 
     def joined(self, parts: jax.Array, operand: int) -> jax.Array:
         """The whole of a tensor that is cut as `operand` is."""
-        whole = _end_to_end(parts, self._split.parted[operand])
+        whole = end_to_end(parts, self._split.parted[operand])
         return resized(whole, self._operands[operand].shape)
 
-    def _in_parts(self, data: jax.Array, dim: int) -> jax.Array:
-        return resized(data, replaced(data.shape, dim, self._count * self._split.part))
+    def _in_parts(self, data: jax.Array, dim: int, part: int) -> jax.Array:
+        return resized(data, replaced(data.shape, dim, self._count * part))
 
     def _rows(self, parts: jax.Array, end: End, shape: Sequence[int]) -> jax.Array:
         """Closes the gaps between the shards' live rows."""
         assert end.place is not None
         (dim, factor), entries = end.place, positions([shape[end.place.dim]], 0)
+        if self._split.rows_stay:
+            return resized(end_to_end(parts, dim), shape)
         starts = self._shares.start * factor
         owners = (entries >= starts[1:, None]).sum(0, dtype=jnp.int32)
         source = owners * parts.shape[dim + 1] + entries - starts[owners]
-        return resized(taken(_end_to_end(parts, dim), dim, source), shape)
+        return resized(taken(end_to_end(parts, dim), dim, source), shape)
 
     def _run_narrowed(self, *args: Any) -> Any:
-        """Narrowing doesn't look into a `shard_map`."""
+        """Narrowing doesn't look into `per_shard`."""
         traced, shapes = jax.make_jaxpr(partial(self._run_one, *args), return_shape=True)()
-        results = [jnp.asarray(x)[None] for x in narrowing.evaluate(traced)]
-        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+        return jax.tree.structure(shapes).unflatten(narrowing.evaluate(traced))
 
     def _run_one(
-        self,
-        share: _Share,
-        mask: Any,
-        parts: dict[int, Any],
-        whole: dict[int, Any],
-        wide: dict[int, Any],
+        self, share: _Share, mask: Any, *arrays: Any
     ) -> tuple[list[jax.Array], jax.Array | None]:
-        outer, split, rows = self._frame, self._split, self._split.loop.rows
+        outer, split, rows = self._frame, self._split, self._split.loop.tile
         number, start, live = (x[0] for x in share)
         live = jnp.clip(live, 0, self._room)
-        sizes = outer.sizes.fork(forgetting=frozenset(rows.free_symbols))
+        sizes = outer.sizes.fork(forgetting=frozenset([rows]))
         sizes.bind(rows, live, Interval(0, self._room))
         key = None if self._key is None else jax.random.fold_in(self._key, number)
         frame = outer.inner(key, sizes)
         frame.capacities.inherit(outer.capacities)
+        frame.capacities.place(rows)
 
         operands, onto = list(self._operands), {end.onto for end in split.loop.ends}
-        for i, data in parts.items():
-            operands[i] = Padded(data, replaced(operands[i].sizes, split.parted[i], split.part))
-        for i, data in whole.items():
-            data = _with_gradient_of(wide[i], data) if i in wide else data
-            x = Padded(jnp.zeros_like(data) if i in onto else data, operands[i].sizes)
-            if place := split.loop.cuts[i]:
+        for i, data in enumerate(arrays):
+            if data is None:
+                continue
+            extents = operands[i].sizes
+            if i in split.parted:
+                operands[i] = Padded(data, replaced(extents, split.parted[i], split.part))
+            elif place := split.loop.cuts[i]:
                 dim, factor = place
-                own = window(x.data, dim, start * factor, self._room * factor)
-                # Its padding is the next shard's rows, which must get none of its cotangent.
-                x = filled(Padded(own, replaced(x.sizes, dim, live * factor)), 0, [dim])
-            operands[i] = x
+                if not split.rows_stay:
+                    data = window(data, dim, start * factor, self._room * factor)
+                # Its padding may be the next shard's rows, which must get none of its cotangent.
+                operands[i] = filled(Padded(data, replaced(extents, dim, live * factor)), 0, [dim])
+            else:
+                operands[i] = Padded(jnp.zeros_like(data) if i in onto else data, extents)
         if mask is not None:
             within, *others = (x.data for x in coordinates(mask, self._room, live))
             columns = [within + number * split.part, *others]
@@ -202,23 +199,9 @@ class _Shards:
         return results, None if frame.ledger.is_empty else frame.ledger.status()
 
 
-@jax.custom_jvp
-def _with_gradient_of(wide: jax.Array, half: jax.Array) -> jax.Array:
-    """The shards' gradients add up in float32. XLA's CPU back end may abort on a bfloat16 sum."""
-    return half
-
-
-_with_gradient_of.defjvp(lambda given, tangents: (given[1], tangents[0].astype(given[1].dtype)))
-
-
 def _sum(parts: jax.Array) -> jax.Array:
     return parts.sum(0, dtype=parts.dtype)
 
 
-def _per_shard(values: jax.Array, like: jax.Array) -> jax.Array:
+def _broadcastable(values: jax.Array, like: jax.Array) -> jax.Array:
     return values.reshape(-1, *[1] * (like.ndim - 1))
-
-
-def _end_to_end(parts: jax.Array, dim: int) -> jax.Array:
-    count, *shape = parts.shape
-    return jnp.moveaxis(parts, 0, dim).reshape(replaced(shape, dim, count * shape[dim]))

@@ -18,7 +18,10 @@ from refimpl.frontends.compiled.entry import Entry
 from refimpl.planning.machines import tuned
 from tests.harness import assert_close, first, scattered, to_jax_args, weighted_sum
 
+sweep = pytest.mark.sweep
+
 ROWS, WIDTH = 24, 5
+BATCH = {0: torch.export.Dim("batch")}
 WHOLE_X = {"f32[24,5]", "f32[4,6,5]", "f32[5,24]"}
 COLLECTIVE = (
     r"\b(?:all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
@@ -30,6 +33,28 @@ def tiny_programs_loop():
     buckets = {"bucket_step": 12, "bucket_budget": 0, "mixing_share": 1}
     with tuned(least_work=0, step=0, tiles=(4,), **buckets):
         yield
+
+
+@pytest.fixture
+def programs(monkeypatch):
+    """Gets the HLO of the forward pass, at the first call to a compiled model."""
+    found, run = [], Entry.run
+
+    def noting(entry, operands, call, donates):
+        with jax.enable_x64(True):
+            lowered = entry.executable.forward.lower(operands.roles, operands.arrays, [], None)
+        found.append(lowered.compile().as_text())
+        monkeypatch.setattr(Entry, "run", run)
+        return run(entry, operands, call, donates)
+
+    monkeypatch.setattr(Entry, "run", noting)
+    return found
+
+
+def cases(name, values, quick=1):
+    """`make test` runs the first `quick` of them."""
+    marked = [pytest.param(x, marks=sweep if i >= quick else ()) for i, x in enumerate(values)]
+    return pytest.mark.parametrize(name, marked)
 
 
 def mesh_of(axis_type=AxisType.Auto, **sizes):
@@ -193,12 +218,17 @@ def exchanged_shapes(hlo):
     return {shape for each in results for shape in re.findall(r"\w+\[[\d,]*\]", each)}
 
 
-@pytest.mark.parametrize("name", ALL)
+def batches_in(shapes):
+    """Those that hold a batch of 12, whole or as four parts."""
+    return [x for x in shapes if re.search(r"f32.*[\[,](12|4,3)[,\]]", x)]
+
+
+@cases("name", ALL, quick=3)
 def test_compile_trains_like_eager(name):
     assert_trains_like_eager(Model(ALL[name]), map(poisoned, masks()))
 
 
-@pytest.mark.parametrize("name", LOCAL | OTHERS)
+@cases("name", LOCAL | OTHERS)
 def test_no_loop_holds_a_collective(name):
     args = poisoned(masks()[0])
     net = refimpl.to_jax(Model(ALL[name]), args)
@@ -212,16 +242,8 @@ def test_no_loop_holds_a_collective(name):
     ("sizes", "rows"),
     [({"data": 4}, "data"), ({"a": 2, "b": 2}, ("b", "a")), ({"a": 2, "b": 2}, "b")],
 )
-def test_compile_keeps_rows_on_their_devices(sizes, rows, monkeypatch):
-    programs, run = [], Entry.run
-
-    def noting(entry, operands, call, donates):
-        with jax.enable_x64(True):
-            lowered = entry.executable.forward.lower(operands.roles, operands.arrays, [], None)
-        programs.append(lowered.compile().as_text())
-        return run(entry, operands, call, donates)
-
-    monkeypatch.setattr(Entry, "run", noting)
+@sweep
+def test_compile_keeps_rows_on_their_devices(sizes, rows, programs):
     rows = NamedSharding(mesh_of(**sizes), P(rows))
     assert_trains_like_eager(Model(written), [poisoned(masks()[0])], rows)
     (hlo,) = programs
@@ -326,10 +348,57 @@ def test_the_error_is_that_of_one_device():
     assert errors[0] == errors[1]
 
 
+@sweep
 def test_a_dynamic_batch():
     calls = [(x[:n], keep[:n]) for n in (24, 20) for x, keep in map(poisoned, masks())]
-    batch = {0: torch.export.Dim("batch")}
-    assert_trains_like_eager(Model(written), calls, dynamic_shapes=((batch, batch),))
+    assert_trains_like_eager(Model(written), calls, dynamic_shapes=((BATCH, BATCH),))
+
+
+@cases("end", [lambda y: y, lambda y: y.mean(0), lambda y: tuple(y.max(0))])
+def test_the_rows_of_a_dynamic_batch_stay_on_their_devices(end, programs):
+    calls = [(torch.randn(n, WIDTH),) for n in (28, 20, 36, 4)]
+    model = Model(lambda mlp, x: end(mlp(x)))
+    assert_trains_like_eager(model, calls, dynamic_shapes=((BATCH,),))
+    assert collectives_in_loops(programs[0]) == []
+    assert not [x for x in exchanged_shapes(programs[0]) if re.match(r"f32\[(\d\d|4,\d+),5", x)]
+
+
+def with_self_loops(mlp, x, keep):
+    nodes = torch.arange(x.shape[0])
+    source, target = torch.cat([nodes[keep], nodes]), torch.cat([nodes.flip(0)[keep], nodes])
+    messages = mlp(x[source]) + x.mean(0)
+    return torch.zeros_like(x).index_add(0, target, messages), messages, messages.amax(0)
+
+
+def test_rows_that_are_a_sum_of_sizes(programs):
+    calls = [(torch.randn(n, WIDTH), keep[:n]) for n in (24, 20) for keep in masks()]
+    assert_trains_like_eager(Model(with_self_loops), calls, dynamic_shapes=((BATCH, BATCH),))
+    assert collectives_in_loops(programs[0]) == []
+
+
+ACROSS_THE_BATCH = {
+    "selected": lambda mlp, x, keep: mlp(x[:, keep]).sum(1),
+    "transposed": lambda mlp, x, keep: mlp(x.transpose(0, 1)[keep]).sum(0),
+    "multiplied": lambda mlp, x, keep: (mlp(x[:, 0]) @ torch.eye(ROWS, WIDTH)[keep].T).sum(1),
+}
+
+
+@cases("name", ACROSS_THE_BATCH)
+def test_rows_along_another_dimension_leave_the_batch_in_parts(name):
+    model, args = Model(ACROSS_THE_BATCH[name]), (torch.randn(12, ROWS, WIDTH), masks()[0])
+    net = refimpl.to_jax(model, args)
+    assert "in a live-tile loop" in net.explain()
+    arrays = placed(net, args, mesh_of())
+    step = step_of(net).lower(*arrays).compile()
+    assert_step_is_eagers(model, step(*arrays), *args)
+    assert not batches_in(exchanged_shapes(step.as_text()))
+
+
+def test_a_dynamic_length_leaves_the_batch_in_parts(programs):
+    calls = [(torch.randn(12, n, WIDTH),) for n in (28, 19)]
+    length = {1: torch.export.Dim("length")}
+    assert_trains_like_eager(Model(lambda mlp, x: mlp(x)), calls, dynamic_shapes=((length,),))
+    assert " while(" in programs[0] and not batches_in(exchanged_shapes(programs[0]))
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
@@ -342,13 +411,53 @@ def test_export(axis_type):
     assert_step_is_eagers(model, exported.call(*arrays), *args)
 
 
-@pytest.mark.parametrize("spmd_axis_name", [None, "data"])
-def test_vmap(spmd_axis_name):
+def grad_with_outputs(f):
+    def loss(*args):
+        outputs = f(*args)
+        return (outputs**2).sum(), outputs
+
+    return jax.grad(loss, (0, 1), has_aux=True)
+
+
+NESTINGS = {
+    "grad_of_vmap_of_jit": lambda vmap, f: grad_with_outputs(vmap(jax.jit(f))),
+    "vmap_of_grad_of_jit": lambda vmap, f: vmap(grad_with_outputs(jax.jit(f))),
+    "vmap_of_jit_of_grad": lambda vmap, f: vmap(jax.jit(grad_with_outputs(f))),
+    "in_one_jit": lambda vmap, f: jax.jit(grad_with_outputs(vmap(f))),
+    "checkpoint": lambda vmap, f: jax.jit(vmap(grad_with_outputs(jax.checkpoint(f)))),
+}
+
+
+@cases("spmd_axis_name", ["data", None, "model"])
+@cases("nesting", NESTINGS, quick=2)
+def test_vmap(nesting, spmd_axis_name):
     model, calls = Model(written), list(map(poisoned, masks()[:4]))
-    net = refimpl.to_jax(model, calls[0])
-    params, *arrays = placed(net, tuple(map(torch.stack, zip(*calls, strict=True))), mesh_of())
-    batched = jax.vmap(partial(net.apply, params, {}), spmd_axis_name=spmd_axis_name)
-    assert_close(jax.jit(batched)(*arrays)[0], torch.stack([model(*args) for args in calls]))
+    net, stacked = (
+        refimpl.to_jax(model, calls[0]),
+        tuple(map(torch.stack, zip(*calls, strict=True))),
+    )
+    vmap = partial(jax.vmap, in_axes=(None, 0, 0), spmd_axis_name=spmd_axis_name)
+    step = NESTINGS[nesting](vmap, lambda params, *args: net.apply(params, {}, *args)[0])
+    mesh = mesh_of(data=2, model=2) if spmd_axis_name == "model" else mesh_of()
+    (of_params, of_x), outputs = step(*placed(net, stacked, mesh, P(spmd_axis_name or "data")))
+    x = stacked[0].requires_grad_()
+    expected = torch.stack(list(map(model, x, stacked[1])))
+    gradients = torch.autograd.grad(expected.square().sum(), [x, *model.parameters()])
+    of_params = [
+        of_params[name].reshape(-1, *x.shape).sum(0) for name, x in model.named_parameters()
+    ]
+    assert_close([outputs, of_x, *of_params], [expected, *gradients])
+
+
+@sweep
+def test_vmap_of_a_pullback_that_was_traced_outside_it():
+    model, (x, keep) = Model(written), poisoned(masks()[0])
+    net, cotangents = refimpl.to_jax(model, (x, keep)), torch.randn(4, ROWS, WIDTH)
+    params, array, mask = placed(net, (x, keep), mesh_of())
+    _, pullback = jax.vjp(lambda x: net.apply(params, {}, x, mask)[0], array)
+    found = jax.vmap(pullback, spmd_axis_name="data")(placed(net, (cotangents,), mesh_of())[1])
+    out = model(x.requires_grad_(), keep)
+    assert_close(found, torch.autograd.grad(out, x, cotangents, is_grads_batched=True))
 
 
 def test_a_sharded_input_whose_values_go_unread():
@@ -373,14 +482,14 @@ def test_the_forward_pass_saves_no_copy_of_a_weight(dtype, monkeypatch):
     saved, commit = [], Entry.commit
 
     def noting(entry, operands, outcome, call):
-        saved.extend(x.shape for x in outcome.saved)
+        saved.extend(x.size for x in outcome.saved if x.dtype.kind not in "iu")
         return commit(entry, operands, outcome, call)
 
     monkeypatch.setattr(Entry, "commit", noting)
     mesh, (x, keep) = mesh_of(), poisoned(masks()[0])
     model = refimpl.to_device(Model(written).to(dtype), NamedSharding(mesh, P()))
     refimpl.compile(model)(*refimpl.to_device((x.to(dtype), keep), NamedSharding(mesh, P("data"))))
-    assert {shape for shape in saved if len(shape) > 1} == {x.shape}
+    assert set(saved) == {x.numel()}
 
 
 def test_weights_on_another_mesh_of_the_same_devices():
