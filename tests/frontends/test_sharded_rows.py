@@ -51,9 +51,9 @@ def programs(monkeypatch):
     return found
 
 
-def cases(name, values, quick=1):
-    """`make test` runs the first `quick` of them."""
-    marked = [pytest.param(x, marks=sweep if i >= quick else ()) for i, x in enumerate(values)]
+def cases(name, values):
+    """`make test` runs the first of them."""
+    marked = [pytest.param(x, marks=sweep if i else ()) for i, x in enumerate(values)]
     return pytest.mark.parametrize(name, marked)
 
 
@@ -223,7 +223,7 @@ def batches_in(shapes):
     return [x for x in shapes if re.search(r"f32.*[\[,](12|4,3)[,\]]", x)]
 
 
-@cases("name", ALL, quick=3)
+@cases("name", ALL)
 def test_compile_trains_like_eager(name):
     assert_trains_like_eager(Model(ALL[name]), map(poisoned, masks()))
 
@@ -252,6 +252,7 @@ def test_compile_keeps_rows_on_their_devices(sizes, rows, programs):
 
 @pytest.mark.parametrize("scope", [jax.set_mesh, lambda mesh: nullcontext()], ids=["set", "unset"])
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+@sweep
 def test_to_jax_has_eagers_gradients(axis_type, scope):
     model, mesh = Model(masked_lm), mesh_of(axis_type)
     calls = [poisoned(keep) for keep in masks() if keep.any()]
@@ -266,6 +267,7 @@ def test_to_jax_has_eagers_gradients(axis_type, scope):
 
 
 @pytest.mark.parametrize("rows", [P(), P("model"), P(("data", "model"))], ids=str)
+@sweep
 def test_a_wrong_guess_of_auto_axes_changes_no_result(rows):
     model, args = Model(written), poisoned(masks()[0])
     net = refimpl.to_jax(model, args)
@@ -274,6 +276,7 @@ def test_a_wrong_guess_of_auto_axes_changes_no_result(rows):
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+@sweep
 def test_tensor_parallel_weights_stay_in_parts(axis_type):
     model, args = Model(written), poisoned(masks()[0])
     net, mesh = refimpl.to_jax(model, args), mesh_of(axis_type, data=2, model=2)
@@ -285,6 +288,7 @@ def test_tensor_parallel_weights_stay_in_parts(axis_type):
     assert not exchanged_shapes(step.as_text()) & {"f32[8,5]", "f32[5,8]"}
 
 
+@sweep
 def test_fully_sharded_weights():
     rows = NamedSharding(mesh_of(), P("data"))
 
@@ -295,6 +299,7 @@ def test_fully_sharded_weights():
 
 
 @pytest.mark.parametrize("sizes", [{"data": 4}, {"data": 2, "model": 2}], ids=str)
+@sweep
 def test_half_precision(sizes):
     calls = [(x.bfloat16(), keep) for x, keep in map(poisoned, masks())]
     rows = NamedSharding(mesh_of(**sizes), P("data"))
@@ -302,12 +307,14 @@ def test_half_precision(sizes):
 
 
 @pytest.mark.parametrize("reduce", [lambda y: y.amax(0), torch.min, lambda y: tuple(y.max(0))])
+@sweep
 def test_ties_between_shards(reduce):
     x = torch.randn(2, WIDTH)[(torch.arange(ROWS) % 5 == 0).long()]
     model = Model(lambda mlp, x, keep: reduce(mlp(x[keep])))
     assert_trains_like_eager(model, [(x, keep) for keep in masks()])
 
 
+@sweep
 def test_each_shard_drops_out_other_elements_and_the_same_ones_backward():
     def dropped(x, keep):
         out = torch.zeros_like(x)
@@ -322,6 +329,7 @@ def test_each_shard_drops_out_other_elements_and_the_same_ones_backward():
     assert out.tolist() == x.grad.tolist()
 
 
+@sweep
 def test_a_bound_below_the_size_of_a_shard():
     model, bounds = Model(lambda mlp, x, keep: mlp(x[keep])), {"index": 5}
     calls = map(poisoned, [first(5, of=ROWS), scattered(4, of=ROWS)])
@@ -394,6 +402,16 @@ def test_rows_along_another_dimension_leave_the_batch_in_parts(name):
     assert not batches_in(exchanged_shapes(step.as_text()))
 
 
+@sweep
+def test_rows_that_a_transposition_moved_are_split():
+    model = Model(lambda mlp, x, keep: mlp((x.T * 2)[:, keep].T[:, :WIDTH]).sum(0))
+    args = torch.randn(ROWS, 8), masks()[0]
+    net = refimpl.to_jax(model, args)
+    hlo = step_of(net).lower(*placed(net, args, mesh_of())).compile().as_text()
+    assert collectives_in_loops(hlo) == []
+
+
+@sweep
 def test_a_dynamic_length_leaves_the_batch_in_parts(programs):
     calls = [(torch.randn(12, n, WIDTH),) for n in (28, 19)]
     length = {1: torch.export.Dim("length")}
@@ -402,6 +420,7 @@ def test_a_dynamic_length_leaves_the_batch_in_parts(programs):
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+@sweep
 def test_export(axis_type):
     model, args = Model(written), poisoned(masks()[0])
     net = refimpl.to_jax(model, args)
@@ -429,7 +448,7 @@ NESTINGS = {
 
 
 @cases("spmd_axis_name", ["data", None, "model"])
-@cases("nesting", NESTINGS, quick=2)
+@cases("nesting", NESTINGS)
 def test_vmap(nesting, spmd_axis_name):
     model, calls = Model(written), list(map(poisoned, masks()[:4]))
     net, stacked = (
@@ -460,6 +479,7 @@ def test_vmap_of_a_pullback_that_was_traced_outside_it():
     assert_close(found, torch.autograd.grad(out, x, cotangents, is_grads_batched=True))
 
 
+@sweep
 def test_a_sharded_input_whose_values_go_unread():
     keep, table = masks()[0], torch.randn(ROWS, WIDTH)
     model = Model(lambda mlp, x, keep: torch.ones_like(x).index_put((keep,), mlp(table[keep])))
@@ -477,7 +497,7 @@ def test_indices_stay_in_32_bits():
     assert "manual_computation" in text and not re.search(r"tensor<(4|12)x(2x)?i64>(?!,|\})", text)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@cases("dtype", [torch.bfloat16, torch.float32])
 def test_the_forward_pass_saves_no_copy_of_a_weight(dtype, monkeypatch):
     saved, commit = [], Entry.commit
 
@@ -492,6 +512,7 @@ def test_the_forward_pass_saves_no_copy_of_a_weight(dtype, monkeypatch):
     assert set(saved) == {x.numel()}
 
 
+@sweep
 def test_weights_on_another_mesh_of_the_same_devices():
     weights = NamedSharding(mesh_of(model=4), P())
     assert_trains_like_eager(Model(written), [poisoned(masks()[0])], weights=weights)
@@ -509,6 +530,7 @@ def test_a_second_derivative_through_checkpoint():
     assert_close(found, torch.autograd.grad(first_order.square().sum(), x))
 
 
+@sweep
 def test_a_first_auto_axis_of_one_device_splits_nothing():
     args = poisoned(masks()[0])
     net = refimpl.to_jax(Model(written), args)
@@ -517,6 +539,7 @@ def test_a_first_auto_axis_of_one_device_splits_nothing():
 
 
 @pytest.mark.parametrize("scope", [jax.set_mesh, lambda mesh: nullcontext()], ids=["set", "unset"])
+@sweep
 def test_a_key_and_a_size_reach_the_shards_on_explicit_axes(scope):
     def dropped(x, keep):
         return F.dropout(x[keep] @ x.new_ones(1, 64) * keep.sum().item())
@@ -530,6 +553,7 @@ def test_a_key_and_a_size_reach_the_shards_on_explicit_axes(scope):
     assert len(rows) == 13 and set(sum(rows, ())) == {0, 26}
 
 
+@sweep
 def test_joined_paths():
     model = Model(lambda mlp, x, keep: written(mlp, x, keep) if keep.any() else x.nan_to_num() * 0)
     args = poisoned(masks()[0])
