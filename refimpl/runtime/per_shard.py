@@ -37,7 +37,7 @@ def per_shard(function: Callable[..., Any], over: Over, cuts: Cuts, *operands: A
     inner: list[Any] = []
 
     def trace(*own: Any) -> Any:
-        flat = jax.make_jaxpr(lambda *x: function(*tree.unflatten(x)), return_shape=True)
+        flat = jax.make_jaxpr(lambda *x: function(*jax.tree.unflatten(tree, x)), return_shape=True)
         inner.extend(flat(*own))
         return [jnp.zeros(x.shape, x.dtype) for x in inner[0].out_avals]
 
@@ -50,7 +50,7 @@ def per_shard(function: Callable[..., Any], over: Over, cuts: Cuts, *operands: A
     found = _per_shard_p.bind(
         *traced.consts, *arrays, jaxpr=jaxpr, over=over, cuts=cuts, types=types
     )
-    return jax.tree.structure(results).unflatten(found)
+    return jax.tree.unflatten(jax.tree.structure(results), found)
 
 
 def end_to_end(parts: jax.Array, dim: int) -> jax.Array:
@@ -102,7 +102,7 @@ def _jvp(primals: Any, tangents: Any, jaxpr: Jaxpr, over: Over, cuts: Cuts, type
 
     def tangent(saved: dict[int, Any], *own: Any) -> Any:
         residuals = (saved[i][0] if i in saved else own[i][0] for i in places)
-        return tree.unflatten(residuals)({i: own[i][1] for i in given})
+        return jax.tree.unflatten(tree, residuals)({i: own[i][1] for i in given})
 
     pairs = ((x if i in places else None, given.get(i)) for i, x in enumerate(primals))
     changes = per_shard(tangent, over, (0, *cuts), saved, *pairs)

@@ -157,7 +157,7 @@ class _Shards:
     def _run_narrowed(self, *args: Any) -> Any:
         """Narrowing doesn't look into `per_shard`."""
         traced, shapes = jax.make_jaxpr(partial(self._run_one, *args), return_shape=True)()
-        return jax.tree.structure(shapes).unflatten(narrowing.evaluate(traced))
+        return jax.tree.unflatten(jax.tree.structure(shapes), narrowing.evaluate(traced))
 
     def _run_one(
         self, share: _Share, mask: Any, *arrays: Any

@@ -218,11 +218,6 @@ def exchanged_shapes(hlo):
     return {shape for each in results for shape in re.findall(r"\w+\[[\d,]*\]", each)}
 
 
-def batches_in(shapes):
-    """Those that hold a batch of 12, whole or as four parts."""
-    return [x for x in shapes if re.search(r"f32.*[\[,](12|4,3)[,\]]", x)]
-
-
 @cases("name", ALL)
 def test_compile_trains_like_eager(name):
     assert_trains_like_eager(Model(ALL[name]), map(poisoned, masks()))
@@ -399,7 +394,8 @@ def test_rows_along_another_dimension_leave_the_batch_in_parts(name):
     arrays = placed(net, args, mesh_of())
     step = step_of(net).lower(*arrays).compile()
     assert_step_is_eagers(model, step(*arrays), *args)
-    assert not batches_in(exchanged_shapes(step.as_text()))
+    whole_batch = r"f32.*[\[,](12|4,3)[,\]]"
+    assert not [x for x in exchanged_shapes(step.as_text()) if re.match(whole_batch, x)]
 
 
 @sweep
@@ -416,7 +412,7 @@ def test_a_dynamic_length_leaves_the_batch_in_parts(programs):
     calls = [(torch.randn(12, n, WIDTH),) for n in (28, 19)]
     length = {1: torch.export.Dim("length")}
     assert_trains_like_eager(Model(lambda mlp, x: mlp(x)), calls, dynamic_shapes=((length,),))
-    assert " while(" in programs[0] and not batches_in(exchanged_shapes(programs[0]))
+    assert " while(" in programs[0] and not exchanged_shapes(programs[0])
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
