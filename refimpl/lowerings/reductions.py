@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import torch
 from jax import lax
 
+from refimpl.kernels._deferred import deferred
 from refimpl.lowerings.call import Call
 from refimpl.lowerings.dtypes import (
     cast,
@@ -24,6 +26,9 @@ from refimpl.lowerings.rounding import quotient
 from refimpl.padded import Padded, broadcast, filled, live_count, live_mask, resized
 
 aten = torch.ops.aten
+
+# A float32 holds each of these positions exactly.
+_LENGTHS_FOR_TWO_PASSES = range(64, 2**24)
 
 
 def with_elements(call: Call, x: Padded, dims: tuple[int, ...]) -> jax.Array:
@@ -112,7 +117,24 @@ _logical(aten.any, jnp.any, "zero", "sum")
 _logical(aten.all, jnp.all, "one", "prod")
 
 
-def _lower_positions(name: Combine, find: Callable[..., jax.Array], padding: Padding) -> None:
+def extreme_position(name: str, data: jax.Array, dim: int) -> jax.Array:
+    """Where the `max` or `min` along `dim` first stands, kept. A NaN beats every number."""
+    is_max, length = name.endswith("max"), data.shape[dim]
+    plain = partial(jnp.argmax if is_max else jnp.argmin, axis=dim, keepdims=True)
+
+    def in_two_passes(data: jax.Array) -> jax.Array:
+        """XLA vectorises a CPU's reductions of one float, but not of a value with its index."""
+        found = (jnp.max if is_max else jnp.min)(data, dim, keepdims=True)
+        places = lax.broadcasted_iota(jnp.float32, data.shape, dim % data.ndim)
+        places = jnp.where(data != data, places - length, jnp.where(data == found, places, length))
+        return places.min(dim, keepdims=True).astype(int) % length
+
+    if data.dtype == jnp.float32 and length in _LENGTHS_FOR_TWO_PASSES:
+        return deferred(in_two_passes, plain, lax.stop_gradient(data), on="cpu")
+    return plain(data)
+
+
+def _lower_positions(name: Combine, padding: Padding) -> None:
     """A tie goes to the first, so the padding loses even to an infinite live element."""
 
     @lowers(getattr(aten, f"arg{name}").default, padding=padding, dims=along)
@@ -120,8 +142,9 @@ def _lower_positions(name: Combine, find: Callable[..., jax.Array], padding: Pad
         dims = reduced_dims(x, dim)
         data = with_elements(call, x, dims)
         if dim is not None and x.ndim:
-            return find(data, axis=dim, keepdims=keepdim)
-        flat, coordinates = jnp.zeros((), int), jnp.unravel_index(find(data), data.shape)
+            return _dropped(extreme_position(name, data, dim), dims, keepdim)
+        (in_buffer,) = extreme_position(name, data.reshape(-1), 0)
+        flat, coordinates = jnp.zeros((), int), jnp.unravel_index(in_buffer, data.shape)
         for coordinate, size in zip(coordinates, x.sizes, strict=True):
             flat = flat * size + coordinate
         return flat.reshape(call.shape)
@@ -131,13 +154,13 @@ def _lower_positions(name: Combine, find: Callable[..., jax.Array], padding: Pad
         if x.ndim == 0:
             return x.data, jnp.zeros((), int)
         data = with_elements(call, x, (dim % x.ndim,))
-        index = find(data, axis=dim, keepdims=True)
+        index = extreme_position(name, data, dim)
         found = jnp.take_along_axis(data, index, dim, mode="clip"), index
         return found if keepdim else tuple(each.squeeze(dim) for each in found)
 
 
-_lower_positions("max", jnp.argmax, "lowest")
-_lower_positions("min", jnp.argmin, "highest")
+_lower_positions("max", "lowest")
+_lower_positions("min", "highest")
 
 
 def live_mean(x: Padded, dims: tuple[int, ...], count: Any = None) -> jax.Array:

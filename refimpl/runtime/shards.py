@@ -13,7 +13,7 @@ import sympy
 from torch.fx import Node
 
 from refimpl.lowerings.call import Layout
-from refimpl.lowerings.dtypes import cast, highest, is_inexact, lowest
+from refimpl.lowerings.dtypes import cast, is_inexact
 from refimpl.lowerings.reductions import extreme
 from refimpl.lowerings.selection import coordinates, live_true
 from refimpl.padded import Padded, filled, positions, replaced, resized, taken, window
@@ -125,15 +125,10 @@ class _Shards:
             return [total / cast(self._live, data.dtype)]
         beside, counted = next(parts), _broadcastable(self.counted, data)
         if end.place is None:
-            ties = jnp.where(counted, jnp.maximum(beside, 1), 0)
-            return [extreme(end.kind, data, ties, (0,))[0]]
+            return [extreme(end.kind, data, counted, (0,), jnp.maximum(beside, 1))[0]]
         next(layouts)
         beside = beside + _broadcastable(self._shares.start, data) * end.place.factor
-        find, filler = (jnp.argmax, lowest) if end.kind == "argmax" else (jnp.argmin, highest)
-        best = find(jnp.where(counted, data, jnp.asarray(filler(data.dtype), data.dtype)), 0)
-        # Where every value equals the filler, the first shard with rows has the first of them.
-        best = jnp.maximum(best, jnp.argmax(self.counted))
-        return [jnp.take_along_axis(x, best[None], 0, mode="clip")[0] for x in (data, beside)]
+        return tiles.best_of(end.kind, data, beside, counted)
 
     def joined(self, parts: jax.Array, operand: int) -> jax.Array:
         """The whole of a tensor that is cut as `operand` is."""

@@ -15,7 +15,7 @@ from refimpl.effects import STATUS_LENGTH
 from refimpl.kernels._dispatch import vary_together
 from refimpl.lowerings.call import Layout
 from refimpl.lowerings.dtypes import cast, highest, is_inexact, lowest
-from refimpl.lowerings.reductions import extreme
+from refimpl.lowerings.reductions import extreme, extreme_position
 from refimpl.padded import Padded, filled, positions, replaced, resized
 from refimpl.planning.loops import End, Loop
 from refimpl.planning.rows import Place
@@ -262,9 +262,16 @@ class _Extreme:
             if not self._end.gives_ties:
                 return [found]
             return [found, jnp.where((values == found) | (values != values), ties, 0).sum(0)]
-        find, filler = (jnp.argmax, lowest) if kind == "argmax" else (jnp.argmin, highest)
-        best = find(jnp.where(ran, values, jnp.asarray(filler(self._dtype), self._dtype)), 0)
-        return [jnp.take_along_axis(x, best[None], 0, mode="clip")[0] for x in (values, beside)]
+        return best_of(kind, values, beside, ran)
+
+
+def best_of(kind: str, values: jax.Array, places: jax.Array, counted: jax.Array) -> list[jax.Array]:
+    """The first of the best `counted` parts along dimension 0: its value and its place."""
+    filler = (lowest if kind == "argmax" else highest)(values.dtype)
+    best = extreme_position(kind, jnp.where(counted, values, jnp.asarray(filler, values.dtype)), 0)
+    # Where every value equals the filler, the first part that counts has the first of them.
+    best = jnp.maximum(best, jnp.argmax(counted, 0, keepdims=True))
+    return [jnp.take_along_axis(x, best, 0, mode="clip")[0] for x in (values, places)]
 
 
 _ENDS: dict[str, Any] = {

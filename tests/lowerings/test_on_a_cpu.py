@@ -77,6 +77,20 @@ def test_keys_are_packed_even_without_64_bit_mode():
     np.testing.assert_array_equal(gradient(x.numpy()), x.argsort().argsort() < 9)
 
 
+def positions_of_extremes(x, keep):
+    kept = x[:, keep]
+    return kept.argmax(1), kept.argmin(), kept.T.min(0), x.max(-1, keepdim=True)
+
+
+def test_a_long_row_has_its_first_extreme_or_its_first_nan():
+    x = torch.randint(-3, 4, (5, 100)).float()
+    x[1], x[2], x[3] = -torch.inf, torch.inf, torch.tensor([-0.0, 0.0]).repeat(50)
+    masks = [scattered(live, of=100) for live in (70, 1, 100)]
+    spoilt = x.index_fill(1, torch.tensor([40, 99]), torch.nan)
+    assert_matches_eager(positions_of_extremes, *((y, keep) for y in (x, spoilt) for keep in masks))
+    assert_trains_like_eager(positions_of_extremes, (x[[0, 4]], masks[0]))
+
+
 def by_expanded_indices(x, base, index, keep):
     rows = x[:, keep]
     index = index[:, keep, None].expand_as(rows)
@@ -85,8 +99,8 @@ def by_expanded_indices(x, base, index, keep):
     return (
         base.scatter_add(1, index, rows),
         base.gather(1, index),
-        base.scatter(1, (index * 0)[:, :1, :1].expand(-1, -1, 3), x),
-        base.scatter_add(1, index[:, :, :1].expand(-1, -1, 2), rows),
+        base.scatter(1, (index * 0)[:, :1, :1].expand(-1, -1, 3), x[:, :1]),
+        base.scatter_add(1, index[:, :, :1].expand(-1, -1, 2), rows[..., :2]),
         base.gather(1, narrow),
         base[0].scatter_add(-2, index[0, :, :1].repeat(1, 3), rows[0]),
         *scatters,

@@ -110,7 +110,7 @@ def test_indices_from_a_mask_are_checked_only_if_the_mask_is_too_long():
 
 def test_small_buffers_stay_out_of_loops():
     with tuned(least_work=2**25):
-        assert "while" not in lowered_text(rows_and_totals, calls()[0])
+        assert not ops_that_run(LOOP, refimpl.to_jax(rows_and_totals, calls()[0]))
 
 
 def test_the_memory_limit_counts_tiles():
