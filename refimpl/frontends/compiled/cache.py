@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.export import ExportedProgram
 
 from refimpl._torch_compat import pytree
 from refimpl.frontends.compiled.entry import Call, Entry
 from refimpl.frontends.compiled.executable import Executable
+from refimpl.frontends.compiled.fingerprint import fingerprint
 from refimpl.frontends.compiled.keys import (
     Key,
     described,
@@ -26,8 +26,8 @@ from refimpl.frontends.compiled.watch import Watch
 from refimpl.frontends.compiled.weights import PlainWeights
 from refimpl.frontends.lowered import Lowered, logger, stage
 from refimpl.runtime.bounds import Bounds
-from refimpl.runtime.program import all_nodes, lowering_table
-from refimpl.tracing.capturing import Capture, capture, code_of, release
+from refimpl.runtime.program import lowering_table
+from refimpl.tracing.capturing import Capture, capture, release
 from refimpl.tracing.driving import trace_path
 from refimpl.tracing.paths.decisions import Answers, Lessons, Path, decision_checked_by
 from refimpl.tracing.recording.graphs import ancestors
@@ -226,7 +226,7 @@ class Cache:
 
     def _entry(self, path: Path, call: Call) -> tuple[Entry, Any]:
         program = path.capture.program
-        key = settings(), _fingerprint(program)
+        key = settings(), fingerprint(program)
         executable = self.executables.get(key) or Executable(
             Lowered(program, self._kernels), self._bounds, partial(_note, self.recompiled)
         )
@@ -264,22 +264,3 @@ def _counters_needed_by_value(path: Path) -> list[str]:
     }
     checks = (x for x in path.capture.program.graph.nodes if decision_checked_by(x) in endless)
     return [counters[node.name] for node in ancestors(checks) if node.name in counters]
-
-
-def _fingerprint(program: ExportedProgram) -> tuple[Any, ...]:
-    """All that an executable takes from its program: it is given the tensors by each call."""
-    inputs = (node.meta.get("val") for node in program.graph.find_nodes(op="placeholder"))
-    notes = (
-        [pair for pair in node.meta.items() if pair[0] not in ("val", "unbacked_bindings")]
-        for node in all_nodes(program.graph_module)
-    )
-    return (
-        *code_of(program),
-        str(program.graph_signature),
-        str(program.range_constraints),
-        *(
-            f"{x.dtype} {x.device} {x.shape} {x.stride()}" if torch.is_tensor(x) else repr(x)
-            for x in inputs
-        ),
-        hash(str(list(notes))),
-    )
