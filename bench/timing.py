@@ -5,6 +5,14 @@ import statistics
 import time
 
 QUICK = os.environ.get("REFIMPL_BENCH_QUICK") == "1"
+# Torch's threads spin for some milliseconds after an op, and would slow whatever is timed next.
+_SETTLING = 0.03
+
+
+def _settle(function):
+    start = time.perf_counter()
+    while time.perf_counter() - start < _SETTLING:
+        function()
 
 
 def median_seconds(*functions, calls=1, rounds=11):
@@ -14,6 +22,8 @@ def median_seconds(*functions, calls=1, rounds=11):
         function()
     for _ in range(1 if QUICK else rounds):
         for function, own in zip(functions, times, strict=True):
+            if not QUICK and (not own or own[-1] < 2 * _SETTLING):
+                _settle(function)
             start = time.perf_counter()
             for _ in range(calls):
                 function()
