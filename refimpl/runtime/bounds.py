@@ -41,11 +41,15 @@ class Site:
 
 @dataclass(frozen=True)
 class Bounds:
-    """`grow(site name, node, dim)` picks a capacity for a size that nothing else bounds."""
+    """`grow(site name, node, dim)` picks a capacity for a size that nothing else bounds.
+
+    Each buffer of an input whose size is in `spare` has at least that many entries to spare.
+    """
 
     given: int | Mapping[str, int] | None = None
     memory_limit: int = DEFAULT_MEMORY_LIMIT
     grow: Callable[[str, Node, int | None], int] | None = field(default=None, compare=False)
+    spare: Mapping[sympy.Basic, int] = field(default_factory=dict, compare=False)
 
     def __post_init__(self) -> None:
         limit: Any = self.memory_limit

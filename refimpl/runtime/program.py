@@ -116,6 +116,8 @@ class Program:
                         require(
                             actual == expected, "its size is {0}, and must be {1}", actual, expected
                         )
+                if (spare := frame.walk.bounds.spare.get(expr)) is not None:
+                    frame.sizes.limit(expr, Interval(0, room - spare))
 
 
 def _suited_to_hardware(function: Callable[[], Any]) -> Any:

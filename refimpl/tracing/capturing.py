@@ -1,7 +1,7 @@
 """Runs a model under the recorder, from its arguments to its program."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import copy_context
 from dataclasses import dataclass, field
@@ -27,7 +27,7 @@ from refimpl.tracing.recording.sizes import Sizes
 from refimpl.tracing.recording.weights import State, Weights
 from refimpl.tracing.side_effects.changes import Effects
 from refimpl.tracing.side_effects.stores import Stores
-from refimpl.tracing.state.habits import Habits
+from refimpl.tracing.state.habits import Habits, Variables
 from refimpl.tracing.state.heap import Heap
 from refimpl.tracing.state.holders import holders_with_flags
 
@@ -64,12 +64,12 @@ def capture(
     grad: bool = True,
     shape_env: Sizes | None = None,
     habits: Habits | None = None,
-    roots: Sequence[Any] = (),
+    variables: Variables = Variables(),  # noqa: B008 (it is immutable)
 ) -> Capture:
     """Traces `model`. With `grad=False` it runs under `no_grad`, and no `detach` is added.
 
-    With `habits`, the caller watches the state that `roots` lead to, and repeats what the model
-    writes there: see `replay.unflatten`. The trace itself then leaves that state as it was.
+    With `habits`, the caller watches the state of the model and its `variables`, and repeats what
+    it writes there: see `replay.unflatten`. The trace itself then leaves that state as it was.
     """
     _check_arguments(model, args, kwargs, decompositions)
     table = decomposition_table() if decompositions is None else decompositions
@@ -77,10 +77,13 @@ def capture(
 
     def start(sizes: Sizes) -> Effects:
         inputs = Inputs(model, tuple(args), dict(kwargs or {}), dynamic_shapes)
-        heap = _heap_of(model, inputs) if habits is None else habits.walk(roots)
+        heap = _heap_of(model, inputs) if habits is None else habits.walk(model)
+        heap.add(variables.objects)
         recorder = OpRecorder(table, sizes, Weights(model, heap), grad)
         sizes.guide = OnePath(recorder)
-        return Effects(recorder, inputs) if habits is None else Stores(recorder, inputs, habits)
+        if habits is None:
+            return Effects(recorder, inputs)
+        return Stores(recorder, inputs, habits, variables)
 
     with _alone():
         run = _once if habits is not None else partial(_until_settled, start)
@@ -181,7 +184,8 @@ def _check_arguments(model: Any, args: Any, kwargs: Any, decompositions: Any) ->
 def _run(recorder: Recorder, model: Any, effects: Effects) -> Any:
     def call_model() -> Any:
         args, kwargs = effects.begin()
-        return model(*args, **kwargs)
+        with effects.around_model():
+            return model(*args, **kwargs)
 
     call, drive = partial(recorder.refusals.despite_handlers, call_model), recorder.sizes.drive
     try:

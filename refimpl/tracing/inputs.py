@@ -3,6 +3,7 @@
 import inspect
 import re
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,7 +73,7 @@ class Inputs:
     def __init__(self, model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> None:
         check_dimensions(dynamic_shapes)
         self.examples = (args, kwargs)
-        self.names = _argument_names(model, len(args)) + list(kwargs)
+        self.names = argument_names(model, len(args)) + list(kwargs)
         leaves, self.spec = pytree.tree_flatten_with_path(self.examples)
         self.leaves = [Input(self._name(at), x, argument=_argument_at(at)) for at, x in leaves]
         self.dynamic: list[tuple[str, SymInt]] = []
@@ -88,10 +89,16 @@ class Inputs:
         elif dynamic_shapes is not None:
             self._read(model, dynamic_shapes)
 
-    def add(self, example: Tensor) -> Input:
+    def add(self, name: str, example: Tensor, dims: Any = None) -> Input:
         """A further input, after those that the model is given."""
-        self.leaves.append(Input("count", example))
+        self.leaves.append(Input(_identifier(name.removeprefix("model.")), example, dims))
         return self.leaves[-1]
+
+    def vary(self, dims: Mapping[int, dict[int, Any]]) -> None:
+        """Adds to the dimensions of the leaves at some positions, where none is declared."""
+        for position, found in dims.items():
+            leaf = self.leaves[position]
+            leaf.dims = found | {k: x for k, x in _declared(leaf).items() if x is not None}
 
     def keep_identities(self, heap: Heap) -> None:
         """For a caller that tells calls apart by which tensors are the same object.
@@ -144,8 +151,7 @@ class Inputs:
         return pytree.tree_unflatten(values, self.spec)
 
     def _name(self, path: Any) -> str:
-        first = self.names[path[1].idx] if path[0].idx == 0 else path[1].key
-        return re.sub(r"\W+", "_", f"{first}{pytree.keystr(path[2:])}").strip("_").lower() or "arg"
+        return _identifier(_written(self.names, path))
 
     def _read(self, model: Any, dynamic_shapes: Any) -> None:
         if isinstance(dynamic_shapes, ShapesCollection | AdditionalInputs):
@@ -154,6 +160,7 @@ class Inputs:
         stand_ins = [_stand_in(leaf.example) for leaf in self.leaves]
         by_id = {id(each): leaf for each, leaf in zip(stand_ins, self.leaves, strict=True)}
         combined: Any = combine_args(model, *pytree.tree_unflatten(stand_ins, self.spec))
+        dynamic_shapes = _completed(dynamic_shapes, combined, model)
         try:
             check_dynamic_shapes(combined, dynamic_shapes)
         except RuntimeError as error:
@@ -184,8 +191,7 @@ class Inputs:
                 "and this class redefines ops or is one that the model asks for. "
                 "Pass it as .as_subclass(torch.Tensor)."
             )
-        dims = leaf.dims if isinstance(leaf.dims, dict) else dict(enumerate(leaf.dims or ()))
-        dims = {dim % example.ndim: spec for dim, spec in dims.items()}
+        dims = _declared(leaf)
         shape = [
             self._size(recorder, f"{leaf.name}.size({dim})", size, dims.get(dim))
             for dim, size in enumerate(example.shape)
@@ -214,6 +220,35 @@ class Inputs:
         if not (hint and spec.type.name == "AUTO"):
             self.dynamic.append((name, symbol))
         return symbol
+
+
+def leaf_names(model: Any, structure: Any) -> list[str]:
+    """As the user would write them. `structure` is that of `(args, kwargs)`, or a count of args."""
+    if isinstance(structure, int):
+        return argument_names(model, structure)
+    arguments = structure.unflatten([None] * structure.num_leaves)
+    names = argument_names(model, len(arguments[0]))
+    return [_written(names, path) for path, _ in pytree.tree_flatten_with_path(arguments)[0]]
+
+
+def _written(names: list[str], path: Any) -> str:
+    first = names[path[1].idx] if path[0].idx == 0 else path[1].key
+    return f"{first}{pytree.keystr(path[2:])}"
+
+
+def _identifier(name: str) -> str:
+    return re.sub(r"\W+", "_", name).strip("_").lower() or "arg"
+
+
+def _declared(leaf: Input) -> dict[int, Any]:
+    dims = leaf.dims if isinstance(leaf.dims, dict) else dict(enumerate(leaf.dims or ()))
+    rank = leaf.example.ndim
+    if missing := [dim for dim in dims if not -rank <= dim < rank]:
+        raise TraceError(
+            f"dynamic_shapes names dimension {missing[0]} of {leaf.name}, "
+            f"whose shape is {tuple(leaf.example.shape)}"
+        )
+    return {dim % rank: spec for dim, spec in dims.items()}
 
 
 def _argument_at(path: Any) -> int | str:
@@ -271,19 +306,50 @@ def _new_symbol(recorder: Recorder, name: str, size: int, least: Any, most: Any)
     return sizes.create_symintnode(symbol, hint=size, source=source)
 
 
+def _completed(spec: Any, arguments: dict[str, Any], model: Any) -> Any:
+    """`dynamic_shapes` with an entry for each argument that is given, and for no other."""
+    if not isinstance(spec, dict):
+        return _for_each_part(spec, type(spec)(arguments.values()))
+    parameters = _signature(model).parameters
+    spec = {k: x for k, x in spec.items() if k in arguments or k not in parameters}
+    for name, each in parameters.items():
+        if each.kind is each.VAR_KEYWORD and name in arguments and name not in spec:
+            spec[name] = {k: spec.pop(k) for k in arguments[name] if k in spec}
+    return _for_each_part(spec, arguments)
+
+
+def _for_each_part(spec: Any, value: Any) -> Any:
+    if spec is None and type(value) in (dict, list, tuple):
+        spec = type(value)()
+    if type(value) is dict and isinstance(spec, dict):
+        return {key: _for_each_part(spec.get(key), x) for key, x in value.items()} | {
+            key: x for key, x in spec.items() if key not in value
+        }
+    if type(value) in (list, tuple) and isinstance(spec, list | tuple) and len(spec) <= len(value):
+        parts = map(_for_each_part, [*spec, *[None] * len(value)], value)
+        return type(spec)(parts)
+    if spec is None and not pytree.tree_is_leaf(value):
+        return [
+            _for_each_part(None, x) for x in pytree.tree_leaves(value, lambda x: x is not value)
+        ]
+    return spec
+
+
 def _stand_in(example: Any) -> Any:
     if isinstance(example, Tensor):
         return example.detach()
     return IntWrapper(example) if type(example) is int else example
 
 
-def _argument_names(model: Any, count: int) -> list[str]:
+def _signature(model: Any) -> inspect.Signature:
     try:
-        signature = inspect.signature(
-            model.forward if isinstance(model, torch.nn.Module) else model
-        )
+        return inspect.signature(model.forward if isinstance(model, torch.nn.Module) else model)
     except ValueError:  # A builtin such as torch.nonzero has none.
-        signature = inspect.Signature()
+        return inspect.Signature()
+
+
+def argument_names(model: Any, count: int) -> list[str]:
+    signature = _signature(model)
     positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
     names = [name for name, each in signature.parameters.items() if each.kind in positional]
     # The generated `forward` needs these two for itself.

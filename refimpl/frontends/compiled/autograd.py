@@ -37,7 +37,7 @@ class _Backward:
         self._executable, self._wanted = executable, wanted
         self._linear, self._saved = outcome.report.linear, outcome.saved
         self._weights, self._held = operands.as_they_are(self._linear.reads)
-        self._home = operands.home if operands.values else None
+        self._home = operands.home
         self._may_run_ahead = len(operands.values) == len(operands.tensors) or (
             self._home is not None and all(i in operands.values for i in self._linear.reads)
         )

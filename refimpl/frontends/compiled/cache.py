@@ -1,48 +1,48 @@
 """Finds the programs that serve a call's arguments and Python state, and traces those it lacks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from refimpl._torch_compat import pytree
-from refimpl.frontends.compiled.entry import Call, Entry
+from refimpl.errors import BoundError, CheckError
+from refimpl.frontends.compiled.calls import Call, Describer
+from refimpl.frontends.compiled.entry import Entry
 from refimpl.frontends.compiled.executable import Executable
 from refimpl.frontends.compiled.fingerprint import fingerprint
-from refimpl.frontends.compiled.keys import (
-    Key,
-    described,
-    difference,
-    identities,
-    layouts,
-    settings,
-    sharing_containers,
-)
+from refimpl.frontends.compiled.guards import Guards
+from refimpl.frontends.compiled.keys import Kind, settings
 from refimpl.frontends.compiled.paths import Paths, Search
-from refimpl.frontends.compiled.watch import Watch
+from refimpl.frontends.compiled.reasons import Reasons
+from refimpl.frontends.compiled.tracer import Tracer, held_in
+from refimpl.frontends.compiled.unused import drop_unused_inputs
+from refimpl.frontends.compiled.variation import Dims, Variation
 from refimpl.frontends.compiled.weights import PlainWeights
-from refimpl.frontends.lowered import Lowered, logger, stage
+from refimpl.frontends.lowered import Lowered
 from refimpl.runtime.bounds import Bounds
-from refimpl.runtime.program import lowering_table
-from refimpl.tracing.capturing import Capture, capture, release
-from refimpl.tracing.driving import trace_path
-from refimpl.tracing.paths.decisions import Answers, Lessons, Path, decision_checked_by
-from refimpl.tracing.recording.graphs import ancestors
-from refimpl.tracing.state.habits import Habits, Learnt, Whole
+from refimpl.tracing.paths.decisions import Path
+from refimpl.tracing.state.habits import Habits, Learnt
 
-_MOST_STATES = 256
-_MOST_VALUES_OF_A_COUNTER = 32
+# Beyond these, what was used longest ago goes. The paths of one trace count as one program.
+_MOST_TRACES = 256
+_MOST_PROGRAMS = 64
+_MOST_SHAPES = 1024
+
+Undo = Callable[[], None]
+
+
+@dataclass
+class _Traces:
+    """Those of one kind of call. The older have the more static shapes, and are tried first."""
+
+    variation: Variation
+    kept: list[Paths] = field(default_factory=list)
 
 
 class Cache:
-    """`recompiled` has the reason for each compilation after the first.
-
-    Traces that give the same graph share one of the `executables`, so a change of state that the
-    graph doesn't show costs no compilation.
-    """
+    """Traces that give the same graph share one of the `executables`, so a change that the graph
+    doesn't show costs no compilation."""
 
     def __init__(
         self,
@@ -52,215 +52,176 @@ class Cache:
         kernels: str,
         max_paths: int,
     ) -> None:
-        self._model, self._bounds, self._max_paths = model, bounds, max_paths
-        self._dynamic_shapes, self._kernels = dynamic_shapes, kernels
-        self._weights = PlainWeights()
-        self.recompiled: list[str] = []
-        self.executables: dict[Any, Executable] = {}
+        self._bounds, self._kernels, self._max_paths = bounds, kernels, max_paths
+        self._starts_free, self._is_automatic = dynamic_shapes is True, dynamic_shapes is not False
+        self._weights = weights = PlainWeights()
         # A trace puts stand-ins in the model, so no call may write to it meanwhile.
-        self.lock = self._weights.lock
-        self._watched: tuple[Watch, object] | None = None
-        self._states: dict[tuple[Any, ...], object] = {}
-        self._by_call: dict[Key, Paths] = {}
-        self._by_ranks: dict[Key, list[Paths]] = {}
-        self._lessons, self._habits = Lessons(), Habits()
-        self._last_traced: tuple[Key, Any] | None = None
+        self.lock = weights.lock
+        self._habits = Habits()
+        self.describer = Describer(
+            model, self._habits, self.lock, lambda watch: weights.keep_only(watch.tensors)
+        )
+        self._tracer = Tracer(model, dynamic_shapes, self._habits, self.describer)
+        self.reasons = Reasons()
+        self.executables: dict[Any, Executable] = {}
+        self._by_kind: dict[Kind, _Traces] = {}
+        self._by_shapes: dict[Any, Paths] = {}
+        self._clock = count()
 
     @property
     def compilations(self) -> int:
-        return len(self.recompiled) + bool(self.executables)
+        return len(self.reasons.recompiled) + bool(self.executables)
 
-    def look_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Paths]:
-        while True:
-            try:
-                call, key = self._call(args, kwargs)
-                return call, self._by_call.get(key) or self._find(key, call)
-            except Learnt:
-                continue
+    def look_up(self, call: Call) -> Paths:
+        paths = self._by_shapes.get((call.kind, call.shapes)) or self._find(call)
+        paths.used = next(self._clock)
+        return paths
 
     def trace_path(self, call: Call, paths: Paths, search: Search) -> Entry:
         with self.lock:
             # Another thread may have traced it meanwhile.
             if entry := paths.best_for(search):
                 return entry
-            path = self._trace(call, search.known)
+            path = self._tracer.trace(call, paths.dims, search.known)
             search.reject_if_tried(path)
             if path.capture.counters and len(paths.entries) >= self._max_paths:
-                self._stop_counting(list(path.capture.counters.values()))
-            entry, executable_key = self._entry(path, call)
-            paths.add(entry, self._max_paths, self._lessons)
-            self._keep(executable_key, entry, f"another path is taken at {search.question.line}")
+                self._tracer.stop_counting(list(path.capture.counters.values()))
+            entry, key = self._entry(path, call, paths.dims)
+            paths.add(entry, self._max_paths, self._tracer.lessons)
+            self._keep(key, entry, f"another path is taken at {search.question.line}")
             if path.capture.is_single:
-                self._forget(lambda key, each: each is paths)
+                self._forget([paths])
             return entry
 
-    def exception_of(self, entry: Entry, call: Call) -> Exception:
+    def exception_of(self, entry: Entry, call: Call, paths: Paths) -> Exception:
         """What the model raises on this path. One that quotes a tensor must quote this call's."""
         path = entry.path
         if path.quotes_data:
             with self.lock, suppress(Learnt):
-                path = self._trace(call, path.answers)
+                path = self._tracer.trace(call, paths.dims, path.answers)
         error = path.raises or entry.path.raises
         assert error is not None
         return error.with_traceback(path.traceback)
 
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Key]:
-        if whole := self._habits.whole:
-            args = tuple([Whole([x]) if i in whole else x for i, x in enumerate(args)])
-            kwargs = {name: Whole([x]) if name in whole else x for name, x in kwargs.items()}
-        leaves: Sequence[Any] = args
-        structure = None
-        met: Any = []
-        if kwargs or not all([isinstance(arg, Tensor) for arg in args]):  # noqa: C419
-            leaves, structure = pytree.tree_flatten((args, kwargs), is_leaf=met.append)
-        roots = [self._model]
-        kinds = tuple([described(leaf, roots) for leaf in leaves])
-        watched = self._watched
-        if watched is None or not watched[0].holds(roots):
-            watched = self._watch(roots)
-        watch, state = watched
-        if met and (shared := sharing_containers(args, kwargs, met, leaves, watch.heap)):
-            self._habits.whole |= shared
-            raise Learnt
-        same = identities(leaves, watch.places) if watch.places or len(leaves) > 1 else None
-        strides = layouts(leaves) if self._habits.heeds_layouts else ()
-        key = kinds, structure, settings(), same, strides, state
-        return Call(args, kwargs, leaves, watch), key
+    def retreat(self, call: Call, error: Exception) -> Undo | None:
+        """Makes constants again of some of what became run-time values by itself, if there is any.
 
-    def _watch(self, roots: Sequence[Any]) -> tuple[Watch, object]:
-        """The model's Python state now, and a token that is the same for equal states."""
+        An op may refuse a run-time size, or its padding may not fit in memory.
+        """
+        is_too_large = isinstance(error, BoundError)
+        if isinstance(error, CheckError) or call.progress == "passed":
+            return None
         with self.lock:
-            watch = Watch(roots, self._habits)
-            values = tuple(watch.values)
-            state = self._states[values] = self._states.pop(values, None) or object()
-            if len(self._states) > _MOST_STATES:
-                oldest = self._states.pop(next(iter(self._states)))
-                self._forget(lambda key, paths: key[-1] is oldest)
-            self._weights.keep_only(watch.tensors)
-            watched = self._watched = watch, state
-            return watched
+            paths = self._by_shapes.get((call.kind, call.shapes))
+            habits, traces = self._habits, self._by_kind.get(call.kind)
+            numbers = self._tracer.changing.intersection(call.counters())
+            dims = paths.dims if paths else traces.variation.dims(call) if traces else {}
+            places = traces.variation.innermost(dims) - traces.variation.fixed if traces else set()
+            if places and call.progress == "begun" and not (numbers and is_too_large):
+                fixed, given_up = traces.variation.fixed, places
+                self._forget([paths] if paths else [])
+            elif numbers:
+                fixed, given_up = habits.fixed, numbers
+                habits.fix(numbers)
+                self.describer.forget()
+            else:
+                return None
+            fixed |= given_up
 
-    def _forget(self, is_stale: Callable[[Key, Paths], bool]) -> None:
-        self._by_call = {key: x for key, x in self._by_call.items() if not is_stale(key, x)}
-        groups = {k: [x for x in xs if not is_stale(k, x)] for k, xs in self._by_ranks.items()}
-        self._by_ranks = {key: group for key, group in groups.items() if group}
+        def undo() -> None:
+            fixed.difference_update(given_up)
+            habits.counters |= numbers
+            self.describer.forget()
 
-    def _find(self, key: Key, call: Call) -> Paths:
-        by_rank = tuple(map(_without_sizes, key[0])), *key[1:]
+        return undo
+
+    def _find(self, call: Call) -> Paths:
         with self.lock:
-            group = self._by_ranks.get(by_rank, [])
-            # Sizes are fixed only before the first decision, so all the paths take the same inputs.
-            paths = next((each for each in group if each.likeliest.accepts(call.leaves)), None)
+            traces = self._by_kind.get(call.kind)
+            kept = traces.kept if traces else ()
+            paths = next((each for each in kept if each.guards.hold(call.shapes)), None)
             if paths is None:
-                entry, executable_key = self._entry(self._trace(call, {}), call)
-                last, self._last_traced = self._last_traced, (key, call.watch.values)
-                self._keep(executable_key, entry, last and difference(*last, *self._last_traced))
-                paths = Paths(entry)
-                if entry.path.capture.is_single:
+                paths = self._first_path(call, traces)
+                if paths.likeliest.path.capture.is_single:
                     return paths
-                self._by_ranks[by_rank] = [*group, paths]
-            self._by_call[key] = paths
+                self._by_kind[call.kind].kept.append(paths)
+                paths.used = next(self._clock)
+                self._make_room()
+            if len(self._by_shapes) >= _MOST_SHAPES:
+                self._by_shapes = {}
+            self._by_shapes[call.kind, call.shapes] = paths
             return paths
 
-    def _trace(self, call: Call, known: Answers) -> Path:
-        """Raises `Learnt` if the call must be looked up again, by the model's new habits."""
-        # Another thread may have changed them since this call was looked up.
-        is_latest = self._watched is not None and self._watched[0] is call.watch
-        if not is_latest and Watch(call.watch.roots, self._habits).values != call.watch.values:
-            raise Learnt
-        counters = [reading.name(key) for reading, key in call.watch.counters]
-        try:
-            path = self._traced(call, known, self._habits, call.watch.counts())
-        except Learnt:
-            self._watched = None
-            raise
-        except Exception:
-            self._watched = None
-            if counters and self._runs_on_plain_numbers(call, counters):
-                self._stop_counting(counters)
-            raise
-        if counters and path.raises and self._runs_on_plain_numbers(call, counters):
-            self._stop_counting(counters)
-        if needed := _counters_needed_by_value(path):
-            self._stop_counting(needed)
-        return path
+    def _first_path(self, call: Call, traces: _Traces | None) -> Paths:
+        if self._is_automatic:
+            self._tracer.count_what_changed(call)
+        if traces is None:
+            traces = self._by_kind[call.kind] = _Traces(Variation(call, self._starts_free))
+        if self._is_automatic:
+            traces.variation.note(call)
+        dims = traces.variation.dims(call)
+        path = self._tracer.trace(call, dims, {})
+        guards = _guards(path, call, dims)
+        traces.variation.fixed |= guards.specialised
+        entry, key = self._entry(path, call, dims)
+        self._keep(key, entry, self.reasons.for_trace(call, guards.varying))
+        return Paths(entry, guards, dims)
 
-    def _traced(self, call: Call, known: Answers, habits: Habits, counts: list[Tensor]) -> Path:
-        def trace(shape_env: Any) -> Capture:
-            environments.append(shape_env)
-            return capture(
-                self._model,
-                call.args,
-                call.kwargs,
-                dynamic_shapes=self._dynamic_shapes,
-                decompositions=lowering_table(),
-                grad=torch.is_grad_enabled(),
-                shape_env=shape_env,
-                habits=habits,
-                roots=call.watch.roots,
-            )
-
-        environments: list[Any] = []
-        with stage("tracing"):
-            path = trace_path(trace, known, [*call.leaves, *counts], self._lessons)
-        for each in environments:
-            release(each)
-        return path
-
-    def _runs_on_plain_numbers(self, call: Call, counters: list[str]) -> bool:
-        """Whether a failure was that of the stand-ins, and not one that eager would have too."""
-        habits = self._habits.copy()
-        habits.fix(counters)
-        try:
-            return self._traced(call, {}, habits, []).raises is None
-        except Learnt:
-            return True
-        except Exception:
-            return False
-
-    def _stop_counting(self, counters: list[str]) -> None:
-        """Their values become part of the state, and each new one is traced."""
-        self._habits.fix(counters)
-        self._watched = None
-        raise Learnt
-
-    def _entry(self, path: Path, call: Call) -> tuple[Entry, Any]:
+    def _entry(self, path: Path, call: Call, dims: Dims) -> tuple[Entry, Any]:
         program = path.capture.program
+        sources = _sources(path, call)
+        kept = drop_unused_inputs(program, path.capture.counters)
         key = settings(), fingerprint(program)
         executable = self.executables.get(key) or Executable(
-            Lowered(program, self._kernels), self._bounds, partial(_note, self.recompiled)
+            Lowered(program, self._kernels), self._bounds, self.reasons.compiling_again
         )
-        return Entry(path, executable, call.watch, self._weights), key
+        return Entry(path, executable, self._weights, sources, kept, held_in(dims, call)), key
 
-    def _keep(self, key: Any, entry: Entry, reason: str | None) -> None:
+    def _keep(self, key: Any, entry: Entry, reason: str) -> None:
         if key not in self.executables:
             if self.executables:
-                _note(self.recompiled, str(reason))
+                self.reasons.compiling_again(reason)
             self.executables[key] = entry.executable
 
+    def _make_room(self) -> None:
+        every = (paths for traces in self._by_kind.values() for paths in traces.kept)
+        programs: set[Executable] = set()
+        stale = []
+        for age, paths in enumerate(sorted(every, key=lambda paths: -paths.used)):
+            first = paths.entries[0].executable
+            if age >= _MOST_TRACES or (len(programs) >= _MOST_PROGRAMS and first not in programs):
+                stale.append(paths)
+            else:
+                programs.add(first)
+        if stale or len(self._by_kind) > 2 * _MOST_TRACES:
+            self._forget(stale)
+            self._by_kind = {kind: x for kind, x in self._by_kind.items() if x.kept}
+        if len(self.executables) > _MOST_PROGRAMS:
+            kept = (paths for traces in self._by_kind.values() for paths in traces.kept)
+            used = {entry.executable for paths in kept for entry in paths.entries}
+            self.executables = {key: x for key, x in self.executables.items() if x in used}
 
-def _note(reasons: list[str], reason: str) -> None:
-    """No method, since JAX's caches would keep the cache alive through it, and so the model."""
-    reasons.append(reason)
-    logger.info("compiling again: %s", reason)
+    def _forget(self, stale: list[Paths]) -> None:
+        self._by_shapes = {key: x for key, x in self._by_shapes.items() if x not in stale}
+        for traces in self._by_kind.values():
+            traces.kept = [paths for paths in traces.kept if paths not in stale]
 
 
-def _without_sizes(kind: tuple[Any, ...]) -> tuple[Any, ...]:
-    """`Entry.accepts` compares what this leaves out, since one trace may serve several."""
-    if issubclass(kind[0], Tensor):
-        return kind[0], len(kind[1]), *kind[2:]
-    return (int,) if kind[0] is int else kind
+def _guards(path: Path, call: Call, dims: Dims) -> Guards:
+    """Every path that is traced with these `dims` starts as this one does."""
+    program, count = path.capture.program, len(call.leaves)
+    pairs = zip(
+        program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True
+    )
+    inputs = [node for node, spec in pairs if spec.target is None]
+    held = [count + place for place in held_in(dims, call)]
+    nodes = inputs[:count] + inputs[len(inputs) - len(held) :]
+    return Guards(program, dict(zip(nodes, [*range(count), *held], strict=True)), call, bool(dims))
 
 
-def _counters_needed_by_value(path: Path) -> list[str]:
-    """Those that would take a path for each of their many values."""
-    counters = path.capture.counters
-    if not counters:
-        return []
-    endless = {
-        index
-        for index, decision in enumerate(path.decisions)
-        if decision.others is None or len(decision.others) > _MOST_VALUES_OF_A_COUNTER
-    }
-    checks = (x for x in path.capture.program.graph.nodes if decision_checked_by(x) in endless)
-    return [counters[node.name] for node in ancestors(checks) if node.name in counters]
+def _sources(path: Path, call: Call) -> list[Any]:
+    """For each weight, its place among the watch's tensors, or else itself."""
+    program = path.capture.program
+    stored = {**program.state_dict, **program.constants}
+    state = [stored[x.target] for x in program.graph_signature.input_specs if x.target]
+    return [call.watch.places.get(id(tensor), tensor) for tensor in state]

@@ -15,35 +15,19 @@ from refimpl._torch_compat import address_of, forget_tensors, storage_address
 from refimpl.errors import UnsupportedError
 from refimpl.frontends import boundary, failures
 from refimpl.frontends.compiled import autograd
-from refimpl.frontends.compiled.executable import Constant, Executable, buffer_of
+from refimpl.frontends.compiled.calls import Call
+from refimpl.frontends.compiled.executable import Constant, Executable, buffer_of, with_buffers
 from refimpl.frontends.compiled.operands import Operands, Outcome
-from refimpl.frontends.compiled.watch import Watch
 from refimpl.frontends.compiled.weights import PlainWeights
 from refimpl.frontends.device import views
 from refimpl.frontends.device.operations import value_of
 from refimpl.frontends.device.tensor import DeviceTensor, device_tensor
-from refimpl.padded import Padded, is_static
-from refimpl.planning.symbols import expr_of
+from refimpl.padded import Padded
 from refimpl.runtime.checks import Check
 from refimpl.tracing.paths.decisions import Path
 from refimpl.tracing.side_effects.replay import unflatten
 
 _UNLOCKED = nullcontext()
-
-
-class Call:
-    """The arguments and the Python state of one call, however many attempts it takes."""
-
-    _seed: np.ndarray | None = None
-
-    def __init__(self, args: Any, kwargs: Any, leaves: Sequence[Any], watch: Watch) -> None:
-        self.args, self.kwargs, self.leaves, self.watch = args, kwargs, leaves, watch
-
-    def seed(self) -> np.ndarray:
-        if self._seed is None:
-            words = torch.randint(2**32, (2,), device="cpu").to(torch.uint32)
-            self._seed = boundary.to_argument(words)
-        return self._seed
 
 
 class Failed(NamedTuple):
@@ -54,13 +38,20 @@ class Failed(NamedTuple):
 
 
 class Entry:
-    """`watch` has the tensors that the model could reach. Each call gives its own, in order.
+    """`state` has the place of each weight among a call's watched tensors, or else the weight.
 
-    The entry keeps none of those, and the executable no tensor at all: JAX's caches outlive both.
+    The graph takes those, and then the call's `inputs(held)`, but only the `kept` ones. The entry
+    keeps no watched tensor, and the executable no tensor at all: JAX's caches outlive both.
     """
 
     def __init__(
-        self, path: Path, executable: Executable, watch: Watch, weights: PlainWeights
+        self,
+        path: Path,
+        executable: Executable,
+        weights: PlainWeights,
+        state: list[Any],
+        kept: list[int],
+        held: list[int],
     ) -> None:
         capture, program = path.capture, path.capture.program
         self.path = replace(path, capture=replace(capture, state={}, modules=()))
@@ -75,15 +66,8 @@ class Entry:
         )
         self._out_spec = program.call_spec.out_spec
         self._is_single = self._out_spec.is_leaf()
-        self._traced_inputs = [lowered.placeholders[i].meta.get("val") for i in lowered.user_inputs]
-        self._dynamic = {
-            position: [not is_static(size) for size in _sizes(traced)]
-            for position, traced in zip(lowered.user_inputs, self._traced_inputs, strict=True)
-            if isinstance(traced, Tensor | torch.SymInt) and not all(map(is_static, _sizes(traced)))
-        }
-        stored = {**program.state_dict, **program.constants}
-        state = [stored[x.target] for x in program.graph_signature.input_specs if x.target]
-        self._state: list[Any] = [watch.places.get(id(tensor), tensor) for tensor in state]
+        self._state, self._kept, self._held = state, kept, held
+        self._state_kept = sum(position < len(state) for position in kept)
         forget_tensors(program)
         lowered.stored.clear()
         self._kinds = [
@@ -92,34 +76,24 @@ class Entry:
         ]
         self._kinds += [None] * self.executable.reach.conditions
 
-    def accepts(self, leaves: Sequence[Any]) -> bool:
-        """Whether inputs of the traced ranks fit the static sizes and the declared dynamic ones."""
-        values: dict[Any, Any] = {}
-        ranges = self.lowered.exported.range_constraints
-        for leaf, traced in zip(leaves, self._traced_inputs[: len(leaves)], strict=True):
-            if isinstance(leaf, Tensor) or type(leaf) is int:
-                for expr, size in zip(map(expr_of, _sizes(traced)), _sizes(leaf), strict=True):
-                    if values.setdefault(expr, size) != size:
-                        return False
-                    if expr in ranges and not ranges[expr].lower <= size <= ranges[expr].upper:
-                        return False
-        symbols = {expr: size for expr, size in values.items() if expr.is_Symbol}
-        solved = ((expr.subs(symbols), size) for expr, size in values.items())
-        return all(expr == size or expr.free_symbols for expr, size in solved)
-
     def hand_over(self, call: Call) -> Operands:
-        watched = call.watch.tensors
-        tensors = [watched[place] if type(place) is int else place for place in self._state]
-        tensors += call.leaves
-        if call.watch.counters:
-            tensors += call.watch.counts()
+        watched, inputs = call.watch.tensors, call.inputs(self._held)
+        given = [watched[place] if type(place) is int else place for place in self._state]
+        given += inputs
+        is_whole = len(given) == len(self._kept)
+        tensors = given if is_whole else [given[position] for position in self._kept]
         for position in self.lowered.mutated:
             self._reject_aliases(tensors, position)
-        operands = Operands(tensors, len(self._state), self._dynamic, self._weights)
+        rooms = self.executable.rooms.of(tensors)
+        operands = Operands(tensors, self._state_kept, rooms, self._weights, inputs)
+        if not (is_whole or operands.home):
+            operands.follow(given)
         reachable = self.executable.reach.operands if torch.is_grad_enabled() else ()
         wanted = [i for i in reachable if tensors[i].requires_grad or i in self._unfrozen]
-        if wanted or operands.values:
-            operands.assign_roles(tuple(wanted), self.lowered.mutated)
+        if wanted or operands.home:
+            operands.assign_roles(
+                tuple(wanted), self.lowered.mutated, self.executable.rooms.appends
+            )
         return operands
 
     def run(self, operands: Operands, call: Call, donates: bool) -> Outcome | Failed:
@@ -127,14 +101,18 @@ class Entry:
         seed = call.seed() if self.lowered.program.is_random else None
         executable.growth.operands, has_raised = operands.tensors, False
         try:
-            if operands.values:
+            if operands.home:
                 take, ran = _on_device, self._run_on_device(operands, seed, donates)
             else:
                 take, ran = _on_host, executable.forward(roles, operands.arrays, [], seed)
             results, status, report, saved = ran
             if status is not None and (numbers := boundary.download(status).tolist())[0]:
                 return Failed(report.walk.checks[numbers[0] - 1], numbers[1:])
-            return Outcome(list(map(take, results, self._kinds)), results, report, saved)
+            values = list(map(take, results, self._kinds))
+            for position in operands.donated:
+                if append := executable.rooms.appends.get(position):
+                    operands.values[position].become_part_of(views.held(values[append.slot]))
+            return Outcome(values, results, report, saved)
         except BaseException as error:
             has_raised = True
             if isinstance(error, Exception):
@@ -157,7 +135,7 @@ class Entry:
         if self._is_single:
             return values[len(mutated)]
         outputs = values[len(mutated) : len(self.lowered.traced_results)]
-        return unflatten(outputs, self._out_spec, call.watch.heap, call.leaves)
+        return unflatten(outputs, self._out_spec, call.watch.heap, operands.inputs)
 
     def _run_on_device(self, operands: Operands, seed: Any, donates: bool) -> Any:
         """Donates the buffers that the call replaces, and gives their tensors the old values back.
@@ -165,27 +143,30 @@ class Entry:
         A program that runs out of memory loses what it was given, so its first run gets copies.
         """
         executable, roles, arrays = self.executable, operands.roles, list(operands.arrays)
-        shapes = (
-            roles,
-            tuple([operands.layout(i)[0] for i in self._dynamic if self.lowered.is_tensor(i)]),
-        )
+        shapes = roles, tuple([room for dims in operands.rooms.values() for room in dims.values()])
         home = operands.home
         has_run = shapes in executable.has_run
         given = [i for i in roles.donated if donates and has_run and operands.is_only_holder(i)]
         with boundary.own_settings():
-            donated = [arrays[i] if i in given else jnp.copy(arrays[i]) for i in roles.donated]
+            donated = [buffer_of(arrays[i]) for i in roles.donated]
+            donated = [
+                x if i in given else jnp.copy(x)
+                for i, x in zip(roles.donated, donated, strict=True)
+            ]
             for position in roles.donated:
-                arrays[position] = None
+                arrays[position] = getattr(arrays[position], "sizes", None)
             results, status, report, saved = executable.forward(roles, arrays, donated, seed)
             # jit drops the operands whose values go unread, and with them their devices.
             first = next((buffer_of(x) for x in results if type(x) is not Constant), None)
             if first is not None and first.sharding.device_set != home.device_set:
                 results = jax.device_put(results, home)
             for position in roles.donated:
-                slot, value = self.lowered.mutated.index(position), operands.values[position]
-                results[slot] = jax.device_put(results[slot], value.sharding)
+                slot, value = executable.slots[position], operands.values[position]
+                array = jax.device_put(buffer_of(results[slot]), value.sharding)
+                results = with_buffers(results, {slot: array})
                 if position in given:
-                    value.settle(results[slot])
+                    value.settle(array)
+                    operands.donated.append(position)
         # A plain operand is read where it lies, and may be written to once the call returns.
         if not has_run or any(
             type(x) is not DeviceTensor and torch.is_tensor(x) for x in operands.tensors
@@ -240,10 +221,6 @@ def _addresses(tensor: Tensor) -> np.ndarray:
     return np.lib.stride_tricks.as_strided(first, tensor.shape, [n * size for n in tensor.stride()])
 
 
-def _sizes(leaf: Any) -> Sequence[Any]:
-    return leaf.shape if isinstance(leaf, Tensor) else [leaf]
-
-
 def _wait_for(results: Sequence[Any]) -> None:
     """A program's results are all ready at once, and so are its errors."""
     for result in results:
@@ -272,7 +249,7 @@ def _write_back(target: Tensor, value: Tensor, outdates: bool) -> None:
         target.copy_(value)
         return
     if type(target) is DeviceTensor:
-        views.write(target, views.read(value))
+        views.write(target, views.held(value) if views.fills_storage(target) else views.read(value))
     else:
         target.data.copy_(value.detach())
     if outdates:

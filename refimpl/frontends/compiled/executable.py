@@ -12,6 +12,7 @@ from refimpl.frontends.boundary import constrained, default_device
 from refimpl.frontends.compiled.growth import Growth
 from refimpl.frontends.compiled.reach import Reach
 from refimpl.frontends.compiled.residuals import Linear, linearised, pull_back
+from refimpl.frontends.compiled.rooms import Rooms
 from refimpl.frontends.explain import explain_program
 from refimpl.frontends.lowered import Lowered, logger
 from refimpl.padded import Padded, padded_dims, resized
@@ -64,8 +65,12 @@ class Executable:
         checks = map(decision_checked_by, all_nodes(lowered.program.module))
         self._is_only_path = all(index is None for index in checks)
         self.reach = Reach(lowered.exported.graph_module)
+        self.rooms = Rooms(lowered.exported.graph)
+        # For each operand that may be donated, the result that takes over its buffer.
+        self.slots = {position: x.slot for position, x in self.rooms.appends.items()}
+        self.slots |= {position: slot for slot, position in enumerate(lowered.mutated)}
         self.growth = Growth(lowered.exported.graph_module, {})
-        self._bounds = replace(bounds, grow=self.growth.capacity)
+        self._bounds = replace(bounds, grow=self.growth.capacity, spare=self.rooms.spare)
         self._recompiling = recompiling
         self.latest: tuple[Any, ...] | None = None
         self.devices: Any = None
@@ -106,11 +111,14 @@ class Executable:
     def _run(self, roles: Roles, arrays: list[Any], donated: list[jax.Array], seed: Any) -> Any:
         shapes = jax.tree.map(_abstract, (arrays, donated, seed))
         key = None if seed is None else jax.random.wrap_key_data(seed, impl="threefry2x32")
-        arrays = _with_buffers(arrays, dict(zip(roles.donated, donated, strict=True)))
+        arrays = list(arrays)
+        for position, data in zip(roles.donated, donated, strict=True):
+            # In the place of a donated operand are its sizes, if they vary.
+            arrays[position] = data if arrays[position] is None else Padded(data, arrays[position])
         walks = []
 
         def run(operands: list[Any], *varied: jax.Array) -> Any:
-            operands = _with_buffers(operands, dict(zip(roles.wanted, varied, strict=True)))
+            operands = with_buffers(operands, dict(zip(roles.wanted, varied, strict=True)))
             outcome = self.lowered.run(operands, key, self._bounds, roles.row_axes)
             walks.append(outcome.walk)
             results = list(map(_returnable, outcome.results))
@@ -118,7 +126,7 @@ class Executable:
             return buffers, (results, outcome.status if outcome.walk.checks else None)
 
         def with_derivative(weights: dict[int, jax.Array]) -> Any:
-            operands = _with_buffers(arrays, weights)
+            operands = with_buffers(arrays, weights)
             varied = [buffer_of(operands[i]) for i in roles.wanted]
             _, linear, rest = jax.linearize(partial(run, operands), *varied, has_aux=True)
             return rest, linear
@@ -130,10 +138,10 @@ class Executable:
         else:
             results, status = run(arrays)[1]
         for position, old in zip(roles.donated, donated, strict=True):
-            slot = self.lowered.mutated.index(position)
+            slot = self.slots[position]
             new = resized(buffer_of(results[slot]), old.shape)
             new = new if status is None else jnp.where(status[0] == 0, new, old)
-            results = _with_buffers(results, {slot: new})
+            results = with_buffers(results, {slot: new})
         (self._walk,) = walks
         if self._is_only_path:
             self._bounds.reject_unused_keys({site.key for site in self._walk.sites})
@@ -178,7 +186,7 @@ def buffer_of(x: Any) -> Any:
     return x.data if isinstance(x, Padded) else x
 
 
-def _with_buffers(values: Sequence[Any], buffers: dict[int, jax.Array]) -> list[Any]:
+def with_buffers(values: Sequence[Any], buffers: dict[int, jax.Array]) -> list[Any]:
     changed = list(values)
     for place, data in buffers.items():
         old = values[place]

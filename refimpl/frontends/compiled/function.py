@@ -11,6 +11,7 @@ from torch import nn
 
 from refimpl.frontends.compiled import verification
 from refimpl.frontends.compiled.cache import Cache
+from refimpl.frontends.compiled.calls import Call
 from refimpl.frontends.compiled.entry import Entry, Failed
 from refimpl.frontends.compiled.executable import Report
 from refimpl.frontends.compiled.paths import Search
@@ -37,13 +38,16 @@ def compile(
     """Returns a stand-in for a module or a function that runs it on JAX, with eager's results.
 
     `bounds` caps run-time sizes, which otherwise get the room that their operands imply or grow on
-    demand. `dynamic_shapes` is `torch.export`'s. `kernels` is "auto", "pallas" or "xla". No padded
-    buffer may need more than `memory_limit` bytes. Calls of one kind may take at most `max_paths`
-    paths through the model's Python. With `verify`, each new program is first compared with eager.
+    demand. A size or a number that changes becomes a run-time value: `dynamic_shapes=True`
+    starts with every dimension so, `False` keeps all static, and `torch.export`'s form names some.
+    `kernels` is "auto", "pallas" or "xla". No padded buffer may need more than `memory_limit`
+    bytes. Calls of one kind may take at most `max_paths` paths through the model's Python. With
+    `verify`, each new program is first compared with eager.
     """
     if not callable(model) or isinstance(model, torch.jit.ScriptModule):
         raise TypeError(f"compile takes a module or a function, not {type(model).__name__}")
-    check_dimensions(dynamic_shapes)
+    if not isinstance(dynamic_shapes, bool):
+        check_dimensions(dynamic_shapes)
     check_kernels(kernels)
     check_max_paths(max_paths)
     if not isinstance(verify, bool):
@@ -79,32 +83,48 @@ class CompiledFunction(Wrapper):
         return self._run(args, kwargs, self._verified)
 
     def _run(self, args: tuple[Any, ...], kwargs: Any, verified: set[Report] | None) -> Any:
-        cache = self._cache
+        cache, retreats = self._cache, []
         with jax.enable_x64(True):
-            call, paths = cache.look_up(args, kwargs)
-            entry, search = paths.likeliest, None
             while True:
-                with entry.turn:
-                    operands = entry.hand_over(call)
-                    outcome = entry.run(operands, call, donates=verified is None)
-                    if not isinstance(outcome, Failed):
-                        if entry.path.raises is not None:
-                            raise cache.exception_of(entry, call)
-                        if verified is not None and outcome.report not in verified:
-                            self._verify(args, kwargs, entry)
-                            verified.add(outcome.report)
-                        paths.credit(entry)
-                        return entry.commit(operands, outcome, call)
-                if outcome.check.site is not None:
-                    entry.executable.grow(outcome.check, outcome.observed)
-                    continue
-                search = search or Search()
-                search.note(entry, outcome)
+                call = cache.describer.describe(args, kwargs)
                 try:
-                    entry = paths.best_for(search) or cache.trace_path(call, paths, search)
+                    return self._attempt(call, verified)
                 except Learnt:
-                    call, paths = cache.look_up(args, kwargs)
-                    entry, search = paths.likeliest, None
+                    continue
+                except Exception as error:
+                    if (undo := cache.retreat(call, error)) is None:
+                        # The fault was not in what varies, so that may go on varying.
+                        for undo in retreats:
+                            undo()
+                        raise
+                    retreats.append(undo)
+
+    def _attempt(self, call: Call, verified: set[Report] | None) -> Any:
+        cache, search = self._cache, None
+        paths = cache.look_up(call)
+        entry = paths.likeliest
+        while True:
+            with entry.turn:
+                operands = entry.hand_over(call)
+                outcome = entry.run(operands, call, donates=verified is None)
+                if not isinstance(outcome, Failed):
+                    call.progress = "passed"
+                    if entry.path.raises is not None:
+                        raise cache.exception_of(entry, call, paths)
+                    if verified is not None and outcome.report not in verified:
+                        self._verify(*call.as_given(), entry)
+                        verified.add(outcome.report)
+                    paths.credit(entry)
+                    if entry.path.capture.stores:
+                        cache.describer.forget_arguments()
+                    return entry.commit(operands, outcome, call)
+            if outcome.check.site is not None:
+                entry.executable.grow(outcome.check, outcome.observed)
+                continue
+            search, call.progress = search or Search(), "failed a check"
+            search.note(entry, outcome)
+            call.progress = "begun"
+            entry = paths.best_for(search) or cache.trace_path(call, paths, search)
 
     def _verify(self, args: tuple[Any, ...], kwargs: Any, entry: Entry) -> None:
         def unverified(*args: Any, **kwargs: Any) -> Any:
@@ -121,7 +141,7 @@ class CompiledFunction(Wrapper):
     def explain(self) -> str:
         """The device, sizes, kernels and memory of each program, and why each was needed."""
         programs = (each.explain() for each in self._cache.executables.values())
-        return explain_compiled(programs, self._cache.recompiled)
+        return explain_compiled(programs, self._cache.reasons.recompiled)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         """As the decorator of a method, it binds `self` as a function would."""

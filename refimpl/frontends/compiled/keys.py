@@ -1,45 +1,55 @@
-"""What tells one kind of call from another, and which part of that has changed."""
+"""What tells one kind of call from another."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from refimpl._torch_compat import pytree
 from refimpl.errors import TraceError
-from refimpl.frontends.compiled.watch import differences
 from refimpl.lowerings.precision import current_precision
 from refimpl.tracing.inputs import has_attributes, kind_of_tensor, stride_order
 from refimpl.tracing.state.heap import Heap
 from refimpl.tracing.state.holders import plain_value
 
-# Each leaf `described`, their structure, the `settings`, the `identities`, the `layouts` if the
-# model can tell them, and the Python state.
-Key = tuple[Any, ...]
+# A tensor's shape, an int's value in a tuple, or None for what can't change within a kind.
+Shape = tuple[int, ...] | None
 
-_ASPECTS = "type", "shape", "dtype", "device", "requires_grad"
-_SETTINGS = (
+SETTINGS = (
     *("grad mode", "inference mode", "autocast", "CUDA autocast"),
     *("the matmul precision", "the default dtype"),
 )
 
 
-def described(leaf: Any, roots: list[Any]) -> tuple[Any, ...]:
-    """What a trace depends on of an argument. An object joins `roots`, to be watched."""
+class Kind(NamedTuple):
+    """All that a trace depends on, but for shapes. `layouts` count if the model can tell them."""
+
+    leaves: tuple[Any, ...]
+    structure: Any
+    settings: tuple[Any, ...]
+    identities: tuple[Any, ...] | None
+    layouts: tuple[Any, ...]
+    state: object
+
+
+def described(leaf: Any, position: int, objects: list[int]) -> tuple[tuple[Any, ...], Shape]:
+    """An argument's kind and shape. The position of an object joins `objects`, to be watched."""
     if isinstance(leaf, Tensor):
         if leaf.__dict__ and has_attributes(leaf):
-            roots.append(leaf)
+            objects.append(position)
         kind = Tensor if type(leaf) is Tensor else kind_of_tensor(leaf)
         try:
-            return kind, leaf.shape, leaf.dtype, leaf.device, leaf.requires_grad
+            return (kind, leaf.ndim, leaf.dtype, leaf.device, leaf.requires_grad), leaf.shape
         except RuntimeError:
             raise TraceError("an argument is a nested tensor. Pass a dense tensor.") from None
+    if type(leaf) is int:
+        return (int,), (leaf,)
     plain = plain_value(leaf)
     if plain is None:
-        roots.append(leaf)
-    return plain or (type(leaf), None)
+        objects.append(position)
+    return plain or (type(leaf), None), None
 
 
 def settings() -> tuple[Any, ...]:
@@ -85,23 +95,3 @@ def sharing_containers(
 def layouts(leaves: Sequence[Any]) -> tuple[Any, ...]:
     tensors = ((i, x) for i, x in enumerate(leaves) if isinstance(x, Tensor))
     return tuple([(position, stride_order(x)) for position, x in tensors if not x.is_contiguous()])
-
-
-def difference(old_key: Key, old_state: Any, key: Key, state: Any) -> str:
-    old_leaves, old_structure, old_settings, old_same, old_layouts, _ = old_key
-    leaves, structure, new_settings, same, new_layouts, _ = key
-    if structure != old_structure or len(leaves) != len(old_leaves):
-        return "the arguments have another structure"
-    for position, (old, new) in enumerate(zip(old_leaves, leaves, strict=True)):
-        if old != new:
-            aspects = _ASPECTS if len(old) == len(new) == len(_ASPECTS) else ("type", "value")
-            what, before, after = next(
-                x for x in zip(aspects, old, new, strict=False) if x[1] != x[2]
-            )
-            return f"the {what} of input {position} changed from {before} to {after}"
-    pairs = zip(_SETTINGS, old_settings, new_settings, strict=True)
-    changed = [name for name, a, b in pairs if a != b]
-    changed += ["which inputs are the same tensor"] * (same != old_same)
-    changed += ["the strides of an input"] * (new_layouts != old_layouts)
-    first, *others = changed + differences(old_state, state) or ["a dynamic size's range"]
-    return f"{first} changed" + (f", and {len(others)} more" if others else "")

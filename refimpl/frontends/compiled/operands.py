@@ -1,6 +1,6 @@
 """One attempt's tensors, handed over to JAX."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +15,6 @@ from refimpl.frontends.device import views
 from refimpl.frontends.device.memory import memory_of
 from refimpl.frontends.device.tensor import DeviceTensor
 from refimpl.frontends.device.values import Held, Value, compute_waiting
-from refimpl.frontends.lowered import room_for
 from refimpl.frontends.row_axes import leading_axes
 from refimpl.padded import Padded
 
@@ -30,22 +29,26 @@ class Outcome(NamedTuple):
 
 
 class Operands:
-    """`tensors` are the model's state and then the leaves of the arguments.
+    """`tensors` are the model's state and then its other inputs.
 
-    `values` has those that are device tensors, by position. `dynamic` says, for an input whose
-    sizes vary, which of them do.
+    `values` has those that are device tensors, by position. `rooms` are the buffers' lengths
+    along the dimensions that vary. `inputs` are all that the call gave, used or not. `home` holds
+    all of a tensor on each device that the call runs on, if it has a device tensor.
     """
 
     roles = Roles()
+    home: Sharding | None = None
 
     def __init__(
         self,
         tensors: list[Any],
         state: int,
-        dynamic: Mapping[int, Sequence[bool]],
+        rooms: Mapping[int, Mapping[int, int]],
         weights: PlainWeights,
+        inputs: Sequence[Any],
     ) -> None:
-        self.tensors, self._plain = tensors, weights
+        self.tensors, self.rooms, self._plain, self.inputs = tensors, rooms, weights, inputs
+        self.donated: list[int] = []
         self.values: dict[int, Value] = {}
         self.arrays: list[Any] = []
         self.weights: list[int] = []
@@ -53,8 +56,8 @@ class Operands:
         array: Any
         for position, tensor in enumerate(tensors):
             kind = type(tensor)
-            if position in dynamic:
-                array = self._padded(position, dynamic[position])
+            if position in rooms:
+                array = self._padded(position, rooms[position])
             elif position < state or (kind is not Tensor and isinstance(tensor, nn.Parameter)):
                 self.weights.append(position)
                 array = self._read(position) if kind is DeviceTensor else weights.array(tensor)
@@ -67,17 +70,24 @@ class Operands:
             self.arrays.append(array)
         if self.weights:
             weights.prepare([tensors[i] for i in self.weights if i not in self.values])
+        if self.values:
+            self.home = boundary.replicated(next(iter(self.values.values())).sharding)
 
-    def assign_roles(self, wanted: tuple[int, ...], mutated: Sequence[int]) -> None:
+    def follow(self, unused: Sequence[Any]) -> None:
+        """A device tensor says where the results go, even if the graph has no use for it."""
+        for tensor in unused:
+            if type(tensor) is DeviceTensor:
+                self.home = boundary.replicated(views.held(tensor).sharding)
+
+    def assign_roles(
+        self, wanted: tuple[int, ...], mutated: Sequence[int], appended: Iterable[int]
+    ) -> None:
         weights = [i for i in self.weights if i not in mutated] if wanted else []
-        donated = [i for i in mutated if i in self.values and type(self.arrays[i]) is not Padded]
+        donated = [i for i in (*mutated, *(() if wanted else appended)) if i in self.values]
         inputs = (self.values[i].sharding for i in self.values.keys() - self.weights)
-        self.roles = Roles(wanted, tuple(weights), tuple(donated), leading_axes(inputs))
-
-    @property
-    def home(self) -> Sharding:
-        """All of a tensor on each device that the call runs on."""
-        return boundary.replicated(next(iter(self.values.values())).sharding)
+        self.roles = Roles(
+            wanted, tuple(weights), tuple(dict.fromkeys(donated)), leading_axes(inputs)
+        )
 
     def layout(self, position: int) -> tuple[Any, Any]:
         buffer = buffer_of(self.arrays[position])
@@ -103,13 +113,13 @@ class Operands:
         value = self.values[position] = views.read(self.tensors[position], room)
         return value.array()
 
-    def _padded(self, position: int, varies: Sequence[bool]) -> Any:
+    def _padded(self, position: int, rooms: Mapping[int, int]) -> Any:
         tensor = self.tensors[position]
         if not isinstance(tensor, Tensor):
             return np.int64(tensor)
-        dims = list(zip(tensor.shape, varies, strict=True))
-        room = [room_for(size) if is_dynamic else size for size, is_dynamic in dims]
-        sizes = [np.int64(size) if is_dynamic else size for size, is_dynamic in dims]
+        room, sizes = list(tensor.shape), list(tensor.shape)
+        for dim, length in rooms.items():
+            room[dim], sizes[dim] = length, np.int64(sizes[dim])
         is_there = type(tensor) is DeviceTensor
         return Padded(
             self._read(position, room) if is_there else boundary.to_argument(tensor, room), sizes

@@ -5,6 +5,8 @@ from functools import cache
 
 from refimpl.errors import CheckError
 from refimpl.frontends.compiled.entry import Entry, Failed
+from refimpl.frontends.compiled.guards import Guards
+from refimpl.frontends.compiled.variation import Dims
 from refimpl.runtime.scalars import OVERFLOW
 from refimpl.tracing.code.frames import Line
 from refimpl.tracing.origin import origin_of
@@ -85,10 +87,11 @@ def _check_error_that_is(kind: type[Exception]) -> type[Exception]:
 
 
 class Paths:
-    """The paths that have been traced for one kind of call."""
+    """The paths that have been traced for the calls that pass `guards`, each with these `dims`."""
 
-    def __init__(self, first: Entry) -> None:
+    def __init__(self, first: Entry, guards: Guards, dims: Dims) -> None:
         self.entries, self.likeliest = [first], first
+        self.guards, self.dims, self.used = guards, dims, 0
 
     def best_for(self, search: Search) -> Entry | None:
         allowed = filter(search.allows, self.entries)

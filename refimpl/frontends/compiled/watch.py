@@ -3,61 +3,84 @@
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, count
 from types import FunctionType
 from typing import Any
 
 from torch import Tensor, nn
 
 from refimpl.tracing.inputs import kind_of_tensor
-from refimpl.tracing.side_effects.stores import as_input
-from refimpl.tracing.state.habits import Habits, is_countable
-from refimpl.tracing.state.heap import Found, Reading
+from refimpl.tracing.state.habits import Habits, countable_in, is_countable
+from refimpl.tracing.state.heap import Found, Heap, Reading
 from refimpl.tracing.state.holders import Fields, Globals, Progress, plain_value
 
 
 class Watch:
-    """`values` describes the state that `roots` lead to. Two that agree on it can share a trace.
+    """`values` and `shapes` describe a heap. Two that agree on both can share a trace.
 
-    `tensors` lists those found, in an order that such states share as well.
+    `tensors` lists those found, in an order that such heaps share as well. With a `base`, the heap
+    goes on from that one's to the named `roots`, and `values` and `holds` cover only the rest.
     """
 
-    def __init__(self, roots: Sequence[Any], habits: Habits) -> None:
-        self.roots, self.heap = tuple(roots), habits.walk(roots)
-        self.counters = habits.counters_in(self.heap)
+    state: object
+
+    def __init__(
+        self,
+        heap: Heap,
+        habits: Habits,
+        base: "Watch | None" = None,
+        roots: Sequence[tuple[str, Any]] = (),
+    ) -> None:
+        self.heap, self.roots, self._base = heap, roots, base
+        objects = heap.objects[len(base.heap.objects) if base else 0 :]
+        readings = heap.readings[len(base.heap.readings) if base else 0 :]
+        counters = habits.counters_in(readings)
         self.values: list[tuple[str, Any]] = []
-        self.tensors: list[Tensor] = []
+        self._tensors: list[Tensor] = []
+        self._shapes: list[Any] = []
         self._views: list[Any] = []
         self._empty: list[Any] = []
         self._sized: list[Any] = []
         self._lookups: list[Callable[[], Any]] = []
         self._summaries: list[Callable[[], Any]] = []
-        for found in self.heap.objects:
+        for found in objects:
             self.values.append((found.name, self._described(found, habits.is_unread(found))))
-        self.values += [("the arguments", self._part(root)) for root in roots]
-        counted = {(reading.index, key) for reading, key in self.counters}
+        self.values += [("the arguments", self._part(root)) for _, root in roots]
+        counted = {(reading.index, key) for reading, key in counters}
         with_counters = {index for index, _ in counted}
-        for reading in self.heap.readings:
+        for reading in readings:
             if type(reading.holder) is not Progress:
                 self._describe(reading, counted)
                 if reading.index in with_counters:
                     self._summaries.append(partial(_but_for_counters, reading, counted))
                 else:
                     self._follow(reading)
-        self.places = {id(tensor): place for place, tensor in enumerate(self.tensors)}
+        self.counters: list[tuple[Reading, Any]] = base.counters + counters if base else counters
+        self.tensors: list[Tensor] = base.tensors + self._tensors if base else self._tensors
+        self.shapes: tuple[Any, ...] = (*(base.shapes if base else ()), *self._shapes)
+        self.places = dict(zip(map(id, self.tensors), count()))
         self._members, self._summary = self._look()
 
-    def holds(self, roots: Sequence[Any]) -> bool:
-        if len(roots) != len(self.roots) or not all(map(operator.is_, roots, self.roots)):
-            return False
+    @property
+    def of_model(self) -> "Watch":
+        return self._base or self
+
+    def is_of(self, base: "Watch", roots: Sequence[tuple[str, Any]]) -> bool:
+        mine, theirs = ([(name, id(x)) for name, x in each] for each in (self.roots, roots))
+        return base is self._base and mine == theirs
+
+    def holds(self) -> bool:
         if any(self._empty):
             return False
         members, summary = self._look()
         return summary == self._summary and all(map(operator.is_, members, self._members))
 
-    def counts(self) -> list[Tensor]:
-        """The counters as they are now, which are the last inputs of a graph."""
-        return [as_input(reading.holder.read()[key]) for reading, key in self.counters]
+    def all_values(self) -> list[tuple[str, Any]]:
+        return self._base.values + self.values if self._base else self.values
+
+    def numbers(self) -> list[tuple[Reading, Any]]:
+        """The places of those that could be counters."""
+        return countable_in(self.heap.readings)
 
     def _look(self) -> tuple[list[Any], list[Any]]:
         members = list(chain.from_iterable(self._views))
@@ -66,8 +89,8 @@ class Watch:
             members += map(operator.call, self._lookups)
         if self._summaries:
             summary += map(operator.call, self._summaries)
-        if self.tensors:
-            summary += [(x.shape, x.dtype, x.requires_grad) for x in self.tensors]
+        if self._tensors:
+            summary += [(x.shape, x.dtype, x.requires_grad) for x in self._tensors]
         return members, summary
 
     def _described(self, found: Found, is_unread: bool) -> Any:
@@ -75,18 +98,22 @@ class Watch:
         if nn.parameter.is_lazy(value):
             self._lookups.append(partial(type, value))
         elif isinstance(value, Tensor):
-            self.tensors.append(value)
-            kind = kind_of_tensor(value)
-            if value.is_nested:
-                self.tensors.pop()
-            elif not is_unread:
-                return kind, value.shape, value.dtype, value.device, value.requires_grad
-            return kind, "unread"
+            return self._of_tensor(value, is_unread)
         elif is_unread:
             return type(value), "unread"
         elif type(value) is FunctionType:
             return value.__code__
         return type(value) if found.is_open else _Identity(value)
+
+    def _of_tensor(self, x: Tensor, is_unread: bool) -> Any:
+        """A parameter's shape never varies, so it is among the values, which no call compares."""
+        kind, is_parameter = kind_of_tensor(x), isinstance(x, nn.Parameter)
+        if not x.is_nested:
+            self._tensors.append(x)
+            self._shapes.append(None if is_unread or is_parameter else x.shape)
+        if is_unread or x.is_nested:
+            return kind, "unread"
+        return kind, x.shape if is_parameter else x.ndim, x.dtype, x.device, x.requires_grad
 
     def _describe(self, reading: Reading, counted: set[tuple[int, Any]]) -> None:
         for key, part in reading.parts.items():
@@ -128,19 +155,14 @@ def _but_for_counters(reading: Reading, counted: set[tuple[int, Any]]) -> list[A
     ]
 
 
-def differences(old: Sequence[tuple[str, Any]], new: Sequence[tuple[str, Any]]) -> list[str]:
-    """The places at which two descriptions differ, but for those that have only been renumbered."""
-
-    def by_name(values: Sequence[tuple[str, Any]]) -> dict[str, list[Any]]:
-        named: dict[str, list[Any]] = {}
-        for name, value in values:
-            is_part = type(value) is tuple and type(value[0]) is int
-            value = value[2] if is_part else value
-            named.setdefault(name, []).append(None if type(value) is int else value)
-        return named
-
-    before, after = by_name(old), by_name(new)
-    return [name for name in before | after if before.get(name) != after.get(name)]
+def by_name(values: Sequence[tuple[str, Any]]) -> dict[str, list[Any]]:
+    """A description without the positions of objects, which one new object would all change."""
+    named: dict[str, list[Any]] = {}
+    for name, value in values:
+        is_part = type(value) is tuple and type(value[0]) is int
+        value = value[2] if is_part else value
+        named.setdefault(name, []).append(None if type(value) is int else value)
+    return named
 
 
 class _Identity:

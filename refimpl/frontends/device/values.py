@@ -12,6 +12,7 @@ from functools import lru_cache
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import torch
 from jax.sharding import Sharding
@@ -77,6 +78,13 @@ class Value:
     def settle(self, array: jax.Array) -> None:
         """From now on `array` is this value."""
         self._array, self.sharding = array, array.sharding
+
+    def become_part_of(self, longer: "Value") -> None:
+        """Its buffer now holds `longer`, which starts with it. If it lives on, it takes a copy."""
+        with lock:
+            longer.holders += 1
+            self._step, self._operands, self._steps = jnp.copy, [longer], 1
+            _waiting[id(self)] = weakref.ref(self)
 
     def _forget_step(self) -> None:
         for operand in self._operands:

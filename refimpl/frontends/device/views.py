@@ -48,6 +48,16 @@ def read(tensor: Tensor, room: Sequence[int] | None = None) -> Value:
     return Value.of_step(step, operands, _like(base, room), sizes)
 
 
+def fills_storage(tensor: Tensor) -> bool:
+    return is_whole(tensor, storage_of(tensor).memory)  # type: ignore[attr-defined]
+
+
+def held(tensor: Tensor) -> Value:
+    """The elements of a tensor that fills its storage, in the buffer that they have now."""
+    storage = storage_of(tensor)
+    return storage.memory.on_device(storage)  # type: ignore[attr-defined]
+
+
 def read_plain(tensor: Tensor, sharding: Sharding, room: Sequence[int] | None = None) -> Value:
     """Uploads a plain tensor to all of the same devices."""
     if not tensor.ndim and tensor.dtype.itemsize >= 4:

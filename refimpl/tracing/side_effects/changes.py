@@ -1,6 +1,7 @@
 """Finds what the model's Python changed during a trace, and refuses what a bare graph can't do."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -53,6 +54,9 @@ class Effects:
         named = zip(self.inputs.names, (*args, *kwargs.values()), strict=True)
         self.copies = Heap(named, open, NOBODY)
         return args, kwargs
+
+    def around_model(self) -> AbstractContextManager[Any]:
+        return nullcontext()
 
     def finish(self, outputs: Any) -> tuple[list[Any], Any]:
         """The results of the graph, and how to put them together."""

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 from typing import Any
 
@@ -10,19 +11,21 @@ import torch
 from torch import Tensor, nn
 
 from refimpl._torch_compat import FLAT_WEIGHTS, pytree
+from refimpl.errors import TraceError
 from refimpl.tracing.inputs import Inputs, stride_order
 from refimpl.tracing.origin import Author, author_of_module
 from refimpl.tracing.recording.recorder import Recorder
 from refimpl.tracing.side_effects.changes import Effects
+from refimpl.tracing.side_effects.held import HeldTensors
 from refimpl.tracing.side_effects.objects import Parts
 from refimpl.tracing.side_effects.reads import Spy, spy_on
 from refimpl.tracing.side_effects.replay import StatePacker, Writes, each_once
-from refimpl.tracing.state.habits import Habits, Learnt, is_countable, unboxed
+from refimpl.tracing.state.habits import Habits, Learnt, Variables, is_countable, unboxed
 from refimpl.tracing.state.heap import Change, Found, Reading
 from refimpl.tracing.state.holders import MISSING, Globals
 
 # Beyond this many, the numbers that a call changes are a table.
-_MOST_COUNTERS = 256
+MOST_COUNTERS = 256
 
 
 def as_input(counter: int | float) -> Tensor:
@@ -32,13 +35,21 @@ def as_input(counter: int | float) -> Tensor:
 class Stores(Effects):
     """One run of the model, for a caller that will `unflatten` the results of each call."""
 
-    def __init__(self, recorder: Recorder, inputs: Inputs, habits: Habits) -> None:
+    def __init__(
+        self, recorder: Recorder, inputs: Inputs, habits: Habits, variables: Variables
+    ) -> None:
         super().__init__(recorder, inputs)
         self._habits, self._objects = habits, len(self.heap.objects)
+        inputs.vary(variables.dims)
         self._counters = [
-            (reading, key, inputs.add(as_input(reading.parts[key])))
-            for reading, key in habits.counters_in(self.heap)
+            (reading, key, inputs.add(reading.name(key), as_input(reading.parts[key])))
+            for reading, key in habits.counters_in(self.heap.readings)
         ]
+        self._counted_leaves = [
+            (name, inputs.leaves[i], inputs.add(name, as_input(inputs.leaves[i].example)))
+            for i, name in variables.numbers.items()
+        ]
+        self._held = [inputs.add(*each) for each in variables.held]
         self._unread = list(filter(habits.is_unread, self.heap.objects))
         self._spies: list[tuple[Found, Spy, int]] = []
         self._replaced: list[tuple[Reading, Any, Any]] = []
@@ -50,6 +61,10 @@ class Stores(Effects):
             self.inputs.keep_layouts(self.recorder)
         for reading, key, leaf in self._counters:
             self._replace(reading, key, leaf.value.item())
+        for _, leaf, counter in self._counted_leaves:
+            leaf.value = counter.value.item()
+        stand_ins = {id(leaf.example): leaf.value for leaf in self._held}
+        self._held_tensors = HeldTensors(stand_ins, self.reads.tensors)
         logs = [found for found in self._unread if not isinstance(found.value, Tensor)]
         self._spies = [(found, spy_on(found.value), len(found.value)) for found in logs]
         spies = {id(found.value): (found, spy) for found, spy, _ in self._spies}
@@ -63,6 +78,9 @@ class Stores(Effects):
         self._fakes = [(x, set(vars(x.value))) for x in self.inputs.leaves if x.first is not None]
         args, kwargs = super().begin()
         return tuple(map(unboxed, args)), {name: unboxed(x) for name, x in kwargs.items()}
+
+    def around_model(self) -> AbstractContextManager[Any]:
+        return self._held_tensors if self._held else nullcontext()
 
     def finish(self, outputs: Any) -> tuple[list[Any], Any]:
         if self._is_abandoned:
@@ -80,13 +98,15 @@ class Stores(Effects):
             holders = tuple(change.reading.index for change in changes)
             packed = Parts([packed, edits, appended], Writes(holders))
         leaves, spec = each_once(*pytree.tree_flatten(packed))
-        results = self.results(leaves)
+        results = self.results(self._held_tensors.swapped(leaves))
+        self._reject_real_sizes()
         self._learn(changes, stores_tensors=has_stores and any(map(self.traced_in, changes)))
         for change in changes:
             if change.reading.index >= self.known or not change.reading.holder.is_writable:
                 raise self.refusal(change)
         self.is_single, self.changes_itself = packer.is_single, has_stores
         self.counters = {x.node.name: reading.name(key) for reading, key, x in self._counters}
+        self.counters |= {x.node.name: name for name, _, x in self._counted_leaves}
         return results, spec
 
     def is_dispensable(self, change: Change) -> bool:
@@ -108,10 +128,20 @@ class Stores(Effects):
                 habits.gradients.add(found.name)
                 self._abandon()
         elif given := [x.argument for x in self.inputs.leaves if x.value is tensor]:
+            if any(leaf.value is tensor for leaf in self._held):
+                raise self.recorder.refusal("the model uses the .grad of a tensor that varies", "")
             habits.whole.update(given)
             self._abandon()
         else:
             super().on_gradient(tensor, is_set)
+
+    def _reject_real_sizes(self) -> None:
+        """The caller then traces again, with these shapes static."""
+        weights, flags = self.recorder.weights, self.recorder.flags
+        lifted = {id(weights.states[name].tensor) for name in weights.placeholders}
+        for leaf in self._held:
+            if id(leaf.example) in lifted or id(leaf.value) in flags:
+                raise TraceError(f"{leaf.name} varies, and is used where only it itself will do")
 
     def _abandon(self) -> None:
         """A bare `except` in the model would stop this exception, so `finish` raises it again."""
@@ -134,7 +164,7 @@ class Stores(Effects):
         logs -= habits.fixed
         counted = (c for c in known if _may_be_counted(c) and c.reading.of.name not in logs)
         counters = {change.name for change in counted} - habits.fixed - habits.counters
-        counters = counters if len(counters) <= _MOST_COUNTERS else set()
+        counters = counters if len(counters) <= MOST_COUNTERS else set()
         unread = logs
         if stores_tensors:
             tensors = (x for x in self.heap.objects[: self._objects] if _is_loose_tensor(x))

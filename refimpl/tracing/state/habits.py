@@ -5,16 +5,16 @@ for good if the model doesn't keep to it.
 """
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from refimpl._torch_compat import global_forward_hooks
 from refimpl.tracing.state.heap import Found, Heap, Reading
-from refimpl.tracing.state.holders import Holder, gradient_of, holders_of, holders_with_flags
+from refimpl.tracing.state.holders import Holder, Items, gradient_of, holders_of, holders_with_flags
 
 # A longer container is likely a vocabulary or a data set, so it starts out as unread.
 _LONGEST = 4096
@@ -32,9 +32,22 @@ def unboxed(argument: Any) -> Any:
     return argument[0] if type(argument) is Whole else argument
 
 
+class Variables(NamedTuple):
+    """What a trace takes beside the model: the objects among the arguments, and what varies.
+
+    `numbers` names the leaves that are counters, and `dims` are of other leaves, both by position.
+    `held` are tensors of the state, each with its name and its dims.
+    """
+
+    objects: Sequence[tuple[str, Any]] = ()
+    numbers: Mapping[int, str] = {}
+    dims: Mapping[int, Any] = {}
+    held: Sequence[tuple[str, Tensor, Any]] = ()
+
+
 @dataclass
 class Habits:
-    """`counters` are numbers that the model changes, and that its graph takes as inputs.
+    """`counters` are numbers that change, and that the model's graph takes as inputs.
 
     An `unread` list is only appended to, and an `unread` tensor is only replaced or left alone.
     A `fixed` place has proved to be neither. `gradients` are the tensors whose `.grad` is used,
@@ -50,11 +63,8 @@ class Habits:
     roots: dict[str, Any] = field(default_factory=dict)
     heeds_layouts: bool = False
 
-    def walk(self, roots: Sequence[Any]) -> Heap:
-        """From the model, and then the objects among its arguments."""
-        model, *arguments = roots
+    def walk(self, model: Any) -> Heap:
         heap = Heap([("model", model)], self._open)
-        heap.add((f"argument {position}", each) for position, each in enumerate(arguments, 1))
         heap.add([("the global hooks", global_forward_hooks), *self.roots.items()])
         return heap
 
@@ -65,14 +75,9 @@ class Habits:
             return is_likely and found.name not in self.fixed
         return found.name in self.unread and isinstance(value, Tensor)
 
-    def counters_in(self, heap: Heap) -> list[tuple[Reading, Any]]:
-        return [
-            (reading, key)
-            for reading in (heap.readings if self.counters else ())
-            for key, part in reading.parts.items()
-            if is_countable(part) and reading.holder.is_writable
-            if reading.name(key) in self.counters
-        ]
+    def counters_in(self, readings: Sequence[Reading]) -> list[tuple[Reading, Any]]:
+        numbers = countable_in(readings) if self.counters else ()
+        return [(reading, key) for reading, key in numbers if reading.name(key) in self.counters]
 
     def copy(self) -> "Habits":
         return Habits(**{name: copy(each) for name, each in vars(self).items()})
@@ -90,7 +95,21 @@ class Habits:
         if self.is_unread(found):
             self.unread.add(found.name)
             return ()
-        return holders_of(found.value)
+        return [_Box(found.value)] if type(found.value) is Whole else holders_of(found.value)
+
+
+class _Box(Items):
+    def step(self, key: Any) -> str:
+        return ""
+
+
+def countable_in(readings: Sequence[Reading]) -> list[tuple[Reading, Any]]:
+    return [
+        (reading, key)
+        for reading in readings
+        for key, part in reading.parts.items()
+        if is_countable(part) and reading.holder.is_writable
+    ]
 
 
 def is_countable(value: Any) -> bool:

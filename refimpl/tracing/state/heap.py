@@ -9,7 +9,8 @@ import gc
 import os
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from copy import copy
 from dataclasses import dataclass
 from functools import lru_cache
 from types import CodeType, FrameType, FunctionType, ModuleType
@@ -120,6 +121,14 @@ class Heap:
         for name, value in roots:
             self._meet(value, name, None, None)
         self._walk()
+
+    def extended(self, roots: Iterable[tuple[str, Any]]) -> "Heap":
+        """A walk that goes on from this one, which stays as it is."""
+        heap = copy(self)
+        vars(heap).update({k: copy(x) for k, x in vars(self).items() if isinstance(x, Collection)})
+        heap._named = {key: set(names) for key, names in self._named.items()}
+        heap.add(roots)
+        return heap
 
     def add_frame(self, frame: FrameType) -> None:
         """Adds the globals that a function names, before it runs."""

@@ -1,0 +1,168 @@
+"""Describes a call: its arguments, and the Python state that they and the model lead to."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from threading import RLock
+from typing import Any, Literal
+from weakref import WeakValueDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from refimpl._torch_compat import pytree
+from refimpl.frontends import boundary
+from refimpl.frontends.compiled.keys import (
+    Kind,
+    Shape,
+    described,
+    identities,
+    layouts,
+    settings,
+    sharing_containers,
+)
+from refimpl.frontends.compiled.watch import Watch
+from refimpl.tracing.inputs import argument_names, leaf_names
+from refimpl.tracing.side_effects.stores import as_input
+from refimpl.tracing.state.habits import Habits, Whole, is_countable, unboxed
+
+
+class Call:
+    """One call, however many attempts it takes.
+
+    `shapes` has an entry for each of the `leaves`, and then for each of the watch's tensors. An
+    int's is its value. `counted` are the positions of the leaves that are counters.
+    """
+
+    _seed: np.ndarray | None = None
+    kind: Kind
+    shapes: tuple[Shape, ...]
+    counted: Sequence[int] = ()
+    watch: Watch
+    progress: Literal["begun", "failed a check", "passed"] = "begun"
+
+    def __init__(
+        self, args: Any, kwargs: Any, leaves: Sequence[Any], names: Callable[[], Sequence[str]]
+    ) -> None:
+        self.args, self.kwargs, self.leaves, self.names = args, kwargs, leaves, names
+
+    def seed(self) -> np.ndarray:
+        if self._seed is None:
+            words = torch.randint(2**32, (2,), device="cpu").to(torch.uint32)
+            self._seed = boundary.to_argument(words)
+        return self._seed
+
+    def as_given(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return tuple(map(unboxed, self.args)), {name: unboxed(x) for name, x in self.kwargs.items()}
+
+    def inputs(self, held: Sequence[int]) -> Sequence[Any]:
+        """A graph's: the leaves, the counters as they are now, and the `held` watched tensors."""
+        watch, leaves = self.watch, self.leaves
+        if not (held or self.counted or watch.counters):
+            return leaves
+        numbers = [reading.holder.read()[key] for reading, key in watch.counters]
+        numbers += [leaves[position] for position in self.counted]
+        return [*leaves, *map(as_input, numbers), *(watch.tensors[place] for place in held)]
+
+    def named(self) -> list[tuple[str, Any]]:
+        """What each of the `shapes` belongs to."""
+        held = [(self.watch.heap.find(x).name, x) for x in self.watch.tensors]  # type: ignore[union-attr]
+        return [*zip(self.names(), self.leaves, strict=True), *held]
+
+    def containers(self) -> list[tuple[str, Any]]:
+        """The arguments that are lists, tuples or dicts."""
+        names = argument_names(self.watch.heap.objects[0].value, len(self.args))
+        given = [*zip(names, self.args, strict=True), *self.kwargs.items()]
+        return [(name, x) for name, x in given if type(x) in (list, tuple, dict)]
+
+    def counters(self) -> list[str]:
+        held = [reading.name(key) for reading, key in self.watch.counters]
+        return held + [self.names()[position] for position in self.counted]
+
+
+class Describer:
+    """The model's state is watched apart from the arguments', which is often new on each call."""
+
+    def __init__(
+        self, model: Any, habits: Habits, lock: RLock, on_watch: Callable[[Watch], None]
+    ) -> None:
+        self._model, self._habits, self._lock, self._on_watch = model, habits, lock, on_watch
+        self._of_model: Watch | None = None
+        self._of_arguments: Watch | None = None
+        self._states: WeakValueDictionary[Any, _State] = WeakValueDictionary()
+        self._names = lru_cache(maxsize=64)(partial(leaf_names, model))
+
+    def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        habits = self._habits
+        if whole := habits.whole:
+            args = tuple([Whole([x]) if i in whole else x for i, x in enumerate(args)])
+            kwargs = {name: Whole([x]) if name in whole else x for name, x in kwargs.items()}
+        leaves: Sequence[Any] = args
+        structure = None
+        met: Any = []
+        if kwargs or not all([isinstance(arg, Tensor) for arg in args]):  # noqa: C419
+            leaves, structure = pytree.tree_flatten((args, kwargs), is_leaf=met.append)
+        call = Call(args, kwargs, leaves, partial(self._names, structure or len(args)))
+        objects: list[int] = []
+        pairs = [described(leaf, position, objects) for position, leaf in enumerate(leaves)]
+        if habits.counters and structure and (numbers := _countable(leaves)):
+            names = call.names()
+            call.counted = [i for i in numbers if names[i] in habits.counters]
+            for position in call.counted:
+                pairs[position] = (type(leaves[position]),), None
+        watch = self._of_model
+        if watch is None or not watch.holds():
+            watch = self._watch_model()
+        if objects:
+            names = call.names()
+            watch = self._watch_arguments(watch, [(names[i], leaves[i]) for i in objects])
+        if met and (shared := sharing_containers(args, kwargs, met, leaves, watch.heap)):
+            habits.whole |= shared
+            return self.describe(*call.as_given())
+        same = identities(leaves, watch.places) if watch.places or len(leaves) > 1 else None
+        strides = layouts(leaves) if habits.heeds_layouts else ()
+        kinds, shapes = zip(*pairs, strict=True) if pairs else ((), ())
+        call.kind = Kind(kinds, structure, settings(), same, strides, watch.state)
+        call.shapes, call.watch = shapes + watch.shapes, watch
+        return call
+
+    def is_current(self, call: Call) -> bool:
+        """Another thread may have changed the habits since the call was described."""
+        if call.watch is self._of_model:
+            return True
+        self.forget()
+        again = self.describe(*call.as_given())
+        return (again.kind, again.shapes) == (call.kind, call.shapes)
+
+    def forget(self) -> None:
+        """For when the habits have changed."""
+        self._of_model = self._of_arguments = None
+
+    def forget_arguments(self) -> None:
+        """A watch would keep alive the tensors that a call has replaced."""
+        self._of_arguments = None
+
+    def _watch_model(self) -> Watch:
+        with self._lock:
+            watch = Watch(self._habits.walk(self._model), self._habits)
+            watch.state = self._states.setdefault(tuple(watch.values), _State())
+            self._on_watch(watch)
+            self._of_model = watch
+            return watch
+
+    def _watch_arguments(self, base: Watch, objects: list[tuple[str, Any]]) -> Watch:
+        watch = self._of_arguments
+        if watch is None or not (watch.is_of(base, objects) and watch.holds()):
+            with self._lock:
+                watch = Watch(base.heap.extended(objects), self._habits, base, objects)
+                watch.state = self._states.setdefault((base.state, *watch.values), _State())
+                self._of_arguments = watch
+        return watch
+
+
+class _State:
+    """One stands for all the watches with equal values, and is quick to compare."""
+
+
+def _countable(leaves: Sequence[Any]) -> list[int]:
+    return [position for position, leaf in enumerate(leaves) if is_countable(leaf)]

@@ -1,0 +1,95 @@
+"""Says why a call was traced or compiled again, in the user's own names."""
+
+import warnings
+from collections import Counter
+from collections.abc import Container, Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from refimpl.frontends.compiled.calls import Call
+from refimpl.frontends.compiled.keys import SETTINGS
+from refimpl.frontends.compiled.variation import Place
+from refimpl.frontends.compiled.watch import by_name
+from refimpl.frontends.lowered import logger
+from refimpl.tracing.inputs import kind_of_tensor
+from refimpl.tracing.state.holders import PLAIN, plain_value
+
+_TRACES_BEFORE_A_WARNING = 8
+_LONGEST_VALUE = 40
+
+
+class _Fact(NamedTuple):
+    """One that `varies` is a run-time value, which has no say in the trace unless it is tested."""
+
+    key: Any
+    text: str = ""
+    varies: bool = False
+
+
+class Reasons:
+    """`recompiled` has one for each compilation after the first."""
+
+    def __init__(self) -> None:
+        self.recompiled: list[str] = []
+        self._last: dict[str, _Fact] | None = None
+        self._times: Counter[str] = Counter()
+        self._has_warned = False
+
+    def compiling_again(self, reason: str) -> None:
+        self.recompiled.append(reason)
+        logger.info("compiling again: %s", reason)
+
+    def for_trace(self, call: Call, varying: Container[Place]) -> str:
+        """How a call differs from the last that was traced."""
+        now = dict(_facts(call, varying))
+        last, self._last = self._last or now, now
+        changed = [x for x in now if x in last and last[x].key != now[x].key]
+        causes = [x for x in changed if not (last[x].varies and now[x].varies)]
+        causes = causes or [x for x in now | last if (x in now) != (x in last)] or changed
+        if not causes:
+            return "a value that varies must be a constant after all"
+        self._times.update(causes)
+        name = max(causes, key=self._times.__getitem__)
+        before, after = (facts.get(name, _Fact(None)).text for facts in (last, now))
+        reason = f"{name} changed" + f" from {before} to {after}" * bool(before and after)
+        if self._times[name] >= _TRACES_BEFORE_A_WARNING and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"refimpl.compile has traced the model {self._times[name]} times because {name} "
+                f"keeps changing, and each may be a compilation (the last time, {reason}). It "
+                "can't be a run-time value, or the model's Python needs the value itself. Keep it "
+                "to a few values, as by padding, or keep it out of the model's reach.",
+                stacklevel=7,
+            )
+        return reason + f", and {len(causes) - 1} more" * (len(causes) > 1)
+
+
+def _facts(call: Call, varying: Container[Place]) -> Iterator[tuple[str, _Fact]]:
+    kind = call.kind
+    for name, x in call.containers():
+        yield f"len({name})", _Fact(len(x), str(len(x)))
+        yield f"{name}.keys()", _Fact(tuple(x) if isinstance(x, dict) else type(x))
+    for position, (name, x) in enumerate(call.named()):
+        if position < len(call.leaves):
+            yield f"type({name})", _shown(kind_of_tensor(x) if isinstance(x, Tensor) else type(x))
+        if isinstance(x, Tensor) and position >= len(call.leaves) and call.shapes[position] is None:
+            continue
+        if isinstance(x, Tensor):
+            for dim, size in enumerate(x.shape):
+                yield f"{name}.shape[{dim}]", _Fact(size, str(size), (position, dim) in varying)
+            for aspect in ("ndim", "dtype", "device", "requires_grad"):
+                yield f"{name}.{aspect}", _shown(getattr(x, aspect))
+        elif isinstance(x, PLAIN):
+            is_counted = position in call.counted or (position, 0) in varying
+            yield name, _shown(x)._replace(varies=is_counted)
+    for name, setting in zip(SETTINGS, kind.settings, strict=True):
+        yield name, _Fact(setting)
+    yield "which inputs are the same tensor", _Fact(kind.identities)
+    yield "the strides of an input", _Fact(kind.layouts)
+    yield from ((name, _Fact(values)) for name, values in by_name(call.watch.all_values()).items())
+
+
+def _shown(value: Any) -> _Fact:
+    text = value.__name__ if isinstance(value, type) else repr(value)
+    return _Fact(plain_value(value) or value, text if len(text) <= _LONGEST_VALUE else "")

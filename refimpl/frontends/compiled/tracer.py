@@ -1,0 +1,144 @@
+"""Traces calls, with a run-time value for each number and size that has been seen to change."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from refimpl.frontends.compiled.calls import Call, Describer
+from refimpl.frontends.compiled.variation import Dims
+from refimpl.frontends.lowered import stage
+from refimpl.runtime.program import lowering_table
+from refimpl.tracing.capturing import Capture, capture, release
+from refimpl.tracing.driving import trace_path
+from refimpl.tracing.inputs import Inputs
+from refimpl.tracing.paths.decisions import Answers, Lessons, Path, decision_checked_by
+from refimpl.tracing.recording.graphs import ancestors
+from refimpl.tracing.side_effects.stores import MOST_COUNTERS
+from refimpl.tracing.state.habits import Habits, Learnt, Variables, is_countable
+
+_MOST_VALUES_OF_A_COUNTER = 32
+_MOST_KINDS_TO_COMPARE = 64
+
+
+class Tracer:
+    """`changing` are the counters that the caller changes, rather than the model."""
+
+    def __init__(
+        self, model: Callable[..., Any], dynamic_shapes: Any, habits: Habits, describer: Describer
+    ) -> None:
+        self._model, self._habits, self._describer = model, habits, describer
+        self._declared = None if isinstance(dynamic_shapes, bool) else dynamic_shapes
+        self._numbers: dict[Any, dict[str, str]] = {}
+        self.lessons = Lessons()
+        self.changing: set[str] = set()
+
+    def count_what_changed(self, call: Call) -> None:
+        """Compares the call with the last that was traced and that differs in numbers alone."""
+        names, declared = call.names(), Inputs(self._model, call.args, call.kwargs, self._declared)
+        given = [i for i, x in enumerate(declared.leaves) if is_countable(x.example) and not x.dims]
+        held = {reading.name(key): reading.parts[key] for reading, key in call.watch.numbers()}
+        numbers = held | {names[i]: call.leaves[i] for i in given}
+        leaves = tuple(x[:1] if i in given else x for i, x in enumerate(call.kind.leaves))
+        state = tuple(pair for pair in call.watch.all_values() if pair[0] not in held)
+        kind = hash(call.kind._replace(leaves=leaves, state=state))
+        now = {name: repr(number) for name, number in numbers.items()}
+        before = self._numbers.pop(kind, now)
+        self._numbers = dict([*self._numbers.items(), (kind, now)][-_MOST_KINDS_TO_COMPARE:])
+        changed = {name for name in now if before.get(name, now[name]) != now[name]}
+        changed -= self._habits.fixed | self._habits.counters
+        if 0 < len(changed) <= MOST_COUNTERS:
+            self._habits.counters |= changed
+            self.changing |= changed
+            self._describer.forget()
+            raise Learnt
+
+    def trace(self, call: Call, dims: Dims, known: Answers) -> Path:
+        """Raises `Learnt` if the call must be looked up again, by the model's new habits."""
+        if not self._describer.is_current(call):
+            raise Learnt
+        counters = call.counters()
+        try:
+            path = self._traced(call, dims, known, self._habits, call.inputs(held_in(dims, call)))
+        except Learnt:
+            self._describer.forget()
+            raise
+        except Exception:
+            self._describer.forget()
+            if counters and self._runs(call, dims, constants=counters):
+                self.stop_counting(counters)
+            raise
+        if counters and path.raises and self._runs(call, dims, constants=counters):
+            self.stop_counting(counters)
+        if dims and path.raises and self._runs(call, {}, constants=counters):
+            raise path.raises
+        if needed := _counters_needed_by_value(path):
+            self.stop_counting(needed)
+        return path
+
+    def stop_counting(self, counters: list[str]) -> None:
+        """Their values become part of the state, and each new one is traced."""
+        self._habits.fix(counters)
+        self._describer.forget()
+        raise Learnt
+
+    def _traced(self, call: Call, dims: Dims, known: Answers, habits: Habits, inputs: Any) -> Path:
+        def trace(shape_env: Any) -> Capture:
+            environments.append(shape_env)
+            return capture(
+                self._model,
+                call.args,
+                call.kwargs,
+                dynamic_shapes=self._declared,
+                decompositions=lowering_table(),
+                grad=torch.is_grad_enabled(),
+                shape_env=shape_env,
+                habits=habits,
+                variables=variables,
+            )
+
+        names, named, count = call.names(), call.named(), len(call.leaves)
+        variables = Variables(
+            call.watch.roots,
+            {i: names[i] for i in call.counted if names[i] in habits.counters},
+            {position: each for position, each in dims.items() if position < count},
+            [(*named[count + place], dims[count + place]) for place in held_in(dims, call)],
+        )
+        environments: list[Any] = []
+        with stage("tracing"):
+            path = trace_path(trace, known, inputs, self.lessons)
+        for each in environments:
+            release(each)
+        return path
+
+    def _runs(self, call: Call, dims: Dims, constants: list[str]) -> bool:
+        """Whether a failure was that of the stand-ins, and not one that eager would have too."""
+        habits = self._habits.copy()
+        habits.fix(constants)
+        inputs = [*call.leaves, *(call.watch.tensors[place] for place in held_in(dims, call))]
+        with suppress(Exception):
+            try:
+                return self._traced(call, dims, {}, habits, inputs).raises is None
+            except Learnt:
+                return True
+        return False
+
+
+def held_in(dims: Dims, call: Call) -> list[int]:
+    """Which of the watch's tensors have a size that varies."""
+    return sorted(position - len(call.leaves) for position in dims if position >= len(call.leaves))
+
+
+def _counters_needed_by_value(path: Path) -> list[str]:
+    """Those that would take a path for each of their many values."""
+    counters = path.capture.counters
+    if not counters:
+        return []
+    endless = {
+        index
+        for index, decision in enumerate(path.decisions)
+        if decision.others is None or len(decision.others) > _MOST_VALUES_OF_A_COUNTER
+    }
+    checks = (x for x in path.capture.program.graph.nodes if decision_checked_by(x) in endless)
+    return [counters[node.name] for node in ancestors(checks) if node.name in counters]

@@ -1,0 +1,78 @@
+"""Which dimensions of one kind of call have been seen to change, and which change together."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim
+
+from refimpl.frontends.compiled.calls import Call
+from refimpl.tracing.inputs import has_attributes, kind_of_tensor
+
+# A position in `Call.shapes`, and a dimension there.
+Place = tuple[int, int]
+# By position and then by dimension, a `Dim` of `torch.export`.
+Dims = dict[int, dict[int, Any]]
+
+
+class Variation:
+    """Sizes that have always changed by the same amount share a symbol, and so a capacity.
+
+    With `starts_free`, each dimension of the arguments has its own from the start.
+    """
+
+    def __init__(self, first: Call, starts_free: bool) -> None:
+        self._first = _sizes(first)
+        of_model = len(first.watch.of_model.tensors)
+        is_models = range(len(first.leaves), len(first.leaves) + of_model).__contains__
+        self._free = {x for x in self._first if starts_free and not is_models(x[0])}
+        self._histories: dict[Place, Hashable] = {place: place for place in self._free}
+        self.fixed: set[Place] = set()
+
+    def note(self, call: Call) -> None:
+        changes = {x: size - self._first[x] for x, size in _sizes(call).items()}
+        for place, change in changes.items():
+            if change or place in self._histories:
+                self._histories[place] = hash((self._histories.get(place), str(change)))
+
+    def dims(self, call: Call) -> Dims:
+        """A size of 1 stays static, as it may broadcast, and a decoder's is its usual case."""
+        sizes, dims = _sizes(call), defaultdict(dict)
+        for number, places in enumerate(self._together()):
+            places = [x for x in places if sizes[x] != 1 or x in self._free]
+            least, symbol = min(map(sizes.__getitem__, places), default=0), Dim(f"_size{number}")
+            for position, dim in places:
+                offset = sizes[position, dim] - least
+                dims[position][dim] = symbol + offset if offset else symbol
+        return dict(dims)
+
+    def innermost(self, dims: Dims) -> set[Place]:
+        """Those to give up first, since a batch's size is what models care least about."""
+        last = max((dim for each in dims.values() for dim in each), default=None)
+        chosen = {(position, last) for position, each in dims.items() if last in each}
+        return {x for places in self._together() if not chosen.isdisjoint(places) for x in places}
+
+    def _together(self) -> Iterable[list[Place]]:
+        groups = defaultdict(list)
+        for place in sorted(self._histories.keys() - self.fixed):
+            groups[self._histories[place]].append(place)
+        return groups.values()
+
+
+def _sizes(call: Call) -> dict[Place, int]:
+    """An argument that the state also holds varies as a part of the state."""
+    leaves = [None if id(x) in call.watch.places else x for x in call.leaves]
+    return {
+        (position, dim): size
+        for position, x in enumerate([*leaves, *call.watch.tensors])
+        if call.shapes[position] is not None and _may_vary(x, position >= len(leaves))
+        for dim, size in enumerate(x.shape)
+    }
+
+
+def _may_vary(x: Any, is_held: bool) -> bool:
+    if not isinstance(x, Tensor) or isinstance(x, nn.Parameter) or x.layout != torch.strided:
+        return False
+    return not is_held or (kind_of_tensor(x) is Tensor and not has_attributes(x))

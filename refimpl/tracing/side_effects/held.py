@@ -1,0 +1,27 @@
+"""Gives run-time sizes to tensors that the model finds in its state, not among its arguments."""
+
+from typing import Any
+
+from torch.overrides import TorchFunctionMode
+
+
+class HeldTensors(TorchFunctionMode):
+    """The model keeps the real tensor, wherever that lies, and torch gets its stand-in.
+
+    `stand_ins` are by the id of the real one. `read` gains the ids of those that are used.
+    """
+
+    def __init__(self, stand_ins: dict[int, Any], read: set[int]) -> None:
+        super().__init__()
+        self._stand_ins, self._read = stand_ins, read
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*self.swapped(args), **{k: self.swapped(x) for k, x in (kwargs or {}).items()})
+
+    def swapped(self, value: Any) -> Any:
+        if id(value) in self._stand_ins:
+            self._read.add(id(value))
+            return self._stand_ins[id(value)]
+        if type(value) in (tuple, list):
+            return type(value)(map(self.swapped, value))
+        return value
