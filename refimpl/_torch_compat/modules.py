@@ -7,9 +7,23 @@ import torch
 from torch import nn
 
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
-STATE_TABLES = (*MODULE_TABLES, "_non_persistent_buffers_set")
+# What a call of a module runs around its `forward`, and all that such a call looks at.
+FORWARD_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+CALL_TABLES = (
+    *FORWARD_TABLES,
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+    "_is_full_backward_hook",
+    "_compiled_call_impl",
+)
 # In the names of the attributes that a recurrent layer sets anew before each call.
 FLAT_WEIGHTS = "._flat_weight"
+
+
+def new_call_tables() -> dict[str, Any]:
+    blank = nn.Module()
+    return {name: getattr(blank, name) for name in CALL_TABLES}
 
 
 def weights_of(module: nn.Module) -> dict[str, Any]:

@@ -1,69 +1,250 @@
 """The module that `compile` returns: the user's own in everything but the call.
 
-Pickles name this module and class, so both stay where they are.
+A stand-in is an instance of a subclass of the model's class, over the model's own `__dict__`. So it
+has the model's state and methods, and in those methods `self(x)` is the compiled call.
+
+Pickles name this module and `CompiledModule`, so both stay where they are.
 """
 
+import copy
+import inspect
+import sys
+from abc import ABCMeta
 from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar
+from types import MethodType
 from typing import Any
 
+import torch
 from torch import nn
 
-from refimpl._torch_compat import STATE_TABLES
+from refimpl._torch_compat import CALL_TABLES, FORWARD_TABLES, new_call_tables
+from refimpl.frontends.methods import Methods, is_method_of
+from refimpl.tracing.state.holders import StandIn
+
+# What a stand-in doesn't share. The prefix keeps clear of the names that models use.
+_SLOTS = ("_refimpl_model", "_refimpl_forward", "_refimpl_programs", *CALL_TABLES)
+# The stand-in whose `forward` is being reached through `__call__`.
+_CALLED: ContextVar[Any] = ContextVar("called", default=None)
 
 
-class CompiledModule(nn.Module):
-    """Shares the model's own tables of parameters and children, so that no name gains a prefix."""
+def stand_in_for(model: nn.Module, compiled: Any) -> "CompiledModule":
+    """`compiled` is the `CompiledFunction` of `model`."""
+    return _attach(object.__new__(_class_for(model)), model, compiled)
 
-    _original: nn.Module
-    _compiled: Any
 
-    def __init__(self, model: nn.Module, compiled: Any) -> None:
-        own = vars(self)
-        own.update(vars(nn.Module()), _original=model, _compiled=compiled)
-        own.update({name: vars(model)[name] for name in STATE_TABLES})
-        del own["training"]
+class _Programs:
+    """`whole` holds the model's hooks and its own `__call__`, which a call of `forward` skips."""
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._compiled(*args, **kwargs)
+    def __init__(self, model: nn.Module, whole: Any) -> None:
+        self.whole, self.methods = whole, Methods(model)
+        self._model = model
+        self._bare: tuple[Any, Any] | None = None
 
-    @property
+    def of_forward(self) -> tuple[Any, Any]:
+        """The eager function and the compiled one."""
+        model = self._model
+        has_hooks = any(getattr(model, name) for name in FORWARD_TABLES)
+        if not has_hooks and model.__class__.__call__ is nn.Module.__call__:
+            return model, self.whole
+        if self._bare is None or self._bare[0] != model.forward:
+            self._bare = model.forward, self.whole.like(model.forward)
+        return self._bare
+
+    def _used(self) -> list[Any]:
+        bare = [self._bare[1]] if self._bare else []
+        return [each for each in (self.whole, *bare) if each.compilations] or [self.whole]
+
     def compilations(self) -> int:
-        return self._compiled.compilations
+        return sum(each.compilations for each in self._used())
 
     def explain(self) -> str:
-        return self._compiled.explain()
+        return "\n\n".join(each.explain() for each in self._used())
 
-    def train(self, mode: bool = True) -> "CompiledModule":
-        self._original.train(mode)
-        return self
 
-    def apply(self, fn: Callable[[nn.Module], None]) -> "CompiledModule":
-        self._original.apply(fn)
-        return self
+class CompiledModule(StandIn, nn.Module):
+    """The first base of each stand-in's class. The model's class is the second."""
 
-    def __getitem__(self, index: Any) -> Any:
-        return self._original[index]  # type: ignore[index]
+    _refimpl_model: nn.Module
+    _refimpl_forward: Callable[..., Any] | None
+    _refimpl_programs: _Programs
 
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self._original.state_dict(*args, **kwargs)
+    def __new__(cls, /, *args: Any, **kwargs: Any) -> Any:
+        """A method that builds another of its own kind, as `from_pretrained` does, gets a model."""
+        if cls is CompiledModule:
+            return object.__new__(_Unpickled)
+        return cls.__bases__[1](*args, **kwargs)
 
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self._original.load_state_dict(*args, **kwargs)
+    def __init_subclass__(cls) -> None:
+        """The model's own might register the subclass, or ask for arguments."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        token = _CALLED.set(self)
+        try:
+            if any([getattr(self, name) for name in CALL_TABLES]):  # noqa: C419
+                return nn.Module.__call__(self, *args, **kwargs)
+            # Global hooks then run once, around the model.
+            return self.forward(*args, **kwargs)
+        finally:
+            _CALLED.reset(token)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Libraries key tables on it, and `parametrize` changes it."""
+        return self._refimpl_model.__class__
+
+    @property
+    def compilations(self) -> Any:
+        if _is_asked_by_model(self, "compilations"):
+            return _of_model(self, "compilations")
+        return self._refimpl_programs.compilations()
+
+    @property
+    def explain(self) -> Any:
+        if _is_asked_by_model(self, "explain"):
+            return _of_model(self, "explain")
+
+        def explain(*args: Any, **kwargs: Any) -> Any:
+            if (args or kwargs) and hasattr(self._refimpl_model, "explain"):
+                return _of_model(self, "explain")(*args, **kwargs)
+            return self._refimpl_programs.explain(*args, **kwargs)
+
+        return explain
 
     def __getattr__(self, name: str) -> Any:
-        # Copying and unpickling look attributes up before there is an original to ask.
-        if name.startswith("__") or "_original" not in vars(self):
+        if name in _SLOTS:
             raise AttributeError(name)
-        return getattr(self._original, name)
+        return getattr(self._refimpl_model, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self) and name not in STATE_TABLES:
-            vars(self)[name] = value
-        else:
-            setattr(self._original, name, value)
+        # Frameworks set a `forward` that wraps the last one, and the model mustn't call that.
+        if name == "forward" or name in _SLOTS:
+            object.__setattr__(self, name, value)
+            return
+        setattr(self._refimpl_model, name, value)
+        if name == "__class__":
+            _set_class(self, _class_for(self._refimpl_model))
 
     def __delattr__(self, name: str) -> None:
-        delattr(self._original, name)
+        if name == "forward" and self._refimpl_forward is not None:
+            self._refimpl_forward = None
+        else:
+            delattr(self._refimpl_model, name)
 
-    def __repr__(self) -> str:
-        return f"refimpl.compile({self._original!r})"
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return stand_in_for, (self._refimpl_model, self._refimpl_programs.whole), _own_state(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_original" in state:
+            # The first release kept everything in a `__dict__` of its own.
+            _set_class(self, _class_for(state["_original"]))
+            _attach(self, state["_original"], state["_compiled"])
+        for name in state.keys() & set(_SLOTS):
+            setattr(self, name, state[name])
+
+    def __copy__(self) -> "CompiledModule":
+        model = copy.copy(self._refimpl_model)
+        twin = stand_in_for(model, self._refimpl_programs.whole.like(model))
+        twin.__setstate__(_own_state(self))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledModule":
+        model = copy.deepcopy(self._refimpl_model, memo)
+        # The model may lead back here.
+        if id(self) not in memo:
+            memo[id(self)] = stand_in_for(model, self._refimpl_programs.whole.like(model))
+            memo[id(self)].__setstate__(copy.deepcopy(_own_state(self), memo))
+        return memo[id(self)]
+
+
+class _Unpickled(CompiledModule):
+    """Has a stand-in's layout, so that it can take a stand-in's class once its model is known."""
+
+    __slots__ = _SLOTS
+
+
+class _Forward:
+    """A function on the class, and a method that can be replaced on the stand-in alone."""
+
+    def __init__(self, model: nn.Module) -> None:
+        def forward(self: CompiledModule, /, *args: Any, **kwargs: Any) -> Any:
+            programs = self._refimpl_programs
+            is_whole = _CALLED.get() is self
+            eager, compiled = (
+                (self._refimpl_model, programs.whole) if is_whole else programs.of_forward()
+            )
+            if torch.compiler.is_exporting():
+                return eager(*args, **kwargs)
+            return programs.methods.call(self, compiled, eager, args, kwargs)
+
+        # Not `functools.wraps`: accelerate follows `__wrapped__` to the end, and keeps that.
+        forward.__doc__ = model.forward.__doc__
+        forward.__qualname__ = f"{model.__class__.__qualname__}.forward"
+        with suppress(ValueError):
+            forward.__signature__ = _with_self(inspect.signature(model.forward))  # type: ignore[attr-defined]
+        self._function = forward
+
+    def __get__(self, stand_in: CompiledModule | None, owner: type | None = None) -> Any:
+        if stand_in is None:
+            return self._function
+        replacement = stand_in._refimpl_forward
+        return MethodType(self._function, stand_in) if replacement is None else replacement
+
+    def __set__(self, stand_in: CompiledModule, value: Callable[..., Any]) -> None:
+        stand_in._refimpl_forward = value
+
+
+def _with_self(bound: inspect.Signature) -> inspect.Signature:
+    parameters = list(bound.parameters.values())
+    kind = min([inspect.Parameter.POSITIONAL_OR_KEYWORD, *(each.kind for each in parameters)])
+    name = "self_" if "self" in bound.parameters else "self"
+    return bound.replace(parameters=[inspect.Parameter(name, kind), *parameters])
+
+
+def _apply_to_model(self: CompiledModule, fn: Callable[[nn.Module], None]) -> CompiledModule:
+    """Initialisers often ask whether `type(module) is nn.Linear`."""
+    self._refimpl_model.apply(fn)
+    return self
+
+
+def _class_for(model: nn.Module) -> Any:
+    base = model.__class__
+    members = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members |= {"__slots__": _SLOTS, "forward": _Forward(model)}
+    if base.apply is nn.Module.apply:
+        members["apply"] = _apply_to_model
+    # This goes round the model's metaclass, which might register the subclass.
+    plain: Any = ABCMeta if isinstance(base, ABCMeta) else type
+    return plain.__new__(type(base), base.__name__, (CompiledModule, base), members)
+
+
+_set_class = vars(object)["__class__"].__set__
+
+
+def _attach(stand_in: CompiledModule, model: nn.Module, compiled: Any) -> CompiledModule:
+    object.__setattr__(stand_in, "__dict__", vars(model))
+    stand_in._refimpl_model, stand_in._refimpl_forward = model, None
+    stand_in._refimpl_programs = _Programs(model, compiled)
+    stand_in.__setstate__(new_call_tables())
+    return stand_in
+
+
+def _own_state(stand_in: CompiledModule) -> dict[str, Any]:
+    state = {name: getattr(stand_in, name) for name in CALL_TABLES}
+    forward = stand_in._refimpl_forward
+    # A method is pickled by its name, which would find the same one again.
+    is_restored = forward == MethodType(type(stand_in).forward, stand_in)
+    return state | {"_refimpl_forward": None if is_restored else forward}
+
+
+def _is_asked_by_model(stand_in: CompiledModule, name: str) -> bool:
+    """Whether a name that we share with the model is being looked up by one of its methods."""
+    return hasattr(stand_in._refimpl_model, name) and is_method_of(sys._getframe(2), stand_in)
+
+
+def _of_model(stand_in: CompiledModule, name: str) -> Any:
+    model = stand_in._refimpl_model
+    found = getattr(model, name)
+    is_method = isinstance(found, MethodType) and found.__self__ is model
+    return MethodType(found.__func__, stand_in) if is_method else found

@@ -17,7 +17,8 @@ from refimpl.frontends.compiled.executable import Report
 from refimpl.frontends.compiled.paths import Search
 from refimpl.frontends.explain import explain_compiled
 from refimpl.frontends.lowered import check_kernels
-from refimpl.frontends.module import CompiledModule
+from refimpl.frontends.methods import reject_opaque_gradients
+from refimpl.frontends.module import stand_in_for
 from refimpl.runtime.bounds import DEFAULT_MEMORY_LIMIT, Bounds
 from refimpl.tracing.inputs import check_dimensions
 from refimpl.tracing.state.habits import Learnt
@@ -55,7 +56,7 @@ def compile(
     limits = Bounds(bounds, memory_limit)
     function = CompiledFunction(model, limits, dynamic_shapes, kernels, max_paths, verify)
     if isinstance(model, nn.Module):
-        return CompiledModule(model, function)
+        return stand_in_for(model, function)
     return functools.update_wrapper(function, model, updated=())
 
 
@@ -106,6 +107,8 @@ class CompiledFunction(Wrapper):
         while True:
             with entry.turn:
                 operands = entry.hand_over(call)
+                if operands.roles.wanted:
+                    reject_opaque_gradients(entry.path.capture.program.graph_module)
                 outcome = entry.run(operands, call, donates=verified is None)
                 if not isinstance(outcome, Failed):
                     call.progress = "passed"
@@ -142,6 +145,10 @@ class CompiledFunction(Wrapper):
         """The device, sizes, kernels and memory of each program, and why each was needed."""
         programs = (each.explain() for each in self._cache.executables.values())
         return explain_compiled(programs, self._cache.reasons.recompiled)
+
+    def like(self, model: Callable[..., Any]) -> "CompiledFunction":
+        """Another model, compiled with the same options."""
+        return CompiledFunction(model, *self._options, self._verified is not None)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         """As the decorator of a method, it binds `self` as a function would."""

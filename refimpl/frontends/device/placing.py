@@ -119,7 +119,7 @@ def _move_module(module: nn.Module, where: Where) -> None:
                     new.grad = moved_copy(old.grad, f"{name}.grad", shardings[name], True)
                 copy_gradient_hooks(old, new)
                 waiting[id(old)] = name, new
-    _swap_all(getattr(module, "_original", module), waiting)
+    _swap_all(module, waiting)
 
 
 def _copies(group: dict[str, Tensor], shardings: dict[str, Any]) -> dict[str, Tensor]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
 
 from refimpl._torch_compat import pytree
 from refimpl.errors import UnsupportedError
@@ -28,6 +29,15 @@ def _refuse(ctx: Any, gradient: Tensor) -> None:
 
 opaque_backward.register_fake(lambda value, inputs, name: torch.empty_like(value))
 opaque_backward.register_autograd(_refuse, setup_context=_remember_name)
+
+
+def opaque_gradients(graph: GraphModule) -> list[str]:
+    """The names of those in a graph, or in its branches and loops."""
+    op = torch.ops.refimpl.opaque_backward.default
+    graphs = (each.graph for each in graph.modules() if isinstance(each, GraphModule))
+    return [
+        str(x.args[2]) for each in graphs for x in each.find_nodes(op="call_function", target=op)
+    ]
 
 
 def marked(recorder: Recorder, outputs: Any, inputs: Any, name: str) -> Any:

@@ -50,6 +50,10 @@ class Wrapper:
     _model: Any
 
 
+class StandIn:
+    """A base for modules over another's `__dict__`. One of their slots leads to that module."""
+
+
 def plain_value(value: Any) -> Any:
     """A key, if it has one, that tells apart what `==` doesn't: 1, 1.0 and True; 0.0 and -0.0."""
     if isinstance(value, _BY_VALUE):
@@ -219,6 +223,17 @@ class Fields(Holder):
             self._fields[key].__delete__(self.target)
         else:
             self._fields[key].__set__(self.target, value)
+
+
+class Slots(Fields):
+    """All that a stand-in has of its own. Messages name its model as they would name it."""
+
+    def __init__(self, target: Any) -> None:
+        kind = type(target)
+        super().__init__(target, {name: vars(kind)[name] for name in kind.__slots__})
+
+    def step(self, key: Any) -> str:
+        return "" if key == next(iter(self._fields)) else f".{key}"
 
 
 class Trainable(Holder):
@@ -410,16 +425,21 @@ _KINDS: list[tuple[Any, Callable[[Any], Holder]]] = [
 ]
 
 
-def holders_of(value: Any) -> Iterator[Holder]:
-    """There is none for an object that we can't see into, which is then known by its identity."""
+def holders_of(value: Any, hidden: Iterable[str] = ()) -> Iterator[Holder]:
+    """There is none for an object that we can't see into, which is then known by its identity.
+
+    `hidden` are attributes of a module to leave out.
+    """
     kind: Any = type(value)
     if kind is types.FunctionType:
         yield Attributes(vars(value))
         if value.__defaults__ or value.__kwdefaults__:
             yield _DEFAULTS(value)
+    elif issubclass(kind, StandIn):
+        yield Slots(value)
     elif issubclass(kind, nn.Module):
         attributes = vars(value)
-        yield Attributes(attributes, _IN_TABLES)
+        yield Attributes(attributes, {*_IN_TABLES, *hidden})
         yield from (Attributes(attributes[name]) for name in MODULE_TABLES if name in attributes)
     else:
         yield from (make(value) for make in _makers(kind))
