@@ -222,13 +222,13 @@ class Inputs:
         return symbol
 
 
-def leaf_names(model: Any, structure: Any) -> list[str]:
-    """As the user would write them. `structure` is that of `(args, kwargs)`, or a count of args."""
-    if isinstance(structure, int):
-        return argument_names(model, structure)
-    arguments = structure.unflatten([None] * structure.num_leaves)
-    names = argument_names(model, len(arguments[0]))
-    return [_written(names, path) for path, _ in pytree.tree_flatten_with_path(arguments)[0]]
+def leaf_names(model: Any, args: Any, kwargs: Any) -> list[str]:
+    """As the user would write them."""
+    names, (leaves, _) = (
+        argument_names(model, len(args)),
+        pytree.tree_flatten_with_path((args, kwargs)),
+    )
+    return [_written(names, path) for path, _ in leaves]
 
 
 def _written(names: list[str], path: Any) -> str:

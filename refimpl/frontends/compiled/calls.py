@@ -1,7 +1,7 @@
 """Describes a call: its arguments, and the Python state that they and the model lead to."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from threading import RLock
 from typing import Any, Literal
 from weakref import WeakValueDictionary
@@ -25,6 +25,8 @@ from refimpl.frontends.compiled.watch import Watch
 from refimpl.tracing.inputs import argument_names, leaf_names
 from refimpl.tracing.side_effects.stores import as_input
 from refimpl.tracing.state.habits import Habits, Whole, is_countable, unboxed
+
+_MOST_STRUCTURES = 64
 
 
 class Call:
@@ -90,7 +92,7 @@ class Describer:
         self._of_model: Watch | None = None
         self._of_arguments: Watch | None = None
         self._states: WeakValueDictionary[Any, _State] = WeakValueDictionary()
-        self._names = lru_cache(maxsize=64)(partial(leaf_names, model))
+        self._names: dict[Any, list[str]] = {}
 
     def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         habits = self._habits
@@ -102,7 +104,9 @@ class Describer:
         met: Any = []
         if kwargs or not all([isinstance(arg, Tensor) for arg in args]):  # noqa: C419
             leaves, structure = pytree.tree_flatten((args, kwargs), is_leaf=met.append)
-        call = Call(args, kwargs, leaves, partial(self._names, structure or len(args)))
+        call = Call(
+            args, kwargs, leaves, partial(self._named, structure or len(args), args, kwargs)
+        )
         objects: list[int] = []
         pairs = [described(leaf, position, objects) for position, leaf in enumerate(leaves)]
         if habits.counters and structure and (numbers := _countable(leaves)):
@@ -141,6 +145,12 @@ class Describer:
     def forget_arguments(self) -> None:
         """A watch would keep alive the tensors that a call has replaced."""
         self._of_arguments = None
+
+    def _named(self, structure: Any, args: Any, kwargs: Any) -> list[str]:
+        if (names := self._names.get(structure)) is None:
+            names = leaf_names(self._model, args, kwargs)
+            self._names = dict([*self._names.items(), (structure, names)][-_MOST_STRUCTURES:])
+        return names
 
     def _watch_model(self) -> Watch:
         with self._lock:
