@@ -4,19 +4,21 @@ The methods aren't wrapped, since frameworks compare them with their base class'
 who is calling instead.
 """
 
+import inspect
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Mapping
 from contextvars import ContextVar
-from types import FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch import nn
 from torch.fx import GraphModule
 
 from refimpl.errors import BoundError, TraceError, UnsupportedError
+from refimpl.tracing.origin import is_library
 from refimpl.tracing.recording.opaque import opaque_gradients
 
 _OF_EVERY_MODULE = frozenset(dir(nn.Module))
@@ -24,76 +26,105 @@ _MOST_REFUSALS = 256
 
 # A backward pass can't go back to eager, so such a call must be refused before it runs.
 _NEEDS_GRADIENTS: ContextVar[bool] = ContextVar("needs gradients", default=False)
-# The model that is running eagerly. It may be a stand-in too.
+# The `__dict__` of the model that is running eagerly, which any stand-in for it shares.
 _EAGER: ContextVar[Any] = ContextVar("eager", default=None)
 _OPAQUE: WeakKeyDictionary[GraphModule, list[str]] = WeakKeyDictionary()
 
 
 class Methods:
-    """Remembers what was refused, or a loop in `generate` would trace again for each token."""
+    """Those of a stand-in, and of the stand-ins for its parts.
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._names = frozenset(dir(model.__class__)) - _OF_EVERY_MODULE
+    It remembers what was refused, or a loop in `generate` would trace again for each token.
+    """
+
+    def __init__(self) -> None:
+        self._stand_ins: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
+        self._names: set[str] = set()
         self._refused: set[Any] = set()
+        self._differentiates_twice: dict[CodeType, bool] = {}
         self._has_warned = False
 
-    def call(
-        self, stand_in: nn.Module, compiled: Callable[..., Any], eager: Any, args: Any, kwargs: Any
-    ) -> Any:
-        if _EAGER.get() is stand_in:
-            return self._eagerly(eager, args, kwargs)
-        frames = self._frames(stand_in) if self._names else []
+    def add(self, stand_in: nn.Module) -> None:
+        self._stand_ins[id(stand_in)] = stand_in
+        self._names |= set(dir(stand_in.__class__)) - _OF_EVERY_MODULE
+
+    def hands_on_to(self, part: nn.Module) -> bool:
+        """Whether a method is running that may call its namesake in `part`, as an adapter's do."""
+        codes = [frame.f_code for frame in self._frames() if self._is_own(frame)]
+        # Whoever calls a getter wants the part itself.
+        if codes and codes[-1].co_name.startswith("get_"):
+            return False
+        return any(x.co_name in x.co_names and hasattr(part, x.co_name) for x in codes)
+
+    def call(self, stand_in: nn.Module, compiled: Any, eager: Any, args: Any, kwargs: Any) -> Any:
+        if _EAGER.get() is vars(stand_in):
+            return eager(*args, **kwargs)
+        frames = self._frames()
         if not frames:
             return compiled(*args, **kwargs)
-        method = frames[-1].f_code.co_name
-        kind = method, stand_in.training, torch.is_grad_enabled(), _outline(args, kwargs)
+        modes = stand_in.training, torch.is_grad_enabled()
+        kind = frames[-1].f_code.co_name, id(compiled), modes, _outline(args, kwargs)
         if kind not in self._refused:
             token = _NEEDS_GRADIENTS.set(True)
             try:
                 if torch.is_grad_enabled():
-                    _reject_second_derivatives(frames)
+                    self._reject_second_derivatives(stand_in, frames)
                 return compiled(*args, **kwargs)
             except (TraceError, UnsupportedError, BoundError) as error:
-                self._warn(method, error, len(frames))
+                self._warn(frames, error)
                 # A bound is a matter of this call's data, and costs no trace to meet again.
                 if not isinstance(error, BoundError) and len(self._refused) < _MOST_REFUSALS:
                     self._refused.add(kind)
             finally:
                 _NEEDS_GRADIENTS.reset(token)
-        return self._eagerly(eager, args, kwargs)
+        running = _EAGER.set(vars(stand_in))
+        try:
+            return eager(*args, **kwargs)
+        finally:
+            _EAGER.reset(running)
 
-    def _frames(self, stand_in: nn.Module) -> list[FrameType]:
-        """Those from the caller of `forward` out to the outermost of the stand-in's methods."""
+    def _frames(self) -> list[FrameType]:
+        """Those from the stand-in's caller out to the outermost of its methods."""
         frames, count, names = [], 0, self._names
-        frame: FrameType | None = sys._getframe(3)
+        frame = sys._getframe(2).f_back if names else None
         while frame is not None:
             frames.append(frame)
-            if frame.f_code.co_name in names and is_method_of(frame, stand_in):
+            if frame.f_code.co_name in names and self._is_own(frame):
                 count = len(frames)
             frame = frame.f_back
         return frames[:count]
 
-    def _eagerly(self, eager: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        token = _EAGER.set(self._model)
-        try:
-            return eager(*args, **kwargs)
-        finally:
-            _EAGER.reset(token)
+    def _is_own(self, frame: FrameType) -> bool:
+        return frame.f_code.co_name in self._names and id(self_of(frame)) in self._stand_ins
 
-    def _warn(self, method: str, error: Exception, depth: int) -> None:
+    def _reject_second_derivatives(self, stand_in: nn.Module, frames: list[FrameType]) -> None:
+        """Only the callers' code can show in time that they will ask for one."""
+        known = self._differentiates_twice
+        for frame in frames:
+            if (code := frame.f_code) not in known:
+                scopes = frame.f_globals, *map(vars, stand_in.__class__.__mro__)
+                known[code] = _passes_create_graph(code, scopes)
+            if known[code]:
+                raise UnsupportedError(
+                    f"{code.co_name} may pass create_graph, and a compiled model has first "
+                    "derivatives only"
+                )
+
+    def _warn(self, frames: list[FrameType], error: Exception) -> None:
         if not self._has_warned:
+            own = [frame for frame in frames if self._is_own(frame)]
+            method = next((x for x in own if not x.f_code.co_name.startswith("_")), own[-1])
             warnings.warn(
-                f"{self._model.__class__.__name__}.{method} runs the model eagerly, because "
+                f"{method.f_code.co_qualname} runs the model eagerly, because "
                 f"refimpl.compile refuses its call. {type(error).__name__}: {error}",
-                stacklevel=depth + 4,
+                stacklevel=frames.index(method) + 4,
             )
             self._has_warned = True
 
 
-def is_method_of(frame: FrameType, module: nn.Module) -> bool:
+def self_of(frame: FrameType) -> Any:
     code = frame.f_code
-    return code.co_argcount > 0 and frame.f_locals.get(code.co_varnames[0]) is module
+    return frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
 
 
 def reject_opaque_gradients(graph: GraphModule) -> None:
@@ -107,18 +138,22 @@ def reject_opaque_gradients(graph: GraphModule) -> None:
             )
 
 
-def _reject_second_derivatives(frames: list[FrameType]) -> None:
-    """Only the callers' code can show in time that they will ask for one."""
-    for frame in frames:
-        if "create_graph" in _keywords(frame):
-            raise UnsupportedError(
-                f"{frame.f_code.co_name} passes create_graph, and a compiled model has first "
-                "derivatives only"
-            )
-
-
-def _keywords(frame: FrameType) -> Iterator[Any]:
-    return (name for each in frame.f_code.co_consts if type(each) is tuple for name in each)
+def _passes_create_graph(code: CodeType, scopes: tuple[Mapping[str, Any], ...]) -> bool:
+    """Whether it does, or a function that it names and that one of the `scopes` has."""
+    pending, seen = [code], set()
+    while pending:
+        code = pending.pop()
+        if code in seen or is_library(code.co_filename):
+            continue
+        seen.add(code)
+        # A call keeps its keywords in a tuple.
+        if any(type(each) is tuple and "create_graph" in each for each in code.co_consts):
+            return True
+        named = (scope.get(name) for name in code.co_names for scope in scopes)
+        functions = (inspect.unwrap(x) for x in named if type(x) in (FunctionType, staticmethod))
+        pending += [x.__code__ for x in functions if type(x) is FunctionType]
+        pending += [each for each in code.co_consts if type(each) is CodeType]
+    return False
 
 
 def _outline(args: Any, kwargs: Any) -> tuple[Any, ...]:

@@ -18,9 +18,10 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.jit import ScriptModule
 
 from refimpl._torch_compat import CALL_TABLES, FORWARD_TABLES, new_call_tables
-from refimpl.frontends.methods import Methods, is_method_of
+from refimpl.frontends.methods import Methods, self_of
 from refimpl.tracing.state.holders import StandIn
 
 # What a stand-in doesn't share. The prefix keeps clear of the names that models use.
@@ -29,16 +30,19 @@ _SLOTS = ("_refimpl_model", "_refimpl_forward", "_refimpl_programs", *CALL_TABLE
 _CALLED: ContextVar[Any] = ContextVar("called", default=None)
 
 
-def stand_in_for(model: nn.Module, compiled: Any) -> "CompiledModule":
+def stand_in_for(
+    model: nn.Module, compiled: Any, methods: Methods | None = None
+) -> "CompiledModule":
     """`compiled` is the `CompiledFunction` of `model`."""
-    return _attach(object.__new__(_class_for(model)), model, compiled)
+    return _attach(object.__new__(_class_for(model)), model, compiled, methods or Methods())
 
 
 class _Programs:
     """`whole` holds the model's hooks and its own `__call__`, which a call of `forward` skips."""
 
-    def __init__(self, model: nn.Module, whole: Any) -> None:
-        self.whole, self.methods = whole, Methods(model)
+    def __init__(self, model: nn.Module, whole: Any, methods: Methods) -> None:
+        self.whole, self.methods = whole, methods
+        self._parts: dict[int, CompiledModule] = {}
         self._model = model
         self._bare: tuple[Any, Any] | None = None
 
@@ -52,15 +56,42 @@ class _Programs:
             self._bare = model.forward, self.whole.like(model.forward)
         return self._bare
 
+    def handed_on(self, found: Any) -> Any:
+        """An attribute of the model. A part that may do a method's work comes as its stand-in."""
+        if isinstance(found, MethodType) and self._is_part(found.__self__):
+            return MethodType(found.__func__, self._stand_in(found.__self__))
+        if self._is_part(found) and self.methods.hands_on_to(found):
+            return self._stand_in(found)
+        return found
+
+    def taken_back(self, value: Any) -> Any:
+        """The model stays eager if a method stores a part that it was handed."""
+        is_part = (
+            isinstance(value, CompiledModule) and self._parts.get(id(value._refimpl_model)) is value
+        )
+        return value._refimpl_model if is_part else value
+
+    def _is_part(self, value: Any) -> bool:
+        is_plain = isinstance(value, nn.Module) and not isinstance(value, StandIn | ScriptModule)
+        return is_plain and value is not self._model and not torch.compiler.is_exporting()
+
+    def _stand_in(self, part: Any) -> "CompiledModule":
+        if id(part) not in self._parts:
+            present = set(map(id, self._model.modules()))
+            self._parts = {key: x for key, x in self._parts.items() if key in present}
+            self._parts[id(part)] = stand_in_for(part, self.whole.like(part), self.methods)
+        return self._parts[id(part)]
+
     def _used(self) -> list[Any]:
-        bare = [self._bare[1]] if self._bare else []
-        return [each for each in (self.whole, *bare) if each.compilations] or [self.whole]
+        own = [self.whole, self._bare[1]] if self._bare else [self.whole]
+        parts = [x for part in self._parts.values() for x in part._refimpl_programs._used()]
+        return [each for each in own + parts if each.compilations]
 
     def compilations(self) -> int:
         return sum(each.compilations for each in self._used())
 
     def explain(self) -> str:
-        return "\n\n".join(each.explain() for each in self._used())
+        return "\n\n".join(each.explain() for each in self._used() or [self.whole])
 
 
 class CompiledModule(StandIn, nn.Module):
@@ -115,14 +146,14 @@ class CompiledModule(StandIn, nn.Module):
     def __getattr__(self, name: str) -> Any:
         if name in _SLOTS:
             raise AttributeError(name)
-        return getattr(self._refimpl_model, name)
+        return self._refimpl_programs.handed_on(getattr(self._refimpl_model, name))
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Frameworks set a `forward` that wraps the last one, and the model mustn't call that.
         if name == "forward" or name in _SLOTS:
             object.__setattr__(self, name, value)
             return
-        setattr(self._refimpl_model, name, value)
+        setattr(self._refimpl_model, name, self._refimpl_programs.taken_back(value))
         if name == "__class__":
             _set_class(self, _class_for(self._refimpl_model))
 
@@ -139,7 +170,7 @@ class CompiledModule(StandIn, nn.Module):
         if "_original" in state:
             # The first release kept everything in a `__dict__` of its own.
             _set_class(self, _class_for(state["_original"]))
-            _attach(self, state["_original"], state["_compiled"])
+            _attach(self, state["_original"], state["_compiled"], Methods())
         for name in state.keys() & set(_SLOTS):
             setattr(self, name, state[name])
 
@@ -222,10 +253,13 @@ def _class_for(model: nn.Module) -> Any:
 _set_class = vars(object)["__class__"].__set__
 
 
-def _attach(stand_in: CompiledModule, model: nn.Module, compiled: Any) -> CompiledModule:
+def _attach(
+    stand_in: CompiledModule, model: nn.Module, compiled: Any, methods: Methods
+) -> CompiledModule:
     object.__setattr__(stand_in, "__dict__", vars(model))
     stand_in._refimpl_model, stand_in._refimpl_forward = model, None
-    stand_in._refimpl_programs = _Programs(model, compiled)
+    stand_in._refimpl_programs = _Programs(model, compiled, methods)
+    methods.add(stand_in)
     stand_in.__setstate__(new_call_tables())
     return stand_in
 
@@ -240,7 +274,7 @@ def _own_state(stand_in: CompiledModule) -> dict[str, Any]:
 
 def _is_asked_by_model(stand_in: CompiledModule, name: str) -> bool:
     """Whether a name that we share with the model is being looked up by one of its methods."""
-    return hasattr(stand_in._refimpl_model, name) and is_method_of(sys._getframe(2), stand_in)
+    return hasattr(stand_in._refimpl_model, name) and self_of(sys._getframe(2)) is stand_in
 
 
 def _of_model(stand_in: CompiledModule, name: str) -> Any:

@@ -155,7 +155,13 @@ class Describer:
     def _watch_model(self) -> Watch:
         with self._lock:
             watch = Watch(self._habits.walk(self._model), self._habits)
-            watch.state = self._states.setdefault(tuple(watch.values), _State())
+            idle, last = self._habits.idle, self._of_model
+            # A trace vouches only for the attributes that were idle while it ran.
+            key = idle.places, *watch.values
+            if last and key not in self._states and idle.add_restless(last.heap.changes()):
+                self.forget()
+                return self._watch_model()
+            watch.state = self._states.setdefault(key, _State())
             self._on_watch(watch)
             self._of_model = watch
             return watch

@@ -2,9 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
-from threading import get_ident
+from contextlib import contextmanager, nullcontext
 from types import ModuleType
 from typing import Any
 
@@ -25,7 +23,6 @@ from refimpl.tracing.side_effects.replay import StatePacker, Writes, each_once
 from refimpl.tracing.state.habits import Habits, Learnt, Variables, is_countable, unboxed
 from refimpl.tracing.state.heap import Change, Found, Reading
 from refimpl.tracing.state.holders import MISSING, Globals
-from refimpl.tracing.state.owners import noticing_use
 
 # Beyond this many, the numbers that a call changes are a table.
 MOST_COUNTERS = 256
@@ -84,13 +81,9 @@ class Stores(Effects):
 
     @contextmanager
     def around_model(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for found in self.heap.objects if self._habits.owners else ():
-                for key in self._habits.owners_of(found):
-                    on_use = partial(self._on_owner, f"{found.name}.{key}", get_ident())
-                    stack.enter_context(noticing_use(found.value, key, on_use))
-            with self._held_tensors if self._held else nullcontext():
-                yield
+        held = self._held_tensors if self._held else nullcontext()
+        with self._habits.idle.tested(self.heap, self._abandon), held:
+            yield
 
     def finish(self, outputs: Any) -> tuple[list[Any], Any]:
         if self._is_abandoned:
@@ -144,11 +137,6 @@ class Stores(Effects):
             self._abandon()
         else:
             super().on_gradient(tensor, is_set)
-
-    def _on_owner(self, name: str, thread: int) -> None:
-        if get_ident() == thread:
-            self._habits.fix([name])
-            self._abandon()
 
     def _reject_real_sizes(self) -> None:
         """The caller then traces again, with these shapes static."""

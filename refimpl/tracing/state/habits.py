@@ -15,7 +15,7 @@ from torch import Tensor
 from refimpl._torch_compat import global_forward_hooks
 from refimpl.tracing.state.heap import Found, Heap, Reading
 from refimpl.tracing.state.holders import Holder, Items, gradient_of, holders_of, holders_with_flags
-from refimpl.tracing.state.owners import ways_to_owners
+from refimpl.tracing.state.idle import Idle
 
 # A longer container is likely a vocabulary or a data set, so it starts out as unread.
 _LONGEST = 4096
@@ -53,8 +53,7 @@ class Habits:
     An `unread` list is only appended to, and an `unread` tensor is only replaced or left alone.
     A `fixed` place has proved to be neither. `gradients` are the tensors whose `.grad` is used,
     `whole` the arguments that are written to, and `roots` what only running the model revealed.
-    A model that `heeds_layouts` can tell an argument's strides. `owners` are the unused attributes
-    that lead to what drives the model, each after the name of its module.
+    A model that `heeds_layouts` can tell an argument's strides.
     """
 
     counters: set[str] = field(default_factory=set)
@@ -64,21 +63,12 @@ class Habits:
     whole: set[int | str] = field(default_factory=set)
     roots: dict[str, Any] = field(default_factory=dict)
     heeds_layouts: bool = False
-    owners: set[tuple[str, str]] = field(default_factory=set)
+    idle: Idle = field(default_factory=Idle)
 
     def walk(self, model: Any) -> Heap:
         heap = Heap([("model", model)], self._open)
         heap.add([("the global hooks", global_forward_hooks), *self.roots.items()])
-        if (
-            new := {way for way in ways_to_owners(heap) if ".".join(way) not in self.fixed}
-            - self.owners
-        ):
-            self.owners |= new
-            return self.walk(model)
-        return heap
-
-    def owners_of(self, found: Found) -> list[str]:
-        return [key for name, key in self.owners if name == found.name]
+        return self.walk(model) if self.idle.add_owners(heap) else heap
 
     def is_unread(self, found: Found) -> bool:
         value = found.value
@@ -98,7 +88,6 @@ class Habits:
         self.fixed.update(names)
         self.counters -= self.fixed
         self.unread -= self.fixed
-        self.owners = {way for way in self.owners if ".".join(way) not in self.fixed}
 
     def _open(self, found: Found) -> Iterable[Holder]:
         if isinstance(found.value, Tensor):
@@ -110,7 +99,7 @@ class Habits:
             return ()
         if type(found.value) is Whole:
             return [_Box(found.value)]
-        return holders_of(found.value, self.owners_of(found))
+        return holders_of(found.value, self.idle.of(found))
 
 
 class _Box(Items):
