@@ -119,7 +119,6 @@ class Cache:
             places = traces.variation.innermost(dims) - traces.variation.fixed if traces else set()
             if places and call.progress == "begun" and not (numbers and is_too_large):
                 fixed, given_up = traces.variation.fixed, places
-                self._forget([paths] if paths else [])
             elif numbers:
                 fixed, given_up = habits.fixed, numbers
                 habits.fix(numbers)
@@ -127,6 +126,10 @@ class Cache:
             else:
                 return None
             fixed |= given_up
+            self._forget([paths] if paths else [])
+            for key in [key for key, x in self.executables.items() if x.latest is None][-1:]:
+                del self.executables[key]
+                self.reasons.never_mind()
 
         def undo() -> None:
             fixed.difference_update(given_up)

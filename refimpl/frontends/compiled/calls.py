@@ -113,7 +113,7 @@ class Describer:
             names = call.names()
             call.counted = [i for i in numbers if names[i] in habits.counters]
             for position in call.counted:
-                pairs[position] = (type(leaves[position]),), None
+                pairs[position] = (type(leaves[position]), "counter"), None
         watch = self._of_model
         if watch is None or not watch.holds():
             watch = self._watch_model()

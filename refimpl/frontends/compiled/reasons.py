@@ -1,5 +1,7 @@
 """Says why a call was traced or compiled again, in the user's own names."""
 
+import sys
+import traceback
 import warnings
 from collections import Counter
 from collections.abc import Container, Iterator
@@ -13,6 +15,7 @@ from refimpl.frontends.compiled.variation import Place
 from refimpl.frontends.compiled.watch import by_name
 from refimpl.frontends.lowered import logger
 from refimpl.tracing.inputs import kind_of_tensor
+from refimpl.tracing.origin import is_library
 from refimpl.tracing.state.holders import PLAIN, plain_value
 
 _TRACES_BEFORE_A_WARNING = 8
@@ -40,6 +43,10 @@ class Reasons:
         self.recompiled.append(reason)
         logger.info("compiling again: %s", reason)
 
+    def never_mind(self) -> None:
+        """The last program didn't get as far as XLA."""
+        del self.recompiled[-1:]
+
     def for_trace(self, call: Call, varying: Container[Place]) -> str:
         """How a call differs from the last that was traced."""
         now = dict(_facts(call, varying))
@@ -60,9 +67,14 @@ class Reasons:
                 f"keeps changing, and each may be a compilation (the last time, {reason}). It "
                 "can't be a run-time value, or the model's Python needs the value itself. Keep it "
                 "to a few values, as by padding, or keep it out of the model's reach.",
-                stacklevel=7,
+                stacklevel=_callers_level(),
             )
         return reason + f", and {len(causes) - 1} more" * (len(causes) > 1)
+
+
+def _callers_level() -> int:
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return next((level for level, file in enumerate(files, 1) if not is_library(file)), 1)
 
 
 def _facts(call: Call, varying: Container[Place]) -> Iterator[tuple[str, _Fact]]:

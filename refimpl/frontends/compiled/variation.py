@@ -38,10 +38,11 @@ class Variation:
                 self._histories[place] = hash((self._histories.get(place), str(change)))
 
     def dims(self, call: Call) -> Dims:
-        """A size of 1 stays static, as it may broadcast, and a decoder's is its usual case."""
+        """An argument's size of 1 stays static: it may broadcast, and decoders pass it."""
         sizes, dims = _sizes(call), defaultdict(dict)
+        given = len(call.leaves)
         for number, places in enumerate(self._together()):
-            places = [x for x in places if sizes[x] != 1 or x in self._free]
+            places = [x for x in places if sizes[x] != 1 or x in self._free or x[0] >= given]
             least, symbol = min(map(sizes.__getitem__, places), default=0), Dim(f"_size{number}")
             for position, dim in places:
                 offset = sizes[position, dim] - least

@@ -92,7 +92,7 @@ def _handed_over(tensor: Tensor) -> _Entry:
             ".data, and can't follow its values: pass its module to refimpl.to_device"
         )
     array = boundary.share(tensor)
-    if array is None and _is_mapped_from_file(tensor):
+    if array is None and tensor.numel() and _is_mapped_from_file(tensor):
         # As safetensors are, at addresses that JAX can't use. Nothing else sees that memory.
         with torch.inference_mode(tensor.is_inference()):
             tensor.data = tensor.detach().clone()
