@@ -1,6 +1,6 @@
 """Greedy text from distilgpt2, with a compiled forward: `python examples/generate.py`.
 
-A static cache keeps its shape, so one program reads the prompt and another writes every token.
+The cache grows with each token, and one program serves all its lengths.
 """
 
 import torch
@@ -19,7 +19,6 @@ def main():
     options = {
         "do_sample": False,
         "max_new_tokens": 12,
-        "cache_implementation": "static",
         "pad_token_id": tokenizer.eos_token_id,
     }
     expected = [model.generate(**prompt, **options) for prompt in prompts]

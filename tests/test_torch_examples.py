@@ -20,7 +20,7 @@ def run(capsys, monkeypatch):
 
 
 def test_two_prompts_share_a_program_for_the_prompt_and_one_for_the_tokens(run):
-    assert run("generate.py")[-1] == "eager's tokens, with 2 compilations"
+    assert run("generate.py")[-1] == "eager's tokens, with 3 compilations"
 
 
 def test_twenty_steps_of_training_take_one_compilation(run):

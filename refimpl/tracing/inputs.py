@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import SymInt, Tensor
-from torch.export import AdditionalInputs, Dim, ShapesCollection
+from torch.export import Dim
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 
@@ -17,18 +17,15 @@ from refimpl._torch_compat import (
     ConstantSource,
     DerivedDim,
     DimHint,
-    IntWrapper,
     ValueRanges,
     attributes_of,
-    check_dynamic_shapes,
-    combine_args,
     int_oo,
-    map_dynamic_shapes,
     mark_as_parameter,
     no_torch_function,
     pytree,
 )
 from refimpl.errors import TraceError
+from refimpl.tracing.declared import check_dimensions, dims_of_leaves, signature_of
 from refimpl.tracing.origin import Author, author_of_module
 from refimpl.tracing.recording.aliases import Slot
 from refimpl.tracing.recording.graphs import carries_gradient
@@ -59,16 +56,6 @@ class LeafDims(list[Any]):
     """`dynamic_shapes` with one entry for each leaf of the arguments."""
 
 
-def check_dimensions(dynamic_shapes: Any) -> None:
-    if not isinstance(
-        dynamic_shapes, dict | list | tuple | ShapesCollection | AdditionalInputs | None
-    ):
-        raise TypeError(
-            "dynamic_shapes is a dict or a tuple with an entry for each argument, as in "
-            f"torch.export, not {dynamic_shapes!r}"
-        )
-
-
 class Inputs:
     def __init__(self, model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> None:
         check_dimensions(dynamic_shapes)
@@ -87,7 +74,9 @@ class Inputs:
             for leaf in self.leaves:
                 leaf.dims = dims.get(leaf.name)
         elif dynamic_shapes is not None:
-            self._read(model, dynamic_shapes)
+            found = dims_of_leaves(model, [x for _, x in leaves], self.spec, dynamic_shapes)
+            for leaf, each in zip(self.leaves, found, strict=True):
+                leaf.dims = each
 
     def add(self, name: str, example: Tensor, dims: Any = None) -> Input:
         """A further input, after those that the model is given."""
@@ -152,28 +141,6 @@ class Inputs:
 
     def _name(self, path: Any) -> str:
         return _identifier(_written(self.names, path))
-
-    def _read(self, model: Any, dynamic_shapes: Any) -> None:
-        if isinstance(dynamic_shapes, ShapesCollection | AdditionalInputs):
-            dynamic_shapes = dynamic_shapes.dynamic_shapes(model, *self.examples)
-        # Distinct objects, since one example may stand for two arguments.
-        stand_ins = [_stand_in(leaf.example) for leaf in self.leaves]
-        by_id = {id(each): leaf for each, leaf in zip(stand_ins, self.leaves, strict=True)}
-        combined: Any = combine_args(model, *pytree.tree_unflatten(stand_ins, self.spec))
-        dynamic_shapes = _completed(dynamic_shapes, combined, model)
-        try:
-            check_dynamic_shapes(combined, dynamic_shapes)
-        except RuntimeError as error:
-            raise TraceError(f"dynamic_shapes doesn't fit the arguments: {error}") from None
-        if isinstance(dynamic_shapes, list | tuple):
-            combined = type(dynamic_shapes)(combined.values())
-
-        def note(path: Any, stand_in: Any, dims: Any) -> None:
-            if isinstance(stand_in, Tensor | IntWrapper):
-                by_id[id(stand_in)].dims = dims
-
-        if dynamic_shapes:
-            map_dynamic_shapes(note, combined, dynamic_shapes, tree_name="inputs")
 
     def _fake(self, recorder: Recorder, leaf: Input) -> Any:
         example = leaf.example
@@ -306,50 +273,8 @@ def _new_symbol(recorder: Recorder, name: str, size: int, least: Any, most: Any)
     return sizes.create_symintnode(symbol, hint=size, source=source)
 
 
-def _completed(spec: Any, arguments: dict[str, Any], model: Any) -> Any:
-    """`dynamic_shapes` with an entry for each argument that is given, and for no other."""
-    if not isinstance(spec, dict):
-        return _for_each_part(spec, type(spec)(arguments.values()))
-    parameters = _signature(model).parameters
-    spec = {k: x for k, x in spec.items() if k in arguments or k not in parameters}
-    for name, each in parameters.items():
-        if each.kind is each.VAR_KEYWORD and name in arguments and name not in spec:
-            spec[name] = {k: spec.pop(k) for k in arguments[name] if k in spec}
-    return _for_each_part(spec, arguments)
-
-
-def _for_each_part(spec: Any, value: Any) -> Any:
-    if spec is None and type(value) in (dict, list, tuple):
-        spec = type(value)()
-    if type(value) is dict and isinstance(spec, dict):
-        return {key: _for_each_part(spec.get(key), x) for key, x in value.items()} | {
-            key: x for key, x in spec.items() if key not in value
-        }
-    if type(value) in (list, tuple) and isinstance(spec, list | tuple) and len(spec) <= len(value):
-        parts = map(_for_each_part, [*spec, *[None] * len(value)], value)
-        return type(spec)(parts)
-    if spec is None and not pytree.tree_is_leaf(value):
-        return [
-            _for_each_part(None, x) for x in pytree.tree_leaves(value, lambda x: x is not value)
-        ]
-    return spec
-
-
-def _stand_in(example: Any) -> Any:
-    if isinstance(example, Tensor):
-        return example.detach()
-    return IntWrapper(example) if type(example) is int else example
-
-
-def _signature(model: Any) -> inspect.Signature:
-    try:
-        return inspect.signature(model.forward if isinstance(model, torch.nn.Module) else model)
-    except ValueError:  # A builtin such as torch.nonzero has none.
-        return inspect.Signature()
-
-
 def argument_names(model: Any, count: int) -> list[str]:
-    signature = _signature(model)
+    signature = signature_of(model)
     positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
     names = [name for name, each in signature.parameters.items() if each.kind in positional]
     # The generated `forward` needs these two for itself.

@@ -17,7 +17,7 @@ from refimpl.frontends.compiled.paths import Paths, Search
 from refimpl.frontends.compiled.reasons import Reasons
 from refimpl.frontends.compiled.tracer import Tracer, held_in
 from refimpl.frontends.compiled.unused import drop_unused_inputs
-from refimpl.frontends.compiled.variation import Dims, Variation
+from refimpl.frontends.compiled.variation import Dims, Undo, Variation
 from refimpl.frontends.compiled.weights import PlainWeights
 from refimpl.frontends.lowered import Lowered
 from refimpl.runtime.bounds import Bounds
@@ -28,8 +28,6 @@ from refimpl.tracing.state.habits import Habits, Learnt
 _MOST_TRACES = 256
 _MOST_PROGRAMS = 64
 _MOST_SHAPES = 1024
-
-Undo = Callable[[], None]
 
 
 @dataclass
@@ -108,35 +106,24 @@ class Cache:
 
         An op may refuse a run-time size, or its padding may not fit in memory.
         """
-        is_too_large = isinstance(error, BoundError)
         if isinstance(error, CheckError) or call.progress == "passed":
             return None
         with self.lock:
-            paths = self._by_shapes.get((call.kind, call.shapes))
-            habits, traces = self._habits, self._by_kind.get(call.kind)
+            paths, traces = (
+                self._by_shapes.get((call.kind, call.shapes)),
+                self._by_kind.get(call.kind),
+            )
             numbers = self._tracer.changing.intersection(call.counters())
-            dims = paths.dims if paths else traces.variation.dims(call) if traces else {}
-            places = traces.variation.innermost(dims) - traces.variation.fixed if traces else set()
-            if places and call.progress == "begun" and not (numbers and is_too_large):
-                fixed, given_up = traces.variation.fixed, places
-            elif numbers:
-                fixed, given_up = habits.fixed, numbers
-                habits.fix(numbers)
-                self.describer.forget()
-            else:
+            # A number that sets a size is bounded by `bounds`, where a constant was not.
+            blames_numbers = call.progress != "begun" or (numbers and isinstance(error, BoundError))
+            undo = traces.variation.give_up(call) if traces and not blames_numbers else None
+            if (undo := undo or self._tracer.give_up(numbers)) is None:
                 return None
-            fixed |= given_up
             self._forget([paths] if paths else [])
             for key in [key for key, x in self.executables.items() if x.latest is None][-1:]:
                 del self.executables[key]
                 self.reasons.never_mind()
-
-        def undo() -> None:
-            fixed.difference_update(given_up)
-            habits.counters |= numbers
-            self.describer.forget()
-
-        return undo
+            return undo
 
     def _find(self, call: Call) -> Paths:
         with self.lock:

@@ -145,6 +145,7 @@ class Entry:
         executable, roles, arrays = self.executable, operands.roles, list(operands.arrays)
         shapes = roles, tuple([room for dims in operands.rooms.values() for room in dims.values()])
         home = operands.home
+        assert home is not None
         has_run = shapes in executable.has_run
         given = [i for i in roles.donated if donates and has_run and operands.is_only_holder(i)]
         with boundary.own_settings():

@@ -15,11 +15,12 @@ from refimpl.frontends.compiled.calls import Call
 from refimpl.frontends.compiled.entry import Entry, Failed
 from refimpl.frontends.compiled.executable import Report
 from refimpl.frontends.compiled.paths import Search
+from refimpl.frontends.compiled.variation import Undo
 from refimpl.frontends.explain import explain_compiled
 from refimpl.frontends.lowered import check_kernels
 from refimpl.frontends.module import CompiledModule
 from refimpl.runtime.bounds import DEFAULT_MEMORY_LIMIT, Bounds
-from refimpl.tracing.inputs import check_dimensions
+from refimpl.tracing.declared import check_dimensions
 from refimpl.tracing.state.habits import Learnt
 from refimpl.tracing.state.holders import Wrapper
 from refimpl.tracing.tree import DEFAULT_MAX_PATHS, check_max_paths
@@ -83,7 +84,8 @@ class CompiledFunction(Wrapper):
         return self._run(args, kwargs, self._verified)
 
     def _run(self, args: tuple[Any, ...], kwargs: Any, verified: set[Report] | None) -> Any:
-        cache, retreats = self._cache, []
+        cache = self._cache
+        retreats: list[Undo] = []
         with jax.enable_x64(True):
             while True:
                 call = cache.describer.describe(args, kwargs)

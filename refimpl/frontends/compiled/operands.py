@@ -117,7 +117,8 @@ class Operands:
         tensor = self.tensors[position]
         if not isinstance(tensor, Tensor):
             return np.int64(tensor)
-        room, sizes = list(tensor.shape), list(tensor.shape)
+        room = list(tensor.shape)
+        sizes: list[Any] = room.copy()
         for dim, length in rooms.items():
             room[dim], sizes[dim] = length, np.int64(sizes[dim])
         is_there = type(tensor) is DeviceTensor

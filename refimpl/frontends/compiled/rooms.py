@@ -9,6 +9,7 @@ import torch
 from torch.fx import Graph, Node
 
 from refimpl.frontends.lowered import room_for
+from refimpl.planning.nodes import arguments
 from refimpl.planning.symbols import expr_of
 
 aten = torch.ops.aten
@@ -85,7 +86,7 @@ def _appends(graph: Graph, inputs: list[Node]) -> dict[int, Append]:
         if isinstance(node, Node) and node.target is aten.cat.default:
             first = node.all_input_nodes[0]
             shape = node.meta["val"].shape
-            dim = (node.args[1:] or [node.kwargs.get("dim", 0)])[0] % len(shape)
+            dim = arguments(node)["dim"] % len(shape)
             if first in inputs and _is_like(first.meta["val"], node.meta["val"], dim):
                 length = expr_of(shape[dim]) - expr_of(first.meta["val"].shape[dim])
                 if length.is_Integer and length > 0:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from refimpl.frontends.compiled.calls import Call, Describer
-from refimpl.frontends.compiled.variation import Dims
+from refimpl.frontends.compiled.variation import Dims, Undo
 from refimpl.frontends.lowered import stage
 from refimpl.runtime.program import lowering_table
 from refimpl.tracing.capturing import Capture, capture, release
@@ -82,6 +82,16 @@ class Tracer:
         self._habits.fix(counters)
         self._describer.forget()
         raise Learnt
+
+    def give_up(self, numbers: set[str]) -> Undo | None:
+        def undo() -> None:
+            self._habits.fixed -= numbers
+            self._habits.counters |= numbers
+            self._describer.forget()
+
+        self._habits.fix(numbers)
+        self._describer.forget()
+        return undo if numbers else None
 
     def _traced(self, call: Call, dims: Dims, known: Answers, habits: Habits, inputs: Any) -> Path:
         def trace(shape_env: Any) -> Capture:

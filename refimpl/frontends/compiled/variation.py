@@ -1,7 +1,8 @@
 """Which dimensions of one kind of call have been seen to change, and which change together."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from refimpl.tracing.inputs import has_attributes, kind_of_tensor
 Place = tuple[int, int]
 # By position and then by dimension, a `Dim` of `torch.export`.
 Dims = dict[int, dict[int, Any]]
+Undo = Callable[[], None]
 
 
 class Variation:
@@ -39,8 +41,8 @@ class Variation:
 
     def dims(self, call: Call) -> Dims:
         """An argument's size of 1 stays static: it may broadcast, and decoders pass it."""
-        sizes, dims = _sizes(call), defaultdict(dict)
-        given = len(call.leaves)
+        sizes, given = _sizes(call), len(call.leaves)
+        dims: Dims = defaultdict(dict)
         for number, places in enumerate(self._together()):
             places = [x for x in places if sizes[x] != 1 or x in self._free or x[0] >= given]
             least, symbol = min(map(sizes.__getitem__, places), default=0), Dim(f"_size{number}")
@@ -49,11 +51,12 @@ class Variation:
                 dims[position][dim] = symbol + offset if offset else symbol
         return dict(dims)
 
-    def innermost(self, dims: Dims) -> set[Place]:
-        """Those to give up first, since a batch's size is what models care least about."""
-        last = max((dim for each in dims.values() for dim in each), default=None)
-        chosen = {(position, last) for position, each in dims.items() if last in each}
-        return {x for places in self._together() if not chosen.isdisjoint(places) for x in places}
+    def give_up(self, call: Call) -> Undo | None:
+        """Fixes the innermost of those that vary, since a batch's size is what ops least mind."""
+        places = [(position, dim) for position, each in self.dims(call).items() for dim in each]
+        innermost = {place for place in places if place[1] == max(dim for _, dim in places)}
+        self.fixed |= innermost
+        return partial(self.fixed.difference_update, innermost) if innermost else None
 
     def _together(self) -> Iterable[list[Place]]:
         groups = defaultdict(list)
@@ -64,7 +67,7 @@ class Variation:
 
 def _sizes(call: Call) -> dict[Place, int]:
     """An argument that the state also holds varies as a part of the state."""
-    leaves = [None if id(x) in call.watch.places else x for x in call.leaves]
+    leaves: list[Any] = [None if id(x) in call.watch.places else x for x in call.leaves]
     return {
         (position, dim): size
         for position, x in enumerate([*leaves, *call.watch.tensors])
