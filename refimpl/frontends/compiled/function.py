@@ -15,12 +15,13 @@ from refimpl.frontends.compiled.calls import Call
 from refimpl.frontends.compiled.entry import Entry, Failed
 from refimpl.frontends.compiled.executable import Report
 from refimpl.frontends.compiled.paths import Search
+from refimpl.frontends.compiled.variation import Undo
 from refimpl.frontends.explain import explain_compiled
 from refimpl.frontends.lowered import check_kernels
 from refimpl.frontends.methods import reject_opaque_gradients
 from refimpl.frontends.module import stand_in_for
 from refimpl.runtime.bounds import DEFAULT_MEMORY_LIMIT, Bounds
-from refimpl.tracing.inputs import check_dimensions
+from refimpl.tracing.declared import check_dimensions
 from refimpl.tracing.state.habits import Learnt
 from refimpl.tracing.state.holders import Wrapper
 from refimpl.tracing.tree import DEFAULT_MAX_PATHS, check_max_paths
@@ -84,7 +85,8 @@ class CompiledFunction(Wrapper):
         return self._run(args, kwargs, self._verified)
 
     def _run(self, args: tuple[Any, ...], kwargs: Any, verified: set[Report] | None) -> Any:
-        cache, retreats = self._cache, []
+        cache = self._cache
+        retreats: list[Undo] = []
         with jax.enable_x64(True):
             while True:
                 call = cache.describer.describe(args, kwargs)
