@@ -17,12 +17,15 @@ import torch
 from torch import nn
 from torch.fx import GraphModule
 
+from refimpl._torch_compat import active_transformation
 from refimpl.errors import BoundError, TraceError, UnsupportedError
 from refimpl.tracing.origin import is_library
 from refimpl.tracing.recording.opaque import opaque_gradients
 
 _OF_EVERY_MODULE = frozenset(dir(nn.Module))
 _MOST_REFUSALS = 256
+# These of `torch.autograd.functional` pass `create_graph` themselves.
+_SECOND_DERIVATIVES = frozenset({"hessian", "hvp", "vhp", "jvp"})
 
 # A backward pass can't go back to eager, so such a call must be refused before it runs.
 _NEEDS_GRADIENTS: ContextVar[bool] = ContextVar("needs gradients", default=False)
@@ -48,6 +51,9 @@ class Methods:
         self._stand_ins[id(stand_in)] = stand_in
         self._names |= set(dir(stand_in.__class__)) - _OF_EVERY_MODULE
 
+    def are_running(self) -> bool:
+        return bool(self._frames())
+
     def hands_on_to(self, part: nn.Module) -> bool:
         """Whether a method is running that may call its namesake in `part`, as an adapter's do."""
         codes = [frame.f_code for frame in self._frames() if self._is_own(frame)]
@@ -64,7 +70,9 @@ class Methods:
             return compiled(*args, **kwargs)
         modes = stand_in.training, torch.is_grad_enabled()
         kind = frames[-1].f_code.co_name, id(compiled), modes, _outline(args, kwargs)
-        if kind not in self._refused:
+        if what := active_transformation():
+            self._warn(frames, UnsupportedError(f"{what} doesn't pass through a compiled call"))
+        elif kind not in self._refused:
             token = _NEEDS_GRADIENTS.set(True)
             try:
                 if torch.is_grad_enabled():
@@ -148,6 +156,8 @@ def _passes_create_graph(code: CodeType, scopes: tuple[Mapping[str, Any], ...]) 
         seen.add(code)
         # A call keeps its keywords in a tuple.
         if any(type(each) is tuple and "create_graph" in each for each in code.co_consts):
+            return True
+        if not _SECOND_DERIVATIVES.isdisjoint(code.co_names):
             return True
         named = (scope.get(name) for name in code.co_names for scope in scopes)
         functions = (inspect.unwrap(x) for x in named if type(x) in (FunctionType, staticmethod))

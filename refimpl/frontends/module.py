@@ -13,6 +13,7 @@ from abc import ABCMeta
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
+from operator import attrgetter
 from types import MethodType
 from typing import Any
 
@@ -26,6 +27,7 @@ from refimpl.tracing.state.holders import StandIn
 
 # What a stand-in doesn't share. The prefix keeps clear of the names that models use.
 _SLOTS = ("_refimpl_model", "_refimpl_forward", "_refimpl_programs", *CALL_TABLES)
+_call_tables = attrgetter(*CALL_TABLES)
 # The stand-in whose `forward` is being reached through `__call__`.
 _CALLED: ContextVar[Any] = ContextVar("called", default=None)
 
@@ -113,7 +115,7 @@ class CompiledModule(StandIn, nn.Module):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         token = _CALLED.set(self)
         try:
-            if any([getattr(self, name) for name in CALL_TABLES]):  # noqa: C419
+            if any(_call_tables(self)):
                 return nn.Module.__call__(self, *args, **kwargs)
             # Global hooks then run once, around the model.
             return self.forward(*args, **kwargs)
@@ -162,6 +164,10 @@ class CompiledModule(StandIn, nn.Module):
             self._refimpl_forward = None
         else:
             delattr(self._refimpl_model, name)
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        """TorchScript reads source, so a method that scripts `self` needs the model."""
+        return self._refimpl_model if self._refimpl_programs.methods.are_running() else self
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return stand_in_for, (self._refimpl_model, self._refimpl_programs.whole), _own_state(self)

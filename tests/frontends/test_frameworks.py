@@ -295,6 +295,7 @@ def lightning_module(reads_epoch):
         def __init__(self, width=8):
             super().__init__()
             self.save_hyperparameters()
+            self.example_input_array = torch.ones(4, 4)
             self.layers = nn.Sequential(nn.Linear(4, width), nn.Tanh(), nn.Linear(width, 1))
             self.error, self.seen = torchmetrics.MeanAbsoluteError(), []
 
@@ -330,7 +331,6 @@ def fit(model, folder):
         max_epochs=2,
         logger=False,
         enable_progress_bar=False,
-        enable_model_summary=False,
         default_root_dir=folder,
     )
     trainer.fit(model, batches, batches)

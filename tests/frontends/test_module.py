@@ -12,8 +12,10 @@ from collections import OrderedDict
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn.utils import parametrize
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import refimpl
 from refimpl.frontends.module import CompiledModule
@@ -41,6 +43,9 @@ class Net(nn.Module):
 
     def step(self, x, **options):
         return self.forward(x, **options).square().sum()
+
+    def under(self, transform):
+        return transform(self)
 
     def penalty(self, x):
         return slope(self(x).square().sum(), x).square().sum()
@@ -157,6 +162,43 @@ def test_a_method_whose_gradient_would_be_refused_runs_eagerly(loss, cause):
     with pytest.warns(UserWarning, match=cause):
         found = torch.autograd.grad(loss(fast), model.linear.weight)
     assert_close(found, torch.autograd.grad(loss(model), model.linear.weight))
+
+
+class Dense(Net):
+    def forward(self, x):
+        return self.linear(x).square()
+
+
+def tangent(model):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(model(forward_ad.make_dual(X, X))).tangent
+
+
+def flops(model):
+    with FlopCounterMode(display=False) as counter:
+        model(X)
+    return counter.get_total_flops()
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda model: torch.func.vmap(model)(X),
+        lambda model: torch.autograd.functional.hessian(lambda x: model(x).sum(), X),
+        lambda model: torch.jit.trace(model, X)(-X),
+        tangent,
+        flops,
+    ],
+)
+def test_a_method_that_transforms_the_call_runs_eagerly(transform):
+    model, fast = pair(Dense)
+    with pytest.warns(UserWarning, match="eagerly"):
+        assert_close(fast.under(transform), model.under(transform))
+
+
+def test_a_method_may_script_its_model():
+    model, fast = pair(Dense)
+    assert_close(fast.under(torch.jit.script)(X), model(X))
 
 
 def test_the_models_hooks_run_in_a_call_and_not_in_forward():
