@@ -132,11 +132,12 @@ class Cache:
             paths = next((each for each in kept if each.guards.hold(call.shapes)), None)
             if paths is None:
                 paths = self._first_path(call, traces)
-                if paths.likeliest.path.capture.is_single:
-                    return paths
                 self._by_kind[call.kind].kept.append(paths)
                 paths.used = next(self._clock)
                 self._make_room()
+                if paths.likeliest.path.capture.is_single:
+                    self._forget([paths])
+                    return paths
             if len(self._by_shapes) >= _MOST_SHAPES:
                 self._by_shapes = {}
             self._by_shapes[call.kind, call.shapes] = paths

@@ -72,9 +72,10 @@ class Call:
         return [*zip(self.names(), self.leaves, strict=True), *held]
 
     def containers(self) -> list[tuple[str, Any]]:
-        """The arguments that are lists, tuples or dicts."""
+        """The lists, tuples and dicts that are arguments, or that the state holds."""
         names = argument_names(self.watch.heap.objects[0].value, len(self.args))
         given = [*zip(names, self.args, strict=True), *self.kwargs.items()]
+        given += [(found.name, found.value) for found in self.watch.heap.objects if found.is_open]
         return [(name, x) for name, x in given if type(x) in (list, tuple, dict)]
 
     def counters(self) -> list[str]:

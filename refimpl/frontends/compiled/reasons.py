@@ -3,8 +3,9 @@
 import sys
 import traceback
 import warnings
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Container, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -18,7 +19,7 @@ from refimpl.tracing.inputs import kind_of_tensor
 from refimpl.tracing.origin import is_library
 from refimpl.tracing.state.holders import PLAIN, plain_value
 
-_TRACES_BEFORE_A_WARNING = 8
+_VALUES_BEFORE_A_WARNING = 8
 _LONGEST_VALUE = 40
 
 
@@ -36,12 +37,10 @@ class Reasons:
     def __init__(self) -> None:
         self.recompiled: list[str] = []
         self._last: dict[str, _Fact] | None = None
-        self._times: Counter[str] = Counter()
+        self._values: dict[str, set[int]] = defaultdict(set)
+        # No method, since JAX's caches would keep all else alive through it.
+        self.compiling_again = partial(_note, self.recompiled)
         self._has_warned = False
-
-    def compiling_again(self, reason: str) -> None:
-        self.recompiled.append(reason)
-        logger.info("compiling again: %s", reason)
 
     def never_mind(self) -> None:
         """The last program didn't get as far as XLA."""
@@ -53,23 +52,33 @@ class Reasons:
         last, self._last = self._last or now, now
         changed = [x for x in now if x in last and last[x].key != now[x].key]
         causes = [x for x in changed if not (last[x].varies and now[x].varies)]
-        causes = causes or [x for x in now | last if (x in now) != (x in last)] or changed
+        causes = causes or [x for x in now | last if (x in now) != (x in last)]
+        tested = [] if causes else changed
+        causes += tested
         if not causes:
             return "a value that varies must be a constant after all"
-        self._times.update(causes)
-        name = max(causes, key=self._times.__getitem__)
+        for name in causes:
+            if name in now and (name in tested or not now[name].varies):
+                self._values[name].add(hash(now[name].key))
+        name = max(causes, key=lambda name: len(self._values.get(name, ())))
+        times = len(self._values.get(name, ()))
         before, after = (facts.get(name, _Fact(None)).text for facts in (last, now))
         reason = f"{name} changed" + f" from {before} to {after}" * bool(before and after)
-        if self._times[name] >= _TRACES_BEFORE_A_WARNING and not self._has_warned:
+        if times >= _VALUES_BEFORE_A_WARNING and not self._has_warned:
             self._has_warned = True
             warnings.warn(
-                f"refimpl.compile has traced the model {self._times[name]} times because {name} "
+                f"refimpl.compile has traced the model {times} times because {name} "
                 f"keeps changing, and each may be a compilation (the last time, {reason}). It "
                 "can't be a run-time value, or the model's Python needs the value itself. Keep it "
                 "to a few values, as by padding, or keep it out of the model's reach.",
                 stacklevel=_callers_level(),
             )
         return reason + f", and {len(causes) - 1} more" * (len(causes) > 1)
+
+
+def _note(reasons: list[str], reason: str) -> None:
+    reasons.append(reason)
+    logger.info("compiling again: %s", reason)
 
 
 def _callers_level() -> int:
@@ -81,7 +90,10 @@ def _facts(call: Call, varying: Container[Place]) -> Iterator[tuple[str, _Fact]]
     kind = call.kind
     for name, x in call.containers():
         yield f"len({name})", _Fact(len(x), str(len(x)))
-        yield f"{name}.keys()", _Fact(tuple(x) if isinstance(x, dict) else type(x))
+        yield (
+            f"{name}.keys()",
+            _Fact(tuple(map(plain_value, x)) if isinstance(x, dict) else type(x)),
+        )
     for position, (name, x) in enumerate(call.named()):
         if position < len(call.leaves):
             yield f"type({name})", _shown(kind_of_tensor(x) if isinstance(x, Tensor) else type(x))
@@ -99,7 +111,9 @@ def _facts(call: Call, varying: Container[Place]) -> Iterator[tuple[str, _Fact]]
         yield name, _Fact(setting)
     yield "which inputs are the same tensor", _Fact(kind.identities)
     yield "the strides of an input", _Fact(kind.layouts)
-    yield from ((name, _Fact(values)) for name, values in by_name(call.watch.all_values()).items())
+    yield from (
+        (name, _Fact(tuple(values))) for name, values in by_name(call.watch.all_values()).items()
+    )
 
 
 def _shown(value: Any) -> _Fact:
