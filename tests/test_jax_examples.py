@@ -46,6 +46,11 @@ def test_optax_trains_the_pytorch_model():
     assert after < before / 3
 
 
+def test_a_whole_decoding_loop_gives_eagers_tokens():
+    lengths = runpy.run_path(str(EXAMPLES / "decode_in_jax.py"))["main"]()
+    assert len(set(lengths)) > 1
+
+
 def test_an_exported_program_runs_where_torch_cannot_be_imported(tmp_path):
     model = runpy.run_path(str(EXAMPLES / "export_program.py"))["main"](tmp_path / "program")
     (tmp_path / "torch.py").write_text("raise ImportError('there is no torch here')")

@@ -9,4 +9,5 @@ from refimpl._torch_compat.modules import *
 from refimpl._torch_compat.names import *
 from refimpl._torch_compat.ops import *
 from refimpl._torch_compat.sizes import *
+from refimpl._torch_compat.sparse import *
 from refimpl._torch_compat.tensors import *

@@ -70,6 +70,7 @@ try:
 
     # The package hides this module behind a function of the same name.
     associative_scans = import_module("torch._higher_order_ops.associative_scan")
+    jagged_tensors = import_module("torch.nested._internal.nested_tensor")
 except ImportError as error:
     raise _unsupported(error) from error
 

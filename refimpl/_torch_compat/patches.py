@@ -15,6 +15,7 @@ from refimpl._torch_compat.names import (
     FakeTensor,
     associative_scans,
     higher_order_utils,
+    jagged_tensors,
     masked_ops,
     refs,
 )
@@ -44,6 +45,13 @@ VALIDATE_SAMPLE: Place = torch.distributions.Distribution, "_validate_sample"
 SHAPE_BROADCASTERS: list[Place] = [(torch, "broadcast_shapes"), (refs, "_broadcast_shapes")]
 if hasattr(torch.nn.functional, "_infer_size"):
     SHAPE_BROADCASTERS.append((torch.nn.functional, "_infer_size"))
+
+# Each function of `torch.nested` looks one of these up when it makes a jagged tensor.
+JAGGED_MAKERS: list[Place] = [
+    (jagged_tensors, name)
+    for name in vars(jagged_tensors)
+    if name.startswith(("jagged_from_", "nested_view_from_"))
+]
 
 _ABSENT, _NO_BACKEND = object(), object()
 

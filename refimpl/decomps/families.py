@@ -4,6 +4,7 @@ from refimpl.decomps import (  # noqa: F401
     attention,
     calculus,
     classification,
+    compressed,
     convolution,
     copies,
     creation,

@@ -69,6 +69,16 @@ class Capacities:
         self, node: Node, expr: sympy.Basic, size: Extent, at_most: int | None, dim: int | None
     ) -> int:
         """Room for a size that `node` introduces. Any less than `at_most` comes with a check."""
+        capacity, check = self.room(node, expr, at_most, dim)
+        if check:
+            is_backstop = check.error is not BoundError
+            self._ledger.add(size <= capacity, check, size, capacity, backstop=is_backstop)
+        return capacity
+
+    def room(
+        self, node: Node, expr: sympy.Basic, at_most: int | None, dim: int | None
+    ) -> tuple[int, Check | None]:
+        """As `choose`, for a caller that makes the check itself."""
         node = as_traced(node)
         key, named = bounds_key(node), self._bounds.named(node)
         site = f"{key}/{node.name}/{dim}"
@@ -97,9 +107,8 @@ class Capacities:
             raise BoundError(located(node, what, way_out))
         if check:
             reject_if_unindexable(node, capacity)
-            self._ledger.add(size <= capacity, check, size, capacity, backstop=source == "checked")
         self._sites.append(Site(node, expr, capacity, source))
-        return capacity
+        return capacity, check
 
     def reject_if_too_large(self, node: Node, traced: Any, shape: Any) -> None:
         needed, limit = math.prod(shape) * traced.dtype.itemsize, self._bounds.memory_limit

@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node
 
 from refimpl.lowerings.dtypes import is_inexact
 from refimpl.padded import Extent, Padded, filled, is_static, replaced, resized
+from refimpl.runtime.carries import Carry
 from refimpl.runtime.checks import Check, first_failure, passed
 from refimpl.runtime.frame import GRAPH_OPS, Frame
 from refimpl.runtime.loops import differentiable_while, staged
@@ -35,7 +36,7 @@ def _scalar_dtype(scalar: Any) -> Any:
 
 
 def _like(buffers: Sequence[jax.Array], models: Sequence[Any]) -> list[Any]:
-    """Buffers with the extents of `models`: a loop's state keeps its sizes from step to step."""
+    """Buffers with the extents of `models`: a scan's state keeps its sizes from step to step."""
     return [
         Padded(resized(data, model.shape), model.sizes) if isinstance(model, Padded) else data
         for data, model in zip(buffers, models, strict=True)
@@ -98,25 +99,25 @@ def while_loop(
     initial: Sequence[Any],
     extra: Sequence[Any],
 ) -> list[Any]:
-    key = frame.draw_key()
+    key, carry = frame.draw_key(), Carry(frame, node, body, initial, extra)
 
-    def tested(buffers: list[jax.Array], status: jax.Array, count: jax.Array) -> Any:
-        operands = [*_like(buffers, initial), *extra]
-        (go_on,), own = frame.run_inner(condition, operands, _fold(key, 2 * count))
-        status = first_failure([status, own])
+    def tested(results: Sequence[Any], status: jax.Array, count: jax.Array) -> Any:
+        sizes, outgrown = carry.sizes(results)
+        values = carry.values(_buffers(results), sizes)
+        (go_on,), own = frame.run_inner(condition, [*values, *extra], _fold(key, 2 * count))
+        status = first_failure([status, *outgrown, own])
         # After a failed check the state means nothing, and the loop might never end.
-        return _truth(go_on) & (status[0] == 0), (buffers, status, count)
+        return _truth(go_on) & (status[0] == 0), (_buffers(values), sizes, status, count)
 
     def step(state: Any) -> Any:
-        buffers, _, count = state
-        operands = [*_like(buffers, initial), *extra]
-        results, status = frame.run_inner(body, operands, _fold(key, 2 * count + 1))
-        return tested(_buffers(_like(_buffers(results), initial)), status, count + 1)
+        buffers, sizes, _, count = state
+        operands = [*carry.values(buffers, sizes), *extra]
+        return tested(*frame.run_inner(body, operands, _fold(key, 2 * count + 1)), count + 1)
 
-    start = tested(_buffers(initial), passed(), jnp.zeros((), jnp.int32))
-    buffers, status, _ = differentiable_while(step, *start)
+    start = tested(initial, passed(), jnp.zeros((), jnp.int32))
+    buffers, sizes, status, _ = differentiable_while(step, *start)
     frame.ledger.include(status)
-    return _like(buffers, initial)
+    return carry.values(buffers, sizes)
 
 
 def scan(

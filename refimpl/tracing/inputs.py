@@ -27,6 +27,7 @@ from refimpl._torch_compat import (
 from refimpl.errors import TraceError
 from refimpl.tracing.declared import check_dimensions, dims_of_leaves, signature_of
 from refimpl.tracing.origin import Author, author_of_module
+from refimpl.tracing.ragged import refusals
 from refimpl.tracing.recording.aliases import Slot
 from refimpl.tracing.recording.graphs import carries_gradient
 from refimpl.tracing.recording.recorder import Recorder
@@ -148,8 +149,7 @@ class Inputs:
             return self._size(recorder, leaf.name, example, leaf.dims, least=-int_oo)
         if not isinstance(example, Tensor):
             return example
-        if example.layout != torch.strided or example.is_nested or example.is_quantized:
-            raise TraceError(f"{leaf.name} is sparse, nested or quantized. Pass a dense tensor.")
+        refusals.reject_unless_dense(leaf.name, example)
         kind, find = kind_of_tensor(example), recorder.weights.heap.find
         is_asked_for = kind not in (Tensor, torch.nn.Parameter) and find(kind) and not find(example)
         if _redefines_ops(type(example)) or is_asked_for:

@@ -33,6 +33,7 @@ from refimpl.tracing.calls import gradients, layers
 from refimpl.tracing.calls.functions import Functions
 from refimpl.tracing.numbers import arithmetic, methods
 from refimpl.tracing.origin import is_library
+from refimpl.tracing.ragged import refusals
 from refimpl.tracing.recording import control_flow
 from refimpl.tracing.recording.fakes import is_symbolic
 from refimpl.tracing.recording.recorder import Recorder
@@ -125,7 +126,11 @@ def _replacements(recorder: Recorder) -> list[patches.Swap]:
             )
         return original(channel, item, *args, **kwargs)
 
+    def make_jagged(original: Any, *args: Any, **kwargs: Any) -> Any:
+        raise recorder.refusal(*refusals.nested("the model makes"))
+
     return [
+        *((place, make_jagged) for place in patches.JAGGED_MAKERS),
         ((queue.Queue, "put"), put_in_queue),
         *(((random, name), draw_in_python) for name in _PYTHON_DRAWS),
         *(((np.random, name), draw_in_python) for name in _NUMPY_DRAWS),

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from refimpl.errors import UnsupportedError
 from refimpl.frontends import boundary
+from refimpl.frontends.compiled import sparse
 from refimpl.frontends.compiled.executable import Executable, backward, buffer_of
 from refimpl.frontends.compiled.operands import Operands, Outcome
 from refimpl.frontends.device import views
@@ -17,12 +18,13 @@ from refimpl.frontends.device.memory import memory_of
 from refimpl.frontends.device.tensor import DeviceTensor, device_tensor
 from refimpl.frontends.device.values import Value, compute_waiting
 from refimpl.frontends.failures import naming_buffers
+from refimpl.tracing.state.heap import Heap
 
 
-def record(executable: Executable, operands: Operands, outcome: Outcome) -> None:
+def record(executable: Executable, operands: Operands, outcome: Outcome, heap: Heap) -> None:
     """Replaces those of the values that have a gradient by tensors that autograd tracks."""
     values, pass_back = outcome.values, _Backward(executable, operands, outcome)
-    sources = [operands.tensors[i] for i in operands.roles.wanted]
+    sources = [sparse.tracked(operands.tensors[i], heap) for i in operands.roles.wanted]
     tracked = _CompiledCall.apply(pass_back, [values[i] for i in pass_back.outputs], *sources)
     for position, value in zip(pass_back.outputs, tracked, strict=True):
         values[position] = value

@@ -21,6 +21,7 @@ from refimpl.frontends.compiled.keys import (
     settings,
     sharing_containers,
 )
+from refimpl.frontends.compiled.sparse import with_sparse
 from refimpl.frontends.compiled.watch import Watch
 from refimpl.tracing.inputs import argument_names, leaf_names
 from refimpl.tracing.side_effects.stores import as_input
@@ -108,6 +109,9 @@ class Describer:
         call = Call(
             args, kwargs, leaves, partial(self._named, structure or len(args), args, kwargs)
         )
+        if sparse := with_sparse(args, kwargs, leaves):
+            habits.whole |= sparse
+            return self.describe(*call.as_given())
         objects: list[int] = []
         pairs = [described(leaf, position, objects) for position, leaf in enumerate(leaves)]
         if habits.counters and structure and (numbers := _countable(leaves)):

@@ -91,6 +91,8 @@ class _Measuring(Interpreter):
             self._known.update(zip(map(expr_of, traced.shape), first.shape, strict=True))
         elif isinstance(traced, torch.SymInt):
             self._known[expr_of(traced)] = first
+        if node.target is torch.ops.higher_order.while_loop:
+            self.shapes[node] = [size for x in result for size in getattr(x, "shape", ())]
         return result
 
     def _foreseen(self, node: Node, traced: Any) -> list[int] | None:

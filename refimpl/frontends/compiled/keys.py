@@ -11,6 +11,7 @@ from refimpl._torch_compat import pytree
 from refimpl.errors import TraceError
 from refimpl.lowerings.precision import current_precision
 from refimpl.tracing.inputs import has_attributes, kind_of_tensor, stride_order
+from refimpl.tracing.ragged import refusals
 from refimpl.tracing.state.heap import Heap
 from refimpl.tracing.state.holders import plain_value
 
@@ -43,7 +44,7 @@ def described(leaf: Any, position: int, objects: list[int]) -> tuple[tuple[Any, 
         try:
             return (kind, leaf.ndim, leaf.dtype, leaf.device, leaf.requires_grad), leaf.shape
         except RuntimeError:
-            raise TraceError("an argument is a nested tensor. Pass a dense tensor.") from None
+            raise TraceError("\n".join(refusals.nested("an argument is"))) from None
     if type(leaf) is int:
         return (int,), (leaf,)
     plain = plain_value(leaf)

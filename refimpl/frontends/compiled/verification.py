@@ -17,6 +17,7 @@ from refimpl.frontends.device.tensor import DeviceTensor
 from refimpl.frontends.lowered import Lowered
 from refimpl.lowerings.precision import current_precision
 from refimpl.runtime.program import all_nodes
+from refimpl.tracing.ragged.parts import is_sparse
 from refimpl.tracing.state.heap import NOBODY, Heap, undo
 from refimpl.tracing.state.holders import PLAIN, holders_of
 
@@ -114,7 +115,8 @@ def _name(place: str) -> str:
 def _copy(tensor: Tensor, memo: dict[Any, Any], on_host: bool) -> tuple[Tensor, Tensor]:
     """Tensors that share memory give copies that do."""
     is_downloaded = on_host and type(tensor) is DeviceTensor
-    leaf = copy.deepcopy(views.host_copy(tensor) if is_downloaded else tensor.detach(), memo)
+    plain = views.host_copy(tensor) if is_downloaded else tensor.detach()
+    leaf = plain.clone() if is_sparse(plain) else copy.deepcopy(plain, memo)
     if isinstance(tensor, nn.Parameter):
         leaf = nn.Parameter(leaf, tensor.requires_grad)
     leaf.requires_grad_(tensor.requires_grad)

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from refimpl.tracing.inputs import kind_of_tensor
+from refimpl.tracing.ragged.parts import is_sparse
 from refimpl.tracing.state.habits import Habits, countable_in, is_countable
 from refimpl.tracing.state.heap import Found, Heap, Reading
 from refimpl.tracing.state.holders import Fields, Globals, Progress, plain_value
@@ -108,6 +109,8 @@ class Watch:
     def _of_tensor(self, x: Tensor, is_unread: bool) -> Any:
         """A parameter's shape never varies, so it is among the values, which no call compares."""
         kind, is_parameter = kind_of_tensor(x), isinstance(x, nn.Parameter)
+        if is_sparse(x):
+            return kind, x.layout
         if not x.is_nested:
             self._tensors.append(x)
             self._shapes.append(None if is_unread or is_parameter else x.shape)

@@ -20,6 +20,7 @@ from refimpl.tracing.blocks.snapshot import Snapshot
 from refimpl.tracing.blocks.totals import Total, can_start_a_total
 from refimpl.tracing.blocks.twins import Twins, layout_of
 from refimpl.tracing.code.frames import Line
+from refimpl.tracing.ragged.matrices import is_ragged
 from refimpl.tracing.recording.aliases import Slot
 from refimpl.tracing.recording.fakes import is_symbolic
 from refimpl.tracing.recording.recorder import Recorder
@@ -211,6 +212,8 @@ class Differences:
         self._memory.may_be_the_same([merged, *sides], self._block.line)
 
     def _is_new(self, tensor: Tensor) -> bool:
+        if is_ragged(tensor):
+            return False
         return self._memory.is_new(self._recorder.aliases.slot(tensor).root, self._block.cut)
 
     def _like(self, tensor: Tensor) -> Tensor:
@@ -229,13 +232,13 @@ class Differences:
 def operand_of(recorder: Recorder, value: Any) -> Any:
     """What stands for a tensor or a number in the graph."""
     value = value.tensor if type(value) is Total else value
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor) and not is_ragged(value):
         return recorder.nodes(value)
     return recorder.graphs.operand(value) if _kind_of_number(value) else None
 
 
 def _same_layout(old: Any, new: Any) -> bool:
-    return isinstance(old, Tensor) and layout_of(old) == layout_of(new)
+    return (layout := layout_of(old)) is not None and layout == layout_of(new)
 
 
 def _kind_of_number(value: Any) -> type | None:

@@ -18,6 +18,7 @@ from refimpl.tracing.code.frames import users_frame
 from refimpl.tracing.numbers.watched import eagers_type
 from refimpl.tracing.origin import is_library
 from refimpl.tracing.paths.stand_ins import StandIns
+from refimpl.tracing.ragged.matrices import is_ragged
 
 _Tensor: Any = Tensor
 _CHANGE_THE_OBJECT = {Tensor.requires_grad_, _Tensor.requires_grad.__set__, _Tensor.grad.__set__}
@@ -54,7 +55,7 @@ class MergingStandIns(StandIns):
 
     def _look_beyond_values(self, func: Any, args: Any) -> None:
         blocks = self.chooser.blocks
-        for tensor in (x for x in args if isinstance(x, Tensor)):
+        for tensor in (x for x in args if isinstance(x, Tensor) and not is_ragged(x)):
             if func in _CHANGE_THE_OBJECT:
                 blocks.changing(tensor)
             elif func in _LOCATE:

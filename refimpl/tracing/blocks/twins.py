@@ -12,6 +12,7 @@ from refimpl.decomps.checks import known
 from refimpl.decomps.strides import is_dense
 from refimpl.tracing.code.frames import Line
 from refimpl.tracing.numbers.identity import Identities
+from refimpl.tracing.ragged.matrices import is_ragged
 from refimpl.tracing.recording.graphs import ancestors
 from refimpl.tracing.recording.recorder import Recorder
 
@@ -58,7 +59,7 @@ class Twins:
 
 def layout_of(value: Any) -> tuple[Any, ...] | None:
     """Two tensors with one layout give the same shapes, types and views in every later op."""
-    if not isinstance(value, Tensor):
+    if not isinstance(value, Tensor) or is_ragged(value):
         return None
     strides = None
     if not is_dense(value, range(value.ndim)):

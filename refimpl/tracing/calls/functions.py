@@ -19,6 +19,7 @@ from refimpl._torch_compat import (
 from refimpl.decomps.registry import REPLACEMENTS
 from refimpl.tracing.calls import encoder, gradients, indexing, literals
 from refimpl.tracing.calls.size_arguments import with_symbolic_sizes
+from refimpl.tracing.ragged.calls import SparseCalls
 from refimpl.tracing.recording import control_flow, mutation
 from refimpl.tracing.recording.recorder import Recorder
 
@@ -31,6 +32,9 @@ _LEAVE_THE_GRAPH = {
 }
 _READ_STRIDES = (Tensor.is_contiguous, Tensor.stride)
 _MAY_COPY = ("contiguous", "flatten", "ravel", "reshape", "reshape_as")
+_LOGICAL = [
+    getattr(Tensor, x) for op in ("and", "or", "xor") for x in (f"__{op}__", f"bitwise_{op}")
+]
 _DIFFERENTIATE = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 
@@ -38,6 +42,7 @@ class Functions(TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder = recorder
+        self._sparse = SparseCalls(recorder)
         self._entries: list[ExitStack] = []
         self._handlers: dict[Any, Callable[..., Any]] = {
             Tensor.__getitem__: indexing.getitem,
@@ -52,6 +57,7 @@ class Functions(TorchFunctionMode):
             Tensor.requires_grad_: partial(gradients.switch, recorder),
             Tensor.retain_grad: lambda x: None,
             Tensor.tolist: _tolist,
+            **{op: partial(literals.logical, op) for op in _LOGICAL},
             torch.as_tensor: literals.tensor,
             torch.tensor: literals.tensor,
         }
@@ -76,6 +82,9 @@ class Functions(TorchFunctionMode):
                 return func(*args, **kwargs)
             with self:
                 return control_flow.record(recorder, func, args, kwargs)
+        if self._sparse.takes(func, args, kwargs):
+            with self:
+                return self._sparse.answer(func, args, kwargs)
         if func in _LEAVE_THE_GRAPH:
             raise recorder.refusal(
                 f"{_LEAVE_THE_GRAPH[func]} needs a tensor's data, which a trace doesn't have",

@@ -31,6 +31,13 @@ def new_tensor(x: Tensor, data: Any, dtype: Any = None, device: Any = None, **ig
     return tensor(data, dtype or x.dtype, device or x.device)
 
 
+def logical(op: Any, x: Tensor, other: Any) -> Any:
+    """`going & (n < limit)`, where torch would ask for the value of the comparison."""
+    if not isinstance(other, SymBool):
+        return NotImplemented
+    return op(x, tensor(torch.sym_ite(other, 1, 0), device=x.device) != 0)
+
+
 def _dtype(leaf: Any) -> torch.dtype:
     if isinstance(leaf, Tensor):
         return leaf.dtype

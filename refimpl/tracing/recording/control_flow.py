@@ -18,6 +18,7 @@ from refimpl._torch_compat import (
 )
 from refimpl.decomps.checks import check, known
 from refimpl.tracing.recording.aliases import Slot
+from refimpl.tracing.recording.carries import CarriedSizes, check_kind
 from refimpl.tracing.recording.graphs import Body, carries_gradient, finish
 from refimpl.tracing.recording.recorder import Recorder
 
@@ -65,9 +66,9 @@ class Subgraph:
         recorder = self._recorder
         val = _fresh(recorder, like)
         node = self.body.placeholder("arg", val)
+        recorder.sizes.pending_fresh_unbacked_symbols.clear()
+        recorder.graphs.introduce(node)
         if not isinstance(val, Tensor):
-            recorder.sizes.pending_fresh_unbacked_symbols.clear()
-            recorder.graphs.introduce(node)
             return val
         if carries_gradient(val):
             recorder.graphs.differentiable.add(node)
@@ -109,10 +110,9 @@ def _fresh(recorder: Recorder, like: Any, shape: Sequence[Any] | None = None) ->
 
 
 def _check_carry(before: Any, after: Any) -> None:
+    check_kind(before, after)
     if isinstance(before, Tensor):
-        message = f"a loop's carry must keep its dtype {before.dtype} and shape {[*before.shape]}"
-        check(isinstance(after, Tensor) and before.dtype == after.dtype, message)
-        check(before.ndim == after.ndim, message)
+        message = f"a scan's carry must keep its shape {[*before.shape]}"
         for old, new in zip(before.shape, after.shape, strict=True):
             check(old == new, message)
 
@@ -171,14 +171,25 @@ def _either(recorder: Recorder, a: Any, b: Any) -> Any:
 
 def while_loop(recorder: Recorder, goes_on: Any, step: Any, carry: Any, extra: Any) -> Any:
     carry = tuple(x.contiguous() if isinstance(x, Tensor) else x for x in carry)
-    test = Subgraph(recorder, goes_on, carry, extra)
+    sizes = CarriedSizes(carry)
+
+    def at_any_step() -> list[Any]:
+        shapes = sizes.shapes(recorder.sizes)
+        return [_fresh(recorder, *pair) for pair in zip(carry, shapes, strict=True)]
+
+    def noted_step(*operands: Any) -> Any:
+        results = step(*operands)
+        sizes.note_step(operands[: len(carry)], pytree.tree_leaves(results))
+        return results
+
+    while not sizes.is_settled:
+        body = Subgraph(recorder, noted_step, at_any_step(), extra)
+    test = Subgraph(recorder, goes_on, at_any_step(), extra)
     # The test returns its one value bare.
     output = test.body.graph.output_node()
     output.args = (output.args[0][0],)  # type: ignore[index]
-    body = Subgraph(recorder, step, carry, extra, carried=len(carry))
-    check(len(body.results) == len(carry), "the body of while_loop must return what it carries")
     bodies, lifted = _install(while_loop_cond=test, while_loop_body=body)
-    vals = [_fresh(recorder, x) for x in carry]
+    vals = at_any_step()
     return _results(recorder, higher_order.while_loop, (*bodies, carry, lifted), vals, body.spec)
 
 

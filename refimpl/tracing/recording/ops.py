@@ -26,6 +26,7 @@ from refimpl.decomps.broadcasting import stretched
 from refimpl.decomps.checks import check
 from refimpl.decomps.table import Decomposition, is_composite, must_decompose
 from refimpl.errors import RefimplError
+from refimpl.tracing.ragged import refusals
 from refimpl.tracing.recording import control_flow, mutation
 from refimpl.tracing.recording.fakes import is_symbolic
 from refimpl.tracing.recording.functional import by_name
@@ -92,6 +93,8 @@ class OpRecorder(Recorder):
                 self._source = None
 
     def _record(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        if ragged := refusals.of_op(op, kwargs):
+            raise self.refusal(*ragged)
         if op is aten.lift_fresh.default:
             literal = self._literal(args[0])
             if literal is not args[0] and not args[0].untyped_storage().resizable():

@@ -1,6 +1,6 @@
 """All that one trace has recorded: its graph, its tensors' memory and its weights."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -49,6 +49,10 @@ class Recorder(DispatchMode):
         # By id, the `requires_grad` that the model has last given an input or a weight.
         self.flags: dict[int, bool] = {}
         self.unfrozen: set[Node] = set()
+        # Whether the graph serves only calls with this one's `requires_grad` flags.
+        self.knows_flags = False
+        # What the graph has for a part of a sparse matrix: a stand-in, if its sizes vary.
+        self.held: Callable[[Any], Any] = weights.as_weight
         self._source: dict[str, Any] | None = None
 
     @property

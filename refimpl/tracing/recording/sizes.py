@@ -60,6 +60,11 @@ class Sizes(SizeFacts):
             constrain_size(size, max=int(upper) if isinstance(upper, int | sympy.Integer) else None)
         return self.derived_sizes[key]
 
+    def any_size(self) -> SymInt:
+        size = self.create_unbacked_symint()
+        constrain_size(size)
+        return size
+
     def either(self, *values: int | SymInt) -> SymInt:
         """A new int whose range covers all of `values`."""
         exprs = [x.node.expr if isinstance(x, SymInt) else sympy.Integer(x) for x in values]

@@ -18,6 +18,8 @@ from torch.fx import Node
 from refimpl._torch_compat import FakeTensor, is_buffer, is_persistent_buffer, weights_of
 from refimpl.errors import TraceError
 from refimpl.tracing.origin import Origin
+from refimpl.tracing.ragged.matrices import is_ragged
+from refimpl.tracing.ragged.parts import as_parameter, is_sparse, parts_of
 from refimpl.tracing.recording.graphs import Graphs, carries_gradient
 from refimpl.tracing.state.heap import Found, Heap
 from refimpl.tracing.state.holders import Attributes, Globals
@@ -68,6 +70,7 @@ class Weights:
         self.temporary: dict[int, nn.Module] = {}
         self._paths: dict[int, str] = {}
         self._names: dict[int, str] = {}
+        self._trained: dict[int, nn.Parameter] = {}
         self._root_type = _type_name(model)
 
         reached = list(_named_by_model(heap))
@@ -101,7 +104,16 @@ class Weights:
                 entries[f"L__self__{path}"] = (path, _type_name(module))
         return entries
 
+    def as_weight(self, part: Any) -> Any:
+        """The values of a sparse parameter are a parameter of the graph."""
+        return self._trained.get(id(part), part)
+
     def lift(self, tensor: Tensor, graphs: Graphs) -> Node:
+        if is_ragged(tensor):
+            raise TraceError(
+                "a sparse or nested tensor can't leave a branch or a loop, nor enter an "
+                "autograd.Function. Pass the dense tensors that it is made of."
+            )
         if id(tensor) not in self._names:
             self._add(State(tensor, name=self._unused("tensor")))
         return self.placeholder(self._names[id(tensor)], graphs)
@@ -133,8 +145,18 @@ class Weights:
                     self._add(State(value, module, attribute, name))
 
     def _add(self, state: State) -> None:
-        self.states.setdefault(state.name, state)
-        self._names.setdefault(id(state.tensor), state.name)
+        if is_sparse(state.tensor):
+            self._add_parts(state)
+        else:
+            self.states.setdefault(state.name, state)
+            self._names.setdefault(id(state.tensor), state.name)
+
+    def _add_parts(self, matrix: State) -> None:
+        for name, part in parts_of(matrix.tensor).items():
+            if name == "values" and matrix.kind is InputKind.PARAMETER:
+                part = self._trained.setdefault(id(part), as_parameter(part))
+            if isinstance(part, Tensor):
+                self._add(State(part, name=f"{matrix.name}.{name}"))
 
     def _unused(self, name: str) -> str:
         taken = {each.partition(".")[0] for each in (*self.states, *self._paths.values())}

@@ -18,6 +18,11 @@ class HeldTensors(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return func(*self.swapped(args), **{k: self.swapped(x) for k, x in (kwargs or {}).items()})
 
+    def used(self, value: Any) -> Any:
+        """For a tensor that the model uses and torch is never given: a part of a sparse matrix."""
+        self._read.add(id(value))
+        return self.swapped(value)
+
     def swapped(self, value: Any) -> Any:
         if id(value) in self._stand_ins:
             self._read.add(id(value))

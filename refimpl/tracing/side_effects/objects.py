@@ -19,6 +19,8 @@ from torch import Tensor, nn
 from refimpl._torch_compat import FakeTensor, pytree
 from refimpl.errors import TraceError
 from refimpl.tracing.inputs import CONSTANTS
+from refimpl.tracing.ragged.matrices import SparseStandIn
+from refimpl.tracing.ragged.parts import is_sparse
 from refimpl.tracing.recording.fakes import SYMBOLIC
 from refimpl.tracing.state.heap import Heap, inside
 from refimpl.tracing.state.holders import PLAIN, holders_of, is_machinery
@@ -65,7 +67,7 @@ class _Instance:
 
 
 def is_traced(value: Any) -> bool:
-    return isinstance(value, (FakeTensor, *SYMBOLIC))
+    return isinstance(value, (FakeTensor, SparseStandIn, *SYMBOLIC))
 
 
 class Packer:
@@ -79,6 +81,10 @@ class Packer:
         return pytree.tree_flatten(self.pack(outputs))
 
     def pack(self, value: Any) -> Any:
+        if isinstance(value, SparseStandIn):
+            return Parts(*value.matrix.taken_apart())
+        if is_sparse(value):
+            return Parts([], Itself(value))
         if isinstance(value, (Tensor, *SYMBOLIC, *CONSTANTS)):
             return value
         if isinstance(value, torch.Size):

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from refimpl._torch_compat import attributes_of, pytree
 from refimpl.errors import TraceError
 from refimpl.tracing.inputs import Input
+from refimpl.tracing.ragged.matrices import is_ragged
 from refimpl.tracing.recording.aliases import Slot
 from refimpl.tracing.recording.fakes import SYMBOLIC
 from refimpl.tracing.recording.recorder import Recorder
@@ -137,7 +138,7 @@ class StatePacker(Packer):
             return Parts([], Itself(MISSING))
         if isinstance(value, PLAIN + SYMBOLIC):
             return super().pack(value)
-        is_tensor = isinstance(value, Tensor)
+        is_tensor = isinstance(value, Tensor) and not is_ragged(value)
         if (self.is_storing or not is_tensor) and (older := self._older(value)):
             return older
         if id(value) in self._made:

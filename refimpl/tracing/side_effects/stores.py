@@ -65,6 +65,7 @@ class Stores(Effects):
             leaf.value = counter.value.item()
         stand_ins = {id(leaf.example): leaf.value for leaf in self._held}
         self._held_tensors = HeldTensors(stand_ins, self.reads.tensors)
+        self.recorder.held, self.recorder.knows_flags = self._held_tensors.used, True
         logs = [found for found in self._unread if not isinstance(found.value, Tensor)]
         self._spies = [(found, spy_on(found.value), len(found.value)) for found in logs]
         spies = {id(found.value): (found, spy) for found, spy, _ in self._spies}

@@ -25,6 +25,7 @@ from torch import Tensor, nn
 
 from refimpl._torch_compat import MODULE_TABLES, DisableTorchFunction, FakeTensor
 from refimpl.tracing.origin import Author, author_of_module
+from refimpl.tracing.ragged.parts import is_sparse, parts_of
 
 MISSING: Any = object()
 LRU_CACHE: Any = type(functools.cache(print))
@@ -443,6 +444,8 @@ def holders_of(value: Any, hidden: Iterable[str] = ()) -> Iterator[Holder]:
         yield from (Attributes(attributes[name]) for name in MODULE_TABLES if name in attributes)
     else:
         yield from (make(value) for make in _makers(kind))
+        if is_sparse(value):
+            yield Derived(value, parts_of, fixed=False)
 
 
 def holders_with_flags(value: Any) -> list[Holder]:
