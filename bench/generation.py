@@ -19,7 +19,7 @@ def contenders(way):
     ours = copy.deepcopy(eager)
     if "to_device" in way:
         refimpl.to_device(ours)
-    ours.forward = refimpl.compile(ours.forward)
+    ours = refimpl.compile(ours)
     ids = torch.randint(20000, (1, PROMPT), generator=torch.Generator().manual_seed(0))
     options = {
         "attention_mask": torch.ones_like(ids),
