@@ -1,4 +1,4 @@
-"""Greedy text from distilgpt2, with a compiled forward: `python examples/generate.py`.
+"""Greedy text from distilgpt2, compiled: `python examples/generate.py`.
 
 The cache grows with each token, and one program serves all its lengths.
 """
@@ -21,14 +21,12 @@ def main():
         "max_new_tokens": 12,
         "pad_token_id": tokenizer.eos_token_id,
     }
-    expected = [model.generate(**prompt, **options) for prompt in prompts]
-
-    model.forward = refimpl.compile(model.forward)
-    for prompt, eager_tokens in zip(prompts, expected, strict=True):
-        tokens = model.generate(**prompt, **options)
-        torch.testing.assert_close(tokens, eager_tokens)
+    fast = refimpl.compile(model)
+    for prompt in prompts:
+        tokens = fast.generate(**prompt, **options)
+        torch.testing.assert_close(tokens, model.generate(**prompt, **options))
         print(repr(tokenizer.decode(tokens[0])))
-    print(f"eager's tokens, with {model.forward.compilations} compilations")
+    print(f"eager's tokens, with {fast.compilations} compilations")
 
 
 if __name__ == "__main__":

@@ -159,7 +159,7 @@ def _passes_create_graph(code: CodeType, scopes: tuple[Mapping[str, Any], ...]) 
             return True
         if not _SECOND_DERIVATIVES.isdisjoint(code.co_names):
             return True
-        named = (scope.get(name) for name in code.co_names for scope in scopes)
+        named = (scope[name] for name in code.co_names for scope in scopes if name in scope)
         functions = (inspect.unwrap(x) for x in named if type(x) in (FunctionType, staticmethod))
         pending += [x.__code__ for x in functions if type(x) is FunctionType]
         pending += [each for each in code.co_consts if type(each) is CodeType]

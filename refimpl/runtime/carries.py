@@ -22,13 +22,13 @@ _STEPS_TO_SETTLE = 2
 class _Size(NamedTuple):
     """A dimension of the carry, which is `offset` past its group's symbol.
 
-    `index` counts the dimensions of all the carry, one tensor after another.
+    `number` counts the dimensions of all the carry, one tensor after another.
     """
 
     position: int
     dim: int
     offset: int
-    index: int
+    number: int
 
 
 class Carry:
@@ -49,7 +49,7 @@ class Carry:
             largest = group[0]
             # The body's symbol: a check after the loop says nothing of the sizes on the way.
             expr = expr_of(inputs[largest.position].meta["val"].shape[largest.dim])
-            self._limits.append(frame.capacities.room(node, expr, at_most, largest.index))
+            self._limits.append(frame.capacities.room(node, expr, at_most, largest.number))
             self._rooms.append(max(self._limits[-1][0], largest.offset))
 
     def sizes(self, values: Sequence[Any]) -> tuple[list[jax.Array], list[jax.Array]]:
@@ -122,8 +122,8 @@ def _groups(node: Node) -> list[list[_Size]]:
     tensors = [(i, x) for i, x in enumerate(traced_values(node)) if isinstance(x, TENSORS)]
     places = [(i, dim, expr_of(size)) for i, x in tensors for dim, size in enumerate(x.shape)]
     groups: dict[sympy.Basic, list[_Size]] = defaultdict(list)
-    for index, (position, dim, expr) in enumerate(places):
+    for number, (position, dim, expr) in enumerate(places):
         offset, symbol = expr.as_coeff_Add()
         if symbol in new_symbols(node):
-            groups[symbol].append(_Size(position, dim, int(offset), index))
+            groups[symbol].append(_Size(position, dim, int(offset), number))
     return [sorted(group, key=lambda size: -size.offset) for group in groups.values()]

@@ -7,6 +7,7 @@ import transformers as hf
 import refimpl
 from tests.frontends.test_models import DECODER, VOCAB, WIDTH, tokens
 
+pytestmark = pytest.mark.filterwarnings("error:.*refimpl.compile")
 sweep = pytest.mark.sweep
 
 SEARCHES = {"greedy": {}, "sampled": {"do_sample": True}, "beam": {"num_beams": 3}}
@@ -39,18 +40,19 @@ def generated(model, prompts, new_tokens, **options):
     return [model.generate(**each, **options) for each in prompts]
 
 
-def compilations(model, prompts, new_tokens=40, on_device=False, **options):
+def checked(model, prompts, new_tokens=40, on_device=False, **options):
     expected = generated(model.eval(), prompts, new_tokens, **options)
     if on_device:
         refimpl.to_device(model)
-    model.forward = refimpl.compile(model.forward)
-    torch.testing.assert_close(generated(model, prompts, new_tokens, **options), expected)
-    return model.forward.compilations
+    fast = refimpl.compile(model)
+    torch.testing.assert_close(generated(fast, prompts, new_tokens, **options), expected)
+    assert fast.compilations > 0
+    return fast
 
 
 def test_the_default_cache_takes_no_compilation_for_each_token():
     torch.manual_seed(0)
-    assert compilations(llama(), [prompt(5)], new_tokens=12) == 3
+    assert checked(llama(), [prompt(5)], new_tokens=12).compilations == 3
 
 
 @sweep
@@ -60,7 +62,7 @@ def test_the_default_cache_takes_no_compilation_for_each_token():
 def test_three_prompts(build, search, cache):
     torch.manual_seed(0)
     prompts = [prompt(length, batch=1 + (search == "sampled")) for length in (5, 12, 30)]
-    assert compilations(build(), prompts, **SEARCHES[search], **CACHES[cache]) <= 7
+    assert checked(build(), prompts, **SEARCHES[search], **CACHES[cache]).compilations <= 7
 
 
 @sweep
@@ -68,12 +70,12 @@ def test_three_prompts(build, search, cache):
 @pytest.mark.parametrize("build", [llama, sliding_window, t5])
 def test_on_the_device_a_token_moves_no_cache(build, cache):
     torch.manual_seed(0)
-    model, prompts = build(), [prompt(5), prompt(9)]
-    compilations(model, prompts, on_device=True, **CACHES[cache])
+    prompts = [prompt(5), prompt(9)]
+    fast = checked(build(), prompts, on_device=True, **CACHES[cache])
     totals = []
     for new_tokens in (20, 40):
         with refimpl.count_transfers() as moved:
-            generated(model, prompts[1:], new_tokens, **CACHES[cache])
+            generated(fast, prompts[1:], new_tokens, **CACHES[cache])
         totals.append(moved.to_device + moved.to_host)
     masks = 2 * 50 * (cache == "static")
     assert (totals[1] - totals[0]) / 20 < 2 * 4 * VOCAB + masks
@@ -98,4 +100,4 @@ def test_pretrained_models(kind, name, search):
         text = "translate English to German: The house is wonderful, and the garden is"
         prompts = [dict(hf.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt"))]
     model = kind.from_pretrained(name, dtype=torch.float32)
-    assert compilations(model, prompts, new_tokens=12, **SEARCHES[search]) <= 4
+    assert checked(model, prompts, new_tokens=12, **SEARCHES[search]).compilations <= 4

@@ -38,7 +38,7 @@ class CarriedSizes:
 
     def shapes(self, sizes: Sizes) -> list[list[Any] | None]:
         """Those of the carry at any step, in new symbols."""
-        changing = {}
+        changing: dict[Place, Any] = {}
         for group in self._groups:
             symbol, least = sizes.any_size(), min(self._starts[place][0] for place in group)
             changing |= {place: symbol + int(self._starts[place][0] - least) for place in group}
