@@ -328,7 +328,7 @@ def fit(model, folder):
     batches = torch.utils.data.DataLoader(rows, 4)
     trainer = lightning.Trainer(
         accelerator="cpu",
-        max_epochs=2,
+        max_epochs=6,
         logger=False,
         enable_progress_bar=False,
         default_root_dir=folder,
@@ -339,8 +339,9 @@ def fit(model, folder):
 
 
 @sweep
-@pytest.mark.parametrize("reads_epoch", [False, True])
-def test_lightning(reads_epoch, tmp_path):
+@pytest.mark.parametrize(("reads_epoch", "most"), [(False, 3), (True, 7)])
+def test_lightning(reads_epoch, most, tmp_path):
+    """The summary, training and validation have a program each. An epoch varies from its third."""
     model = lightning_module(reads_epoch)
     fast = refimpl.compile(copy.deepcopy(model))
     (metrics, saved), (their_metrics, their_saved) = (
@@ -351,4 +352,4 @@ def test_lightning(reads_epoch, tmp_path):
     assert_close(saved["state_dict"], their_saved["state_dict"])
     assert saved.keys() == their_saved.keys()
     assert saved["hyper_parameters"] == their_saved["hyper_parameters"]
-    assert 0 < fast.compilations <= 4
+    assert 0 < fast.compilations <= most

@@ -24,7 +24,9 @@ def sliding_window():
 
 def t5():
     sizes = {"d_model": WIDTH, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}
-    config = hf.T5Config(VOCAB, **sizes, decoder_start_token_id=0, initializer_factor=4.0)
+    config = hf.T5Config(
+        vocab_size=VOCAB, **sizes, decoder_start_token_id=0, initializer_factor=4.0
+    )
     return hf.T5ForConditionalGeneration(config)
 
 
@@ -58,11 +60,12 @@ def test_the_default_cache_takes_no_compilation_for_each_token():
 @sweep
 @pytest.mark.parametrize("cache", CACHES)
 @pytest.mark.parametrize("search", SEARCHES)
-@pytest.mark.parametrize("build", [llama, sliding_window, t5])
-def test_three_prompts(build, search, cache):
+@pytest.mark.parametrize(("build", "most"), [(llama, 7), (sliding_window, 8), (t5, 10)])
+def test_three_prompts(build, most, search, cache):
+    """A window that fills stops growing with its mask, and an encoder has three of its own."""
     torch.manual_seed(0)
     prompts = [prompt(length, batch=1 + (search == "sampled")) for length in (5, 12, 30)]
-    assert checked(build(), prompts, **SEARCHES[search], **CACHES[cache]).compilations <= 7
+    assert checked(build(), prompts, **SEARCHES[search], **CACHES[cache]).compilations <= most
 
 
 @sweep

@@ -109,11 +109,13 @@ def _facts(call: Call, varying: Container[Place]) -> Iterator[tuple[str, _Fact]]
             yield name, _shown(x)._replace(varies=is_counted)
     for name, setting in zip(SETTINGS, kind.settings, strict=True):
         yield name, _Fact(setting)
-    yield "which inputs are the same tensor", _Fact(kind.identities)
     yield "the strides of an input", _Fact(kind.layouts)
     yield from (
         (name, _Fact(tuple(values))) for name, values in by_name(call.watch.all_values()).items()
     )
+    # A tensor's place in the state moves with all that comes before it.
+    same = [(first, place is None) for first, place in kind.identities or ()]
+    yield "which inputs are the same tensor", _Fact(tuple(same))
 
 
 def _shown(value: Any) -> _Fact:

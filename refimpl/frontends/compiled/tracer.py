@@ -1,5 +1,6 @@
 """Traces calls, with a run-time value for each number and size that has been seen to change."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -20,6 +21,8 @@ from refimpl.tracing.state.habits import Habits, Learnt, Variables, is_countable
 
 _MOST_VALUES_OF_A_COUNTER = 32
 _MOST_KINDS_TO_COMPARE = 64
+# Two values may be those of two modes, such as training and evaluation.
+_VALUES_OF_A_RESTLESS_NUMBER = 3
 
 
 class Tracer:
@@ -31,11 +34,15 @@ class Tracer:
         self._model, self._habits, self._describer = model, habits, describer
         self._declared = None if isinstance(dynamic_shapes, bool) else dynamic_shapes
         self._numbers: dict[Any, dict[str, str]] = {}
+        self._values: dict[str, set[str]] = defaultdict(set)
         self.lessons = Lessons()
         self.changing: set[str] = set()
 
     def count_what_changed(self, call: Call) -> None:
-        """Compares the call with the last that was traced and that differs in numbers alone."""
+        """Compares the call with the last that was traced and that differs in numbers alone.
+
+        There may be none, if other state changes too. So a number's values are also counted.
+        """
         names, declared = call.names(), Inputs(self._model, call.args, call.kwargs, self._declared)
         given = [i for i, x in enumerate(declared.leaves) if is_countable(x.example) and not x.dims]
         held = {reading.name(key): reading.parts[key] for reading, key in call.watch.numbers()}
@@ -47,6 +54,10 @@ class Tracer:
         before = self._numbers.pop(kind, now)
         self._numbers = dict([*self._numbers.items(), (kind, now)][-_MOST_KINDS_TO_COMPARE:])
         changed = {name for name in now if before.get(name, now[name]) != now[name]}
+        for name, value in now.items():
+            if len(self._values[name]) < _VALUES_OF_A_RESTLESS_NUMBER:
+                self._values[name].add(value)
+        changed |= {x for x in now if len(self._values[x]) == _VALUES_OF_A_RESTLESS_NUMBER}
         changed -= self._habits.fixed | self._habits.counters
         if 0 < len(changed) <= MOST_COUNTERS:
             self._habits.counters |= changed

@@ -127,6 +127,14 @@ def test_a_learning_rate_and_a_step_number():
     assert compilations(update, calls) <= 3
 
 
+def test_a_number_that_never_changes_alone():
+    def warmed(x, progress):
+        return x / (1 + progress.epoch)
+
+    calls = [(torch.randn(4), SimpleNamespace(epoch=i, label=f"epoch {i}")) for i in range(6)]
+    assert compilations(warmed, calls) == 3
+
+
 @pytest.mark.parametrize(
     "function",
     [
