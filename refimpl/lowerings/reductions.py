@@ -64,7 +64,12 @@ def extreme(
 
     def value(data: jax.Array, counted: jax.Array, shares: Any) -> jax.Array:
         data = jnp.where(counted, data, jnp.asarray(filler(data.dtype), data.dtype))
-        return find(data, dims, keepdims=True)
+        found = find(data, dims, keepdims=True)
+        if not is_inexact(data.dtype):
+            return found
+        # XLA's CPU skips NaNs from 4,096 elements on, and between devices. It keeps them in a sum.
+        total = jnp.abs(data).sum(dims, keepdims=True)
+        return jnp.where(total != total, total, found)
 
     if not is_inexact(data.dtype):
         return value(data, counted, shares)
@@ -243,7 +248,9 @@ def vector_norm(
     magnitudes = filled(magnitudes, jnp.inf if ord < 0 else 0, dims)
     data = with_elements(call, magnitudes, dims) if ord < 0 or math.isinf(ord) else magnitudes.data
     if math.isinf(ord):
-        return (jnp.max if ord > 0 else jnp.min)(data, dims, keepdims=keepdim)
+        # Eager's gradient is the sign, which is 0 at a NaN.
+        data, counted = jnp.where(data != data, jnp.nan, data), live_mask(Padded(data, x.sizes))
+        return _dropped(extreme("max" if ord > 0 else "min", data, counted, dims), dims, keepdim)
     if ord in (0, 1):
         return (data if ord else data != 0).sum(dims, keepdims=keepdim)
     return root((data * data if ord == 2 else data**ord).sum(dims, keepdims=keepdim), ord)

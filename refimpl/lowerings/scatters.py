@@ -110,7 +110,14 @@ def _scattered(
     if reduce == "prod":
         return _scatter_product(x, where, values)
     if reduce in ("amax", "amin"):
-        return (x.at[where].max if reduce == "amax" else x.at[where].min)(values, mode="drop")
+        found = (x.at[where].max if reduce == "amax" else x.at[where].min)(values, mode="drop")
+        if not is_inexact(x.dtype) or jax.typeof(found).sharding.mesh.size <= 1:
+            return found
+        # An extreme between devices may skip NaNs, and a sum keeps them.
+        own, added = (
+            jnp.where(each != each, jnp.nan, -0.0).astype(x.dtype) for each in (x, values)
+        )
+        return found + own.at[where].add(added, mode="drop")
     total = x.at[where].add(values, mode="drop")
     if reduce == "sum":
         return total

@@ -555,3 +555,18 @@ def test_joined_paths():
     args = poisoned(masks()[0])
     net = refimpl.to_jax(model, args)
     assert_step_is_eagers(model, step_of(net)(*placed(net, args, mesh_of())), *args)
+
+
+def test_an_extreme_between_devices_keeps_a_nan():
+    def extremes(mlp, x, keep):
+        groups = (torch.arange(ROWS) % 2)[:, None].expand_as(x)
+        peaks = torch.zeros(2, WIDTH).scatter_reduce(0, groups, x, "amax")
+        return mlp(x[keep]).amax(0), x.min(), peaks
+
+    model, args = Model(extremes), (torch.randn(ROWS, WIDTH), first(20, of=ROWS))
+    args[0][8, 1] = torch.nan
+    mesh = mesh_of()
+    twin = refimpl.to_device(copy.deepcopy(model), NamedSharding(mesh, P()))
+    with torch.no_grad():
+        found = refimpl.compile(twin)(*refimpl.to_device(args, NamedSharding(mesh, P("data"))))
+        torch.testing.assert_close(found, model(*args), equal_nan=True)

@@ -135,3 +135,20 @@ def test_cdist_subtracts_few_points_and_multiplies_many():
         {}, {}, a[0].numpy(), b.numpy()
     )
     assert "40x30x5" not in lowered.as_text()
+
+
+def with_a_nan(*shape):
+    """Large enough for XLA to hand a reduction to a library whose maximum skips NaNs."""
+    x = torch.randn(shape)
+    x.view(-1)[77] = torch.nan
+    return x
+
+
+def test_a_large_extreme_keeps_a_nan():
+    def extremes(x, keep):
+        norms = x[keep].norm(torch.inf, dim=1), x.norm(-torch.inf)
+        return x.amax(0), x[keep].amin(1), x.max(), x[keep].min(), *norms
+
+    x = with_a_nan(128, 64)
+    x[3, :2] = torch.tensor([torch.inf, -torch.inf])
+    assert_matches_eager(extremes, (x, torch.arange(128) < 100), (x, torch.arange(128) > 2))
