@@ -136,9 +136,16 @@ def _winners(data: jax.Array, windows: Sequence[_Windows], *carried: jax.Array) 
 
 @jax.custom_jvp
 def _maxima(data: jax.Array, windows: Sequence[_Windows]) -> jax.Array:
+    best = data
     for each in windows:
-        data = each.reduce(data, lowest(data.dtype), lax.max)
-    return data
+        best = each.reduce(best, lowest(data.dtype), lax.max)
+    if not is_inexact(data.dtype):
+        return best
+    # XLA's CPU skips NaNs in a large maximum, and keeps them in a sum.
+    total = jnp.abs(data)
+    for each in windows:
+        total = each.reduce(total, 0, lax.add)
+    return jnp.where(total != total, total, best)
 
 
 @_maxima.defjvp

@@ -152,3 +152,10 @@ def test_a_large_extreme_keeps_a_nan():
     x = with_a_nan(128, 64)
     x[3, :2] = torch.tensor([torch.inf, -torch.inf])
     assert_matches_eager(extremes, (x, torch.arange(128) < 100), (x, torch.arange(128) > 2))
+
+
+def test_a_large_max_pool_keeps_a_nan():
+    def pools(x, keep):
+        return torch.max_pool2d(x[keep], 2), torch.max_pool2d(x, 32)
+
+    assert_matches_eager(pools, (with_a_nan(4, 2, 32, 32), torch.arange(4) < 3))
