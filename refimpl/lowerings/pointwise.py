@@ -60,6 +60,12 @@ def _abs(x: jax.Array) -> jax.Array:
     return jnp.where(x == 0, 0, jnp.abs(x)) if is_inexact(x.dtype) else jnp.abs(x)
 
 
+def _extreme(choose: Callable[..., jax.Array], a: jax.Array, b: jax.Array) -> jax.Array:
+    """XLA's CPU may skip a NaN once it fuses this into a sum. At one, eager's slopes are both 1."""
+    found = choose(a, b)
+    return jnp.where((a != a) | (b != b), a + b, found) if is_inexact(found.dtype) else found
+
+
 def _clamp(x: jax.Array, low: Any = None, high: Any = None) -> jax.Array:
     if not is_inexact(x.dtype):
         # Unlike a selection, these show the result's range.
@@ -106,8 +112,8 @@ pointwise(
         aten.neg: jnp.negative,
         aten.reciprocal: jnp.reciprocal,
         aten.sign: _sign,
-        aten.maximum: jnp.maximum,
-        aten.minimum: jnp.minimum,
+        aten.maximum: partial(_extreme, jnp.maximum),
+        aten.minimum: partial(_extreme, jnp.minimum),
         aten.clamp: _clamp,
         aten.clamp_min: _clamp,
         aten.clamp_max: lambda x, high: _clamp(x, None, high),

@@ -159,3 +159,10 @@ def test_a_large_max_pool_keeps_a_nan():
         return torch.max_pool2d(x[keep], 2), torch.max_pool2d(x, 32)
 
     assert_matches_eager(pools, (with_a_nan(4, 2, 32, 32), torch.arange(4) < 3))
+
+
+def test_a_maximum_that_is_summed_keeps_a_nan():
+    def sums(x, y):
+        return torch.maximum(x, y).sum(1), torch.minimum(x, y + 1).sum(0)
+
+    assert_matches_eager(sums, (with_a_nan(128, 128), torch.randn(128, 128)))
