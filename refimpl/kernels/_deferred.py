@@ -24,9 +24,15 @@ def deferred(
 ) -> Any:
     """`kernel(*args)` where it can run, and elsewhere `reference(*args)`. It has no derivative."""
     leaves, structure = jax.tree.flatten(args)
+    # The program may be lowered after the `enable_x64` block in which it is traced has ended.
+    is_64_bit = jax.config.jax_enable_x64
 
     def flat(function: Callable[..., Any]) -> Flat:
-        return lambda *leaves: jax.tree.leaves(function(*jax.tree.unflatten(structure, leaves)))
+        def on_leaves(*leaves: Any) -> Any:
+            with jax.enable_x64(is_64_bit):
+                return jax.tree.leaves(function(*jax.tree.unflatten(structure, leaves)))
+
+        return on_leaves
 
     reference = jax.jit(reference)  # Traced once, for both the structure and the shapes.
     results = _deferred_p.bind(*leaves, kernel=flat(kernel), reference=flat(reference), on=on)

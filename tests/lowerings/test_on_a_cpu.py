@@ -166,3 +166,18 @@ def test_a_maximum_that_is_summed_keeps_a_nan():
         return torch.maximum(x, y).sum(1), torch.minimum(x, y + 1).sum(0)
 
     assert_matches_eager(sums, (with_a_nan(128, 128), torch.randn(128, 128)))
+
+
+@pytest.mark.parametrize("is_64_bit", [False, True])
+def test_a_formulation_has_the_64_bit_mode_in_which_it_was_traced(is_64_bit):
+    def positions(x):
+        return x.argmax() + x.argsort(stable=True) + (x > 0).nonzero().sum()
+
+    net = refimpl.to_jax(positions, (x := torch.randn(300),))
+
+    def run(x):
+        with jax.enable_x64(is_64_bit):
+            return net.apply({}, {}, x)[0].astype("int32")
+
+    with jax.enable_x64(not is_64_bit):
+        np.testing.assert_array_equal(jax.jit(run)(x.numpy()), positions(x))
