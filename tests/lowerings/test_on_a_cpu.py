@@ -135,3 +135,49 @@ def test_cdist_subtracts_few_points_and_multiplies_many():
         {}, {}, a[0].numpy(), b.numpy()
     )
     assert "40x30x5" not in lowered.as_text()
+
+
+def with_a_nan(*shape):
+    """Large enough for XLA to hand a reduction to a library whose maximum skips NaNs."""
+    x = torch.randn(shape)
+    x.view(-1)[77] = torch.nan
+    return x
+
+
+def test_a_large_extreme_keeps_a_nan():
+    def extremes(x, keep):
+        norms = x[keep].norm(torch.inf, dim=1), x.norm(-torch.inf)
+        return x.amax(0), x[keep].amin(1), x.max(), x[keep].min(), *norms
+
+    x = with_a_nan(128, 64)
+    x[3, :2] = torch.tensor([torch.inf, -torch.inf])
+    assert_matches_eager(extremes, (x, torch.arange(128) < 100), (x, torch.arange(128) > 2))
+
+
+def test_a_large_max_pool_keeps_a_nan():
+    def pools(x, keep):
+        return torch.max_pool2d(x[keep], 2), torch.max_pool2d(x, 32)
+
+    assert_matches_eager(pools, (with_a_nan(4, 2, 32, 32), torch.arange(4) < 3))
+
+
+def test_a_maximum_that_is_summed_keeps_a_nan():
+    def sums(x, y):
+        return torch.maximum(x, y).sum(1), torch.minimum(x, y + 1).sum(0)
+
+    assert_matches_eager(sums, (with_a_nan(128, 128), torch.randn(128, 128)))
+
+
+@pytest.mark.parametrize("is_64_bit", [False, True])
+def test_a_formulation_has_the_64_bit_mode_in_which_it_was_traced(is_64_bit):
+    def positions(x):
+        return x.argmax() + x.argsort(stable=True) + (x > 0).nonzero().sum()
+
+    net = refimpl.to_jax(positions, (x := torch.randn(300),))
+
+    def run(x):
+        with jax.enable_x64(is_64_bit):
+            return net.apply({}, {}, x)[0].astype("int32")
+
+    with jax.enable_x64(not is_64_bit):
+        np.testing.assert_array_equal(jax.jit(run)(x.numpy()), positions(x))
