@@ -23,7 +23,7 @@ def explain_program(module: GraphModule, walk: Walk, jaxpr: Any, devices: Iterab
     on_kernels = set(_scopes_with_kernels(jaxpr))
     ways: dict[str, Counter[str]] = {}
     for node in walk.buffers:
-        kernel = ["on a Pallas kernel"] * (node.name in on_kernels)
+        kernel = ["on a Pallas kernel"] * (walk.lowered_as.get(node, node).name in on_kernels)
         for way in kernel + _how_it_runs(node, walk):
             ways.setdefault(way, Counter())[origin_of(node).op] += 1
     ops = [

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,11 +47,15 @@ class Walk:
     # `planned(frame, module, operands)` is the graph to run for a module.
     planned: Callable[..., Graph] = lambda frame, module, operands: module.graph
     row_axes: RowAxes = ()
+    # `visit(frame, graph)` gives the nodes their values.
+    visit: Callable[..., None] = lambda frame, graph: frame.visit(graph.nodes)
     checks: list[Check] = field(default_factory=list)
     sites: list[Site] = field(default_factory=list)
     buffers: dict[Node, list[Layout]] = field(default_factory=dict)
     # For a node that doesn't simply run at full capacity, how it does, in the words of explain().
     placements: dict[Node, str] = field(default_factory=dict)
+    # For a node of a repeated layer, the same node of the first.
+    lowered_as: dict[Node, Node] = field(default_factory=dict)
 
     @property
     def shards(self) -> int:
@@ -61,13 +65,20 @@ class Walk:
 class Frame:
     is_noted = True
 
-    def __init__(self, walk: Walk, key: jax.Array | None, sizes: SizeTable | None = None) -> None:
+    def __init__(
+        self,
+        walk: Walk,
+        key: jax.Array | None,
+        sizes: SizeTable | None = None,
+        ledger: Ledger | None = None,
+    ) -> None:
         self.walk = walk
         self.sizes = sizes or SizeTable()
-        self.ledger = Ledger(walk.checks)
+        self.ledger = ledger or Ledger(walk.checks)
         self.capacities = Capacities(walk.bounds, self.sizes, self.ledger, walk.sites)
-        self.key, self._keys_drawn = key, 0
-        self._values: dict[Node, Any] = {}
+        self.key = key
+        self.keys_drawn: Extent = 0
+        self.values: dict[Node, Any] = {}
 
     @property
     def options(self) -> Options:
@@ -82,20 +93,23 @@ class Frame:
         """Takes and returns a `Padded` for each tensor, static or not."""
         placeholders = graph.find_nodes(op="placeholder")
         for node, operand in zip(placeholders, operands, strict=True):
-            self._values[node] = self._adopt(node, node.meta.get("val"), operand, verify=False)
-        for node in graph.nodes:
-            if node.op == "get_attr":
-                self._values[node] = operator.attrgetter(node.target)(module)
-            elif node.op.startswith("call_"):
+            self.values[node] = self._adopt(node, node.meta.get("val"), operand, verify=False)
+        for node in graph.find_nodes(op="get_attr"):
+            self.values[node] = operator.attrgetter(node.target)(module)
+        self.walk.visit(self, graph)
+        results: Any = map_arg(graph.output_node().args[0], self.read)
+        return list(results) if isinstance(results, tuple | list) else [results]
+
+    def visit(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            if node.op.startswith("call_"):
                 try:
-                    self._values[node] = self._step(node)
+                    self.values[node] = self._step(node)
                 except NotImplementedError as error:
                     what = f"{origin_of(node).place} can't be lowered: {error}"
                     raise UnsupportedError(located(node, what)) from error
             if self.is_noted:
-                self._note(node)
-        results: Any = map_arg(graph.output_node().args[0], self._read)
-        return list(results) if isinstance(results, tuple | list) else [results]
+                self.note(node)
 
     def run_inner(
         self, module: GraphModule, operands: Sequence[Any], key: jax.Array | None
@@ -110,8 +124,8 @@ class Frame:
         return Frame(self.walk, key, sizes)
 
     def draw_key(self) -> jax.Array | None:
-        self._keys_drawn += 1
-        return None if self.key is None else jax.random.fold_in(self.key, self._keys_drawn)
+        self.keys_drawn += 1
+        return None if self.key is None else jax.random.fold_in(self.key, self.keys_drawn)
 
     def layout(self, node: Node, traced: Any, is_stored: bool = True) -> Layout:
         dims = [
@@ -126,9 +140,9 @@ class Frame:
     def _step(self, node: Node) -> Any:
         target, traced = node.target, node.meta.get("val")
         if target is operator.getitem:
-            return operator.getitem(*map_arg(node.args, self._values.__getitem__))
+            return operator.getitem(*map_arg(node.args, self.values.__getitem__))
         if target in scalars.SCALAR_OPS or target in scalars.SIZE_READERS:
-            operands: Any = map_arg(node.args, self._values.__getitem__)
+            operands: Any = map_arg(node.args, self.values.__getitem__)
             if target in scalars.DIVISIONS:
                 self.ledger.add(operands[1] != 0, Check(node, "division by zero"))
             expr = expr_of(traced) if isinstance(traced, torch.SymInt) else None
@@ -141,8 +155,8 @@ class Frame:
             return self._adopt(node, traced, result, verify=False)
         if target is aten._assert_scalar.default:
             return self._assert(node)
-        args: Any = map_arg(node.args, self._read)
-        kwargs: Any = map_arg(node.kwargs, self._read)
+        args: Any = map_arg(node.args, self.read)
+        kwargs: Any = map_arg(node.kwargs, self.read)
         if target in GRAPH_OPS:
             return self._finish(node, traced, GRAPH_OPS[target](self, node, *args, **kwargs), False)
         lowering = LOWERINGS[target]
@@ -158,8 +172,8 @@ class Frame:
         (low, high), limits = self.sizes.interval(expr), jnp.iinfo(result.dtype)
         return low < limits.min or high > limits.max
 
-    def _note(self, node: Node) -> None:
-        value = self._values[node] if node.op == "call_function" else None
+    def note(self, node: Node) -> None:
+        value = self.values[node] if node.op == "call_function" else None
         made = [x for x in (value if isinstance(value, list) else [value]) if isinstance(x, Padded)]
         if made and (node.target is not operator.getitem or node.meta.get("leaves_loop")):
             self.walk.buffers[as_traced(node)] = [Layout(x.dtype, x.shape, ()) for x in made]
@@ -169,7 +183,7 @@ class Frame:
     def _assert(self, node: Node) -> None:
         condition = asserted(node)
         if condition is None or not self.sizes.proves(condition):
-            ok: Any = map_arg(node.args[0], self._values.__getitem__)
+            ok: Any = map_arg(node.args[0], self.values.__getitem__)
             self.ledger.add(ok, Check(node, self._wording(node)), *self._compared(node))
         if condition is not None:
             self.sizes.assume(condition)
@@ -178,7 +192,7 @@ class Frame:
         """The two integers that an assertion compares, if that is what it does."""
         condition = node.args[0]
         sides: Any = condition.args if isinstance(condition, Node) else ()
-        values = list(map_arg(sides, self._values.__getitem__))
+        values = list(map_arg(sides, self.values.__getitem__))
         integers = [
             x
             for x in values
@@ -190,9 +204,9 @@ class Frame:
         what = literal(str(node.args[1]))
         return f"{what} (it compared {{0}} with {{1}})" if self._compared(node) else what
 
-    def _read(self, node: Node) -> Any:
+    def read(self, node: Node) -> Any:
         """A node's value, in the buffer and with the extents that its traced shape has by now."""
-        value, traced = self._values[node], node.meta.get("val")
+        value, traced = self.values[node], node.meta.get("val")
         if isinstance(value, Padded) and isinstance(traced, TENSORS):
             _, shape, sizes = self.layout(node, traced)
             if shape != value.shape or not all(map(same_size, sizes, value.sizes)):

@@ -18,6 +18,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from refimpl.runtime.expressions import Interval
+from refimpl.runtime.layer_calls import layer_called_by
 from refimpl.runtime.ranges import (
     COMPARISONS,
     MOVES,
@@ -125,11 +126,16 @@ def _run(
     def read(atom: Any) -> _Value:
         return _given(atom.val) if isinstance(atom, Literal) else values[atom]
 
+    layers: dict[Any, Any] = {}
     for equation in program.jaxpr.eqns:
         source = equation.source_info
         names = source_info_util.current_name_stack() + source.name_stack
         with source_info_util.user_context(source.traceback, name_stack=names):
-            results = _step(equation, list(map(read, equation.invars)), kept_wide)
+            given = list(map(read, equation.invars))
+            if layer_called_by(equation):
+                results = _layer(equation, given, layers)
+            else:
+                results = _step(equation, given, kept_wide)
         values.update(zip(equation.outvars, results, strict=True))
     return list(map(read, program.jaxpr.outvars))
 
@@ -262,6 +268,19 @@ def _cond(equation: JaxprEqn, operands: list[_Value]) -> list[_Value]:
     small = [place for place, each in enumerate(bounds) if is_within(each, _ALL_OF_INT32)]
     branches = tuple(_giving(body, small) for body in bodies)
     return _results(equation, _bind(equation, _passed(operands, ()), branches=branches), bounds)
+
+
+def _layer(equation: JaxprEqn, operands: list[_Value], narrowed: dict[Any, Any]) -> list[_Value]:
+    """Calls whose integers have the same ranges go on sharing a function."""
+    layer = layer_called_by(equation)
+    known = {i: x for i, x in enumerate(operands) if jnp.issubdtype(x.dtype, jnp.signedinteger)}
+    key = layer, tuple(x.bounds for x in known.values())
+    if key not in narrowed:
+        both, bounds = _narrowed(layer, known)
+        small = [place for place, each in enumerate(bounds) if is_within(each, _ALL_OF_INT32)]
+        narrowed[key] = _giving(both, small), bounds
+    body, bounds = narrowed[key]
+    return _results(equation, _bind(equation, _passed(operands, ()), jaxpr=body), bounds)
 
 
 def _while(equation: JaxprEqn, operands: list[_Value]) -> list[_Value]:

@@ -1,5 +1,6 @@
 """The runtime's side of `Call`: what a lowering learns of its node."""
 
+from collections.abc import Hashable
 from functools import cached_property
 from typing import Any, NoReturn, Protocol
 
@@ -15,7 +16,7 @@ from refimpl.lowerings.dtypes import jax_dtype
 from refimpl.padded import Extent, is_static
 from refimpl.planning.nodes import arguments
 from refimpl.planning.selections import WRITES
-from refimpl.planning.symbols import TENSORS, expr_of, traced_values
+from refimpl.planning.symbols import SYMBOLIC, TENSORS, expr_of, traced_values
 from refimpl.runtime.capacities import Capacities
 from refimpl.runtime.checks import Check, Ledger, located
 from refimpl.runtime.sizes import SizeTable
@@ -39,7 +40,33 @@ class Surroundings(Protocol):
     def draw_key(self) -> jax.Array | None: ...
 
 
+def description(value: Any) -> Hashable:
+    """Of a node's traced value."""
+    if isinstance(value, tuple | list):
+        return tuple(map(description, value))
+    if isinstance(value, TENSORS):
+        return value.dtype, description(value.shape)
+    if isinstance(value, SYMBOLIC):
+        return expr_of(value)
+    return repr(value) if isinstance(value, bool | float) else value
+
+
+def shown_to_lowering(node: Node) -> Hashable:
+    """All that a `NodeCall` tells of a node, beyond its arguments and the shapes."""
+    traced, call = as_traced(node), node.meta.get("torch_fn", (None, None))
+    shown = [traced.target, call[1], node.meta.get("distinct"), node.meta.get("in_range")]
+    for operand in traced.all_input_nodes:
+        if isinstance(x := operand.meta.get("val"), torch.Tensor):
+            shown.append((x.dtype, description([*x.stride(), x.storage_offset()])))
+        if operand.target in (*_EXPANSIONS, torch.ops.aten._to_copy.default):
+            source = description(operand.all_input_nodes[0].meta["val"])
+            shown.append((operand.target, source, operand.meta.get("torch_fn") == call))
+    return tuple(shown)
+
+
 class NodeCall:
+    """Whatever this reads from the graph belongs in `shown_to_lowering` too."""
+
     def __init__(self, frame: Surroundings, node: Node) -> None:
         self._frame, self._node = frame, node
         self.options = frame.options

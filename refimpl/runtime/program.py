@@ -27,6 +27,7 @@ from refimpl.runtime.checks import Check
 from refimpl.runtime.expressions import Interval
 from refimpl.runtime.frame import GRAPH_OPS, Frame, RowAxes, Walk
 from refimpl.runtime.platforms import with_refusals
+from refimpl.runtime.repeats import SharingLayers
 from refimpl.runtime.survey import Survey
 from refimpl.tracing.origin import origin_of
 
@@ -73,7 +74,7 @@ class Program:
     def __call__(
         self, operands: Sequence[Any], key: jax.Array | None, bounds: Bounds, row_axes: RowAxes = ()
     ) -> Outcome:
-        frame = Frame(Walk(self.options, bounds, planned, row_axes), key)
+        frame = Frame(Walk(self.options, bounds, planned, row_axes, SharingLayers()), key)
 
         def walk() -> tuple[list[Any], jax.Array]:
             self._check_inputs(frame, operands)

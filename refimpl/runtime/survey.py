@@ -53,8 +53,8 @@ class Survey(Frame):
         if node.target not in LOWERINGS:
             return node.target in GRAPH_OPS
         for x in node.all_input_nodes:
-            if x not in self._values:
-                self._values[x] = self._blank(x) if tensors_of(x) else jnp.ones((), int)
+            if x not in self.values:
+                self.values[x] = self._blank(x) if tensors_of(x) else jnp.ones((), int)
         before = len(self.walk.checks)
         super()._step(node)
         return len(self.walk.checks) > before
@@ -79,13 +79,13 @@ class Survey(Frame):
 
         return changed(node.meta["val"], blank)
 
-    def _read(self, node: Node) -> Any:
-        value = self._values[node]
+    def read(self, node: Node) -> Any:
+        value = self.values[node]
         if isinstance(value, Padded) and isinstance(value.data, jax.ShapeDtypeStruct):
-            self._values[node] = Padded(jnp.zeros(value.shape, value.dtype), value.sizes)
-        return super()._read(node)
+            self.values[node] = Padded(jnp.zeros(value.shape, value.dtype), value.sizes)
+        return super().read(node)
 
-    def _note(self, node: Node) -> None:
+    def note(self, node: Node) -> None:
         sizes = {x for each in (node, *node.all_input_nodes) for x in run_time_sizes(each)}
         sizes = {x for x in sizes | set(map(without_factor, sizes)) if self.sizes.knows(x)}
         highs = {size: self.sizes.interval(size).high for size in sizes}

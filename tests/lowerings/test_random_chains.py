@@ -60,7 +60,7 @@ poisoned.defvjp(
 @pytest.fixture
 def poisonings(monkeypatch):
     """Puts NaN in the padding of every operand that the runtime reads, and of its cotangent."""
-    read, count = Frame._read, []
+    read, count = Frame.read, []
 
     def read_poisoned(frame, node):
         value = read(frame, node)
@@ -69,7 +69,7 @@ def poisonings(monkeypatch):
             return Padded(poisoned(value.data, live_mask(value)), value.sizes)
         return value
 
-    monkeypatch.setattr(Frame, "_read", read_poisoned)
+    monkeypatch.setattr(Frame, "read", read_poisoned)
     return count
 
 

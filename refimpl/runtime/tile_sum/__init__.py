@@ -20,6 +20,7 @@ from jax.interpreters import ad, batching, mlir
 from refimpl.kernels._dispatch import vary_together
 from refimpl.kernels._half import is_half
 from refimpl.lowerings.dtypes import computation_dtype, is_complex, is_inexact
+from refimpl.runtime.layer_calls import with_layers_in_loops, with_layers_inline
 from refimpl.runtime.layouts import with_images_in_place
 from refimpl.runtime.tile_sum.in_place import add_results, only_places
 from refimpl.runtime.tile_sum.residuals import products, reading
@@ -121,7 +122,9 @@ def _run(
     used = params["used"]
     for size in used.on_tpu if (platform or jax.default_backend()) == "tpu" else used.elsewhere:
         count, (jaxpr, reads) = counts[size], bodies[size]
-        body = with_images_in_place(jaxpr) if platform == "cpu" else ClosedJaxpr(jaxpr, [])
+        body = ClosedJaxpr(jaxpr, [])
+        if platform == "cpu":
+            body = with_images_in_place(with_layers_in_loops(jaxpr))
 
         def step(state: Any, body: ClosedJaxpr = body, reads: Sequence[int] = reads) -> Any:
             number, totals = state
@@ -216,6 +219,9 @@ def _run_and_save(
 
 def _jvp(primals: Any, tangents: Any, relays: int, **params: Any) -> tuple[Any, Any]:
     counts, initial, captured, bodies = _parts(primals, **params)
+    if params["used"].saving or set(params["used"].most) != {1}:
+        # Tiles save their products, and add up half-precision gradients before they are rounded.
+        bodies = [(with_layers_inline(jaxpr), reads) for jaxpr, reads in bodies]
     _, changes, of_captured, _ = _parts(tangents, **params)
     given = {i: x for i, x in enumerate(of_captured) if not isinstance(x, ad.Zero)}
     moved = sorted(set().union(*(_moving_results(body, list(given)) for body in bodies)))
