@@ -68,7 +68,12 @@ class Lowered:
         ]
 
     def run(
-        self, operands: Sequence[Any], key: jax.Array | None, bounds: Bounds, row_axes: RowAxes = ()
+        self,
+        operands: Sequence[Any],
+        key: jax.Array | None,
+        bounds: Bounds,
+        row_axes: RowAxes = (),
+        is_last_on_cpu: bool = False,
     ) -> Outcome:
         padded = [
             Padded(operand)
@@ -77,7 +82,7 @@ class Lowered:
             for position, operand in enumerate(operands)
         ]
         with stage("lowering to JAX"):
-            return self.program(padded, key, bounds, row_axes)
+            return self.program(padded, key, bounds, row_axes, is_last_on_cpu)
 
     def is_tensor(self, position: int) -> bool:
         return isinstance(self.placeholders[position].meta.get("val"), torch.Tensor)

@@ -26,6 +26,7 @@ from refimpl.runtime.bounds import Bounds
 from refimpl.runtime.checks import Check
 from refimpl.runtime.expressions import Interval
 from refimpl.runtime.frame import GRAPH_OPS, Frame, RowAxes, Walk
+from refimpl.runtime.layer_loops import with_layers_in_loops
 from refimpl.runtime.platforms import with_refusals
 from refimpl.runtime.repeats import SharingLayers
 from refimpl.runtime.survey import Survey
@@ -72,15 +73,21 @@ class Program:
         self.is_random = any(map(is_random, all_nodes(module)))
 
     def __call__(
-        self, operands: Sequence[Any], key: jax.Array | None, bounds: Bounds, row_axes: RowAxes = ()
+        self,
+        operands: Sequence[Any],
+        key: jax.Array | None,
+        bounds: Bounds,
+        row_axes: RowAxes = (),
+        is_last_on_cpu: bool = False,
     ) -> Outcome:
+        """With `is_last_on_cpu`, the program will run on a CPU, and won't be differentiated."""
         frame = Frame(Walk(self.options, bounds, planned, row_axes, SharingLayers()), key)
 
         def walk() -> tuple[list[Any], jax.Array]:
             self._check_inputs(frame, operands)
             return frame.run_module(self.module, operands), frame.ledger.status()
 
-        results, status = _suited_to_hardware(walk)
+        results, status = _suited_to_hardware(walk, is_last_on_cpu)
         return Outcome(results, status, frame.walk)
 
     def _check_inputs(self, frame: Frame, operands: Sequence[Any]) -> None:
@@ -121,7 +128,7 @@ class Program:
                     frame.sizes.limit(expr, Interval(0, room - spare))
 
 
-def _suited_to_hardware(function: Callable[[], Any]) -> Any:
+def _suited_to_hardware(function: Callable[[], Any], is_last_on_cpu: bool) -> Any:
     """`function()`, by way of a jaxpr that is narrowed, and refuses what a platform can't run."""
     leaves: list[Any] = []
     structure: Any = None
@@ -133,7 +140,8 @@ def _suited_to_hardware(function: Callable[[], Any]) -> Any:
 
     traced = jax.make_jaxpr(arrays)()
     live, _ = dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=True)
-    results = map(jnp.asarray, narrowing.evaluate(ClosedJaxpr(with_refusals(live), traced.consts)))
+    live = with_refusals(with_layers_in_loops(live) if is_last_on_cpu else live)
+    results = map(jnp.asarray, narrowing.evaluate(ClosedJaxpr(live, traced.consts)))
     merged = [next(results) if isinstance(x, jax.Array) else x for x in leaves]
     return jax.tree.unflatten(structure, merged)
 

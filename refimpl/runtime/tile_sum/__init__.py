@@ -20,7 +20,8 @@ from jax.interpreters import ad, batching, mlir
 from refimpl.kernels._dispatch import vary_together
 from refimpl.kernels._half import is_half
 from refimpl.lowerings.dtypes import computation_dtype, is_complex, is_inexact
-from refimpl.runtime.layer_calls import with_layers_in_loops, with_layers_inline
+from refimpl.runtime.layer_calls import with_layers_inline
+from refimpl.runtime.layer_loops import with_layers_in_loops
 from refimpl.runtime.layouts import with_images_in_place
 from refimpl.runtime.tile_sum.in_place import add_results, only_places
 from refimpl.runtime.tile_sum.residuals import products, reading
