@@ -9,7 +9,7 @@ import jax
 import torch
 
 import refimpl
-from refimpl.frontends.compiled import autograd, executable
+from refimpl.frontends.compiled import executable
 from tests.harness import weighted_sum
 
 PLATFORMS = ("tpu", "cuda")
@@ -27,15 +27,16 @@ def jitted_calls(model, *args, options=None, **kwargs):
             calls[name] = jitted, operands
             return jitted(*operands)
 
+        call.jitted = jitted
         return call
 
     def jit(self, original=executable.Executable._jit):
         original(self)
         self.forward = spy("forward", self.forward)
+        self.backward = spy("backward", getattr(self.backward, "jitted", self.backward))
 
     with (
         mock.patch.object(executable.Executable, "_jit", jit),
-        mock.patch.object(autograd, "backward", spy("backward", executable.backward)),
         # It keeps the CPU's branch of each choice by platform.
         mock.patch.object(executable, "has_images_on_cpu", lambda module: False),
     ):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from refimpl.errors import UnsupportedError
 from refimpl.frontends import boundary
-from refimpl.frontends.compiled.executable import Executable, backward, buffer_of
+from refimpl.frontends.compiled.executable import Executable, buffer_of
 from refimpl.frontends.compiled.operands import Operands, Outcome
 from refimpl.frontends.device import views
 from refimpl.frontends.device.memory import memory_of
@@ -33,18 +33,16 @@ class _Backward:
 
     def __init__(self, executable: Executable, operands: Operands, outcome: Outcome) -> None:
         reach, wanted = executable.reach, operands.roles.wanted
-        assert outcome.report.linear is not None
         self._executable, self._wanted = executable, wanted
-        self._linear, self._saved = outcome.report.linear, outcome.saved
-        self._weights, self._held = operands.as_they_are(self._linear.reads)
+        self._report, self._saved = outcome.report, outcome.saved
+        self._weights, self._held = operands.as_they_are(self._report.reads)
         self._home = operands.home
         self._may_run_ahead = len(operands.values) == len(operands.tensors) or (
-            self._home is not None and all(i in operands.values for i in self._linear.reads)
+            self._home is not None and all(i in operands.values for i in self._report.reads)
         )
         self.outputs = reach.results_of(wanted)
         self._sources = reach.sources(outcome.values[len(outcome.values) - reach.conditions :])
         self._rooms = [buffer_of(outcome.results[i]).shape for i in self.outputs]
-        self._layouts = tuple([operands.layout(i) for i in wanted])
         self._originals = [_Original(operands.tensors[i], operands.values.get(i)) for i in wanted]
 
     def __call__(self, cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -58,12 +56,12 @@ class _Backward:
         shardings = tuple([original.sharding for original in self._originals])
         has_run = self._executable.has_run
         with naming_buffers(self._executable.buffers()), boundary.own_settings():
-            arguments = self._linear, self._layouts, shardings, self._saved, self._weights, given
-            gradients = backward(*arguments)
+            arguments = self._report, shardings, self._saved, self._weights, given
+            gradients = self._executable.backward(*arguments)
             # A gradient that fails later would take the weights with it, at the optimiser's step.
-            if not (self._may_run_ahead and self._linear in has_run):
+            if not (self._may_run_ahead and self._report in has_run):
                 jax.block_until_ready(gradients)
-                has_run.add(self._linear)
+                has_run.add(self._report)
             return [
                 original.gradient(array, self._home) if position in reached else None
                 for position, array, original in zip(

@@ -107,7 +107,7 @@ class Entry:
                 take, ran = _on_host, executable.forward(roles, operands.arrays, [], seed)
             results, status, report, saved = ran
             if status is not None and (numbers := boundary.download(status).tolist())[0]:
-                return Failed(report.walk.checks[numbers[0] - 1], numbers[1:])
+                return Failed(report.checks[numbers[0] - 1], numbers[1:])
             values = list(map(take, results, self._kinds))
             for position in operands.donated:
                 if append := executable.rooms.appends.get(position):

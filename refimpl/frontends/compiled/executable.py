@@ -1,7 +1,7 @@
 """One traced path as jitted programs, forward and backward. It sees arrays, and never a tensor."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,14 +11,16 @@ import jax.numpy as jnp
 from refimpl.frontends.boundary import constrained, default_device
 from refimpl.frontends.compiled.growth import Growth
 from refimpl.frontends.compiled.reach import Reach
+from refimpl.frontends.compiled.report import Constant, Report
 from refimpl.frontends.compiled.residuals import Linear, linearised, pull_back
 from refimpl.frontends.compiled.rooms import Rooms
+from refimpl.frontends.compiled.stored import Grow, Stored, reject_if_lowered_otherwise
 from refimpl.frontends.explain import explain_program
 from refimpl.frontends.lowered import Lowered, logger
 from refimpl.padded import Padded, padded_dims, resized
 from refimpl.runtime.bounds import Bounds, bounds_key
 from refimpl.runtime.checks import Check
-from refimpl.runtime.frame import RowAxes, Walk
+from refimpl.runtime.frame import RowAxes
 from refimpl.runtime.layouts import has_images_on_cpu, with_lazy_transposes
 from refimpl.runtime.program import all_nodes
 from refimpl.tracing.origin import origin_of
@@ -29,33 +31,22 @@ class Roles(NamedTuple):
     """Positions of operands: those that get a gradient, that the backward pass may read, and that
     are donated. The donated ones come back as they were if a check fails.
 
-    `row_axes` are the mesh axes that split the inputs' first dimension."""
+    `row_axes` are the mesh axes that split the inputs' first dimension. With `is_elsewhere` they
+    are not on JAX's default platform."""
 
     wanted: tuple[int, ...] = ()
     weights: tuple[int, ...] = ()
     donated: tuple[int, ...] = ()
     row_axes: RowAxes = ()
-
-
-@jax.tree_util.register_static
-@dataclass(frozen=True, eq=False)
-class Report:
-    """Rides out of `jit` with the results, so each compilation's status meets its own checks."""
-
-    walk: Walk
-    linear: Linear | None
-
-
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class Constant:
-    """An output that tracing fixed, such as a string, which `jit` can't return as an array."""
-
-    value: Any
+    is_elsewhere: bool = False
 
 
 class Executable:
-    """`forward(roles, arrays, donated, seed)` gives results, status, report and residuals."""
+    """`forward(roles, arrays, donated, seed)` gives results, status, report and residuals.
+
+    `backward(report, shardings, residuals, weights, cotangents)` gives the gradients. XLA's
+    programs for both last as long as this does.
+    """
 
     def __init__(
         self, lowered: Lowered, bounds: Bounds, recompiling: Callable[[str], None]
@@ -72,11 +63,12 @@ class Executable:
         self.growth = Growth(lowered.exported.graph_module, {})
         self._bounds = replace(bounds, grow=self.growth.capacity, spare=self.rooms.spare)
         self._recompiling = recompiling
-        self.latest: tuple[Any, ...] | None = None
+        self._stored = Stored(lowered, self._bounds)
         self.devices: Any = None
-        self._walk: Walk | None = None
+        self._latest: Report | None = None
         self._shown: dict[str, Any] = {}
         self._outgrown = ""
+        self.backward = jax.jit(partial(self._backward), static_argnums=(0, 1))
         self._jit()
 
     def grow(self, check: Check, observed: Sequence[int]) -> None:
@@ -86,40 +78,82 @@ class Executable:
 
     def explain(self) -> str:
         """Describes the latest compilation, or gives "" before the first."""
-        if self.latest is None:
+        if self._latest is None:
             return ""
-        with jax.enable_x64(True):
-            traced = self.forward.trace(*self.latest)
+        traced = self._traced(self._latest)
         walk, devices = traced.out_info[2].walk, self.devices or [default_device()]
         return explain_program(self.lowered.program.module, walk, traced.jaxpr, devices)
 
     def buffers(self) -> Iterator[tuple[str, Any]]:
         """What each op of the latest compilation makes, if XLA doesn't fuse it away."""
-        for node, layouts in self._walk.buffers.items() if self._walk else ():
-            origin = origin_of(node)
-            yield from ((f"{origin.place}, {origin.source}", layout) for layout in layouts)
+        if self._latest is not None:
+            walk = self._latest.walk or self._traced(self._latest).out_info[2].walk
+            for node, layouts in walk.buffers.items():
+                origin = origin_of(node)
+                yield from ((f"{origin.place}, {origin.source}", layout) for layout in layouts)
 
     def _jit(self) -> None:
         # A new partial each time, as JAX keys its cache on the function.
-        run: Callable[..., Any] = partial(self._run)
-        if has_images_on_cpu(self.lowered.program.module):
-            run = with_lazy_transposes(run)
-        self.forward = jax.jit(run, static_argnums=0, donate_argnums=2)
+        self.forward = jax.jit(partial(self._forward), static_argnums=0, donate_argnums=2)
         # The shapes with which `forward` has run to its end.
         self.has_run: set[Any] = set()
 
-    def _run(self, roles: Roles, arrays: list[Any], donated: list[jax.Array], seed: Any) -> Any:
-        shapes = jax.tree.map(_abstract, (arrays, donated, seed))
+    def _forward(self, roles: Roles, *operands: Any) -> Any:
+        lowering = partial(self._lowering, roles)
+        if roles.is_elsewhere:
+            outputs = lowering(self.growth.capacity)(*operands)
+        else:
+            outputs = self._stored.forward(lowering, self.growth.capacity, roles, *operands)
+        self._note_compilation(roles, _with_donated(roles, *operands[:2]))
+        self._latest = outputs[2]
+        self._latest.given = roles, *jax.tree.map(_abstract, operands)
+        logger.info("handing the program to XLA to compile")
+        return outputs
+
+    def _backward(self, report: Report, shardings: tuple[Any, ...], *operands: Any) -> Any:
+        """Each gradient is split over the devices as its tensor is."""
+        roles, arrays, donated, _ = report.given
+        given = dict(enumerate(arrays)) | dict(zip(roles.donated, donated, strict=True))
+        layouts = [(x.shape, x.dtype) for x in (buffer_of(given[i]) for i in roles.wanted)]
+
+        def run(saved: Any, weights: Any, cotangents: dict[int, jax.Array]) -> list[jax.Array]:
+            return pull_back(self._linear(report)(saved, weights), layouts, cotangents)
+
+        return list(map(constrained, self._stored.backward(run, report, *operands), shardings))
+
+    def _linear(self, report: Report) -> Linear:
+        if report.linear is None:
+            assert report.receipt is not None
+            traced = self._traced(report)
+            reject_if_lowered_otherwise(report.receipt, traced.jaxpr.jaxpr)
+            report.linear = traced.out_info[2].linear
+        return report.linear
+
+    def _traced(self, report: Report) -> Any:
+        """A forward pass with its own equations. A stored one has none, and is lowered again."""
+        with jax.enable_x64(True):
+            if (receipt := report.receipt) is None:
+                return self.forward.trace(*report.given)
+            roles, *shapes = report.given
+            lowering = self._lowering(roles, lambda site, node, dim: receipt.capacities[site])
+            return jax.jit(lowering).trace(*shapes)
+
+    def _lowering(self, roles: Roles, grow: Grow) -> Callable[..., Any]:
+        run: Callable[..., Any] = partial(self._run, replace(self._bounds, grow=grow))
+        if has_images_on_cpu(self.lowered.program.module):
+            run = with_lazy_transposes(run)
+        return partial(run, roles)
+
+    def _run(
+        self, bounds: Bounds, roles: Roles, arrays: list[Any], donated: list[jax.Array], seed: Any
+    ) -> Any:
         key = None if seed is None else jax.random.wrap_key_data(seed, impl="threefry2x32")
-        arrays = list(arrays)
-        for position, data in zip(roles.donated, donated, strict=True):
-            # In the place of a donated operand are its sizes, if they vary.
-            arrays[position] = data if arrays[position] is None else Padded(data, arrays[position])
-        walks = []
+        arrays, walks = _with_donated(roles, arrays, donated), []
+        is_last_on_cpu = not roles.wanted and jax.default_backend() == "cpu"
 
         def run(operands: list[Any], *varied: jax.Array) -> Any:
             operands = with_buffers(operands, dict(zip(roles.wanted, varied, strict=True)))
-            outcome = self.lowered.run(operands, key, self._bounds, roles.row_axes)
+            outcome = self.lowered.run(operands, key, bounds, roles.row_axes, is_last_on_cpu)
             walks.append(outcome.walk)
             results = list(map(_returnable, outcome.results))
             buffers = [buffer_of(results[i]) for i in self.reach.results_of(roles.wanted)]
@@ -142,13 +176,15 @@ class Executable:
             new = resized(buffer_of(results[slot]), old.shape)
             new = new if status is None else jnp.where(status[0] == 0, new, old)
             results = with_buffers(results, {slot: new})
-        (self._walk,) = walks
+        (walk,) = walks
         if self._is_only_path:
-            self._bounds.reject_unused_keys({site.key for site in self._walk.sites})
-        self._note_compilation(roles, arrays)
-        self.latest = roles, *shapes
-        logger.info("handing the program to XLA to compile")
-        return results, status, Report(self._walk, linear), saved
+            self._bounds.reject_unused_keys({site.key for site in walk.sites})
+        return (
+            results,
+            status,
+            Report(walk.checks, linear.reads if linear else (), walk, linear),
+            saved,
+        )
 
     def _note_compilation(self, roles: Roles, arrays: Sequence[Any]) -> None:
         names = [node.name for node in self.lowered.placeholders]
@@ -168,20 +204,6 @@ class Executable:
         self._shown = now
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
-def backward(
-    linear: Linear,
-    layouts: tuple[Any, ...],
-    shardings: tuple[Any, ...],
-    saved: list[jax.Array],
-    weights: list[jax.Array],
-    cotangents: dict[int, jax.Array],
-) -> list[jax.Array]:
-    """Each gradient is split over the devices as its tensor is."""
-    gradients = pull_back(linear(saved, weights), layouts, cotangents)
-    return list(map(constrained, gradients, shardings))
-
-
 def buffer_of(x: Any) -> Any:
     return x.data if isinstance(x, Padded) else x
 
@@ -192,6 +214,14 @@ def with_buffers(values: Sequence[Any], buffers: dict[int, jax.Array]) -> list[A
         old = values[place]
         changed[place] = Padded(data, old.sizes) if isinstance(old, Padded) else data
     return changed
+
+
+def _with_donated(roles: Roles, arrays: Sequence[Any], donated: Sequence[Any]) -> list[Any]:
+    """In the place of a donated operand are its sizes, if they vary."""
+    joined = list(arrays)
+    for position, data in zip(roles.donated, donated, strict=True):
+        joined[position] = data if arrays[position] is None else Padded(data, arrays[position])
+    return joined
 
 
 def _returnable(result: Any) -> Any:

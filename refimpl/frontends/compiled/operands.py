@@ -9,12 +9,13 @@ from jax.sharding import Sharding
 from torch import Tensor, nn
 
 from refimpl.frontends import boundary
-from refimpl.frontends.compiled.executable import Report, Roles, buffer_of
+from refimpl.frontends.compiled.executable import Report, Roles
 from refimpl.frontends.compiled.weights import PlainWeights, frozen
 from refimpl.frontends.device import views
 from refimpl.frontends.device.memory import memory_of
 from refimpl.frontends.device.tensor import DeviceTensor
 from refimpl.frontends.device.values import Held, Value, compute_waiting
+from refimpl.frontends.failures import devices_of
 from refimpl.frontends.row_axes import leading_axes
 from refimpl.padded import Padded
 
@@ -86,12 +87,12 @@ class Operands:
         donated = [i for i in (*mutated, *(() if wanted else appended)) if i in self.values]
         inputs = (self.values[i].sharding for i in self.values.keys() - self.weights)
         self.roles = Roles(
-            wanted, tuple(weights), tuple(dict.fromkeys(donated)), leading_axes(inputs)
+            wanted,
+            tuple(weights),
+            tuple(dict.fromkeys(donated)),
+            leading_axes(inputs),
+            self.home is not None and devices_of(self.home)[0].platform != jax.default_backend(),
         )
-
-    def layout(self, position: int) -> tuple[Any, Any]:
-        buffer = buffer_of(self.arrays[position])
-        return buffer.shape, buffer.dtype
 
     def is_only_holder(self, position: int) -> bool:
         """Whether nothing but this operand's own storage would miss its buffer."""

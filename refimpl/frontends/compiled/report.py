@@ -1,0 +1,44 @@
+"""What a compiled forward pass returns beside its arrays."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+
+from refimpl.frontends.compiled.residuals import Linear
+from refimpl.runtime.checks import Check
+from refimpl.runtime.frame import Walk
+
+
+class Receipt(NamedTuple):
+    """For a stored program: its key, the `capacities` that it grew to, and its jaxpr's outline."""
+
+    key: str
+    capacities: dict[str, int]
+    outline: str
+
+
+@jax.tree_util.register_static
+@dataclass(eq=False)
+class Report:
+    """Rides out of `jit` with the results, so each compilation's status meets its own checks.
+
+    `reads` are the weights that the backward pass needs, and `given` is what the forward pass was
+    traced with. A program that another process lowered has no `walk` and no `linear`.
+    """
+
+    checks: Sequence[Check]
+    reads: tuple[int, ...]
+    walk: Walk | None = None
+    linear: Linear | None = None
+    receipt: Receipt | None = None
+    given: tuple[Any, ...] = ()
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Constant:
+    """An output that tracing fixed, such as a string, which `jit` can't return as an array."""
+
+    value: Any
