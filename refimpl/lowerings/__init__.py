@@ -3,9 +3,11 @@
 import importlib
 import pkgutil
 
-from refimpl.lowerings.registry import lowers
+from refimpl.lowerings.registry import LOWERINGS, lowers
 
 __all__ = ["lowers"]
 
 for _family in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_family.name}")
+
+BUILT_IN = dict(LOWERINGS)

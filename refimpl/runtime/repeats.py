@@ -5,8 +5,7 @@ would. The others can then differ from it only in their tensors, their keys and 
 """
 
 import operator
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -33,19 +32,8 @@ _ON_NUMBERS = {*scalars.SCALAR_OPS, *scalars.SIZE_READERS, aten._assert_scalar.d
 _MAY_REFUSE_LATER = {torch.ops.refimpl.opaque_backward.default, aten.geqrf.default}
 _PLANNED = ("placement", "leaves_loop", "scatters_onto_0")
 
-# A function must save lowering more nodes than this.
+# A function must save lowering more nodes than this. With `math.inf`, none is shared.
 LEAST_SAVED: float = 32
-
-
-@contextmanager
-def saving_at_least(nodes: float) -> Iterator[None]:
-    """For tests. With `math.inf`, each layer is lowered by itself."""
-    global LEAST_SAVED
-    before, LEAST_SAVED = LEAST_SAVED, nodes
-    try:
-        yield
-    finally:
-        LEAST_SAVED = before
 
 
 class SharingLayers:

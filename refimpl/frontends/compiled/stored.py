@@ -103,14 +103,12 @@ class Stored:
         return _call(item, arrays)
 
     def _key(self, roles: Any, operands: Any) -> str | None:
-        try:
-            lowerings = provenance.own_lowerings(node.target for node in self._nodes)
-        except provenance.Opaque as error:
-            logger.info("the lowered program is not stored: %s", error)
+        if ops := provenance.lowered_by_user({node.target for node in self._nodes}):
+            logger.info("the lowered program is not stored: %s has a user's lowering", ops[0])
             return None
         options = self._lowered.program.options, self._bounds.given, self._bounds.memory_limit
         given = roles, _described(operands)
-        return provenance.digest(self._graph, options, given, lowerings, provenance.surroundings())
+        return provenance.digest(self._graph, options, given, provenance.surroundings())
 
     @cached_property
     def _nodes(self) -> list[Node]:
