@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Iterator
+from inspect import isroutine
 
 import torch
 from torch.export import ExportedProgram
@@ -27,7 +28,7 @@ def fingerprint(program: ExportedProgram) -> str:
         yield [name for name, _ in program.graph_module.named_modules()]
         for node in nodes:
             notes = [x for x in node.meta.items() if x[0] not in ("val", "unbacked_bindings")]
-            yield node.op, str(node.target), map_arg((node.args, node.kwargs), places.get), notes
+            yield node.op, _target(node), map_arg((node.args, node.kwargs), places.get), notes
             yield renamed(str(list(_layouts(node))))
         used = {symbol for node in nodes for symbol in symbols_of(node)}
         ranges = [x for x in program.range_constraints.items() if x[0].free_symbols <= used]
@@ -36,6 +37,12 @@ def fingerprint(program: ExportedProgram) -> str:
         yield [(x.kind, x.target) for x in (*signature.input_specs, *signature.output_specs)]
 
     return hashlib.sha256("\n".join(map(repr, lines())).encode()).hexdigest()
+
+
+def _target(node: Node) -> str:
+    """A function prints with its address, which is another in each process."""
+    target = node.target
+    return f"{target.__module__}.{target.__qualname__}" if isroutine(target) else str(target)
 
 
 def _layouts(node: Node) -> Iterator[object]:

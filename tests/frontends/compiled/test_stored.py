@@ -19,8 +19,11 @@ from refimpl.frontends.compiled import provenance, stored
 from refimpl.frontends.lowered import Lowered
 from refimpl.lowerings.registry import LOWERINGS
 from tests.harness import assert_trains_like_eager, first, load_program, programs
+from tests.tracing.control_flow_in_python import control_flow_in_python
 
 X, KEEP = torch.linspace(-1, 1, 24).view(6, 4), first(4, of=6)
+# `bincount` has no derivative, and `while_loop` drops that of a carry which starts without one.
+WITHOUT_EAGER_GRADIENTS = {"label_histogram", "while_loop_halving"}
 
 
 @contextmanager
@@ -263,8 +266,10 @@ def test_a_sharded_call_is_lowered_each_time():
 def print_what_is_lowered(kind, names):
     for name in names:
         program = load_program(kind, name)
-        if lowerings_to_train(program.build(), program.inputs(3)):
-            print(name)
+        count = lowerings if name in WITHOUT_EAGER_GRADIENTS else lowerings_to_train
+        with control_flow_in_python():
+            if count(program.build(), program.inputs(3)):
+                print(name)
 
 
 @pytest.mark.sweep
