@@ -113,7 +113,7 @@ class _Loop:
 
         start = {place: first[place] for place in self._carried}
         last, stacks = lax.scan(step, start, jnp.arange(steps, dtype=jnp.int32))
-        return [*(x for stack in stacks for x in stack), *map(last.get, self._last_only().values())]
+        return [x for stack in stacks for x in stack] + [last[i] for i in self._last_only().values()]
 
 
 class _Choice(list[Callable[[], Any]]):
@@ -166,9 +166,10 @@ def _products(jaxpr: Jaxpr) -> float:
         if equation.primitive is lax.conv_general_dilated_p:
             return -math.inf
         if equation.primitive is lax.dot_general_p:
-            left, result = (x.aval.shape for x in (equation.invars[0], equation.outvars[0]))
+            left: Any = equation.invars[0].aval
+            result: Any = equation.outvars[0].aval
             (summed, _), _ = equation.params["dimension_numbers"]
-            total += math.prod(result) * math.prod(left[dim] for dim in summed)
+            total += result.size * math.prod(left.shape[dim] for dim in summed)
         inner = list(map(_products, jaxprs_in_params(equation.params)))
         total += -math.inf if -math.inf in inner else max(inner, default=0)
     return total

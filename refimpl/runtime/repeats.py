@@ -64,7 +64,7 @@ def _kind(node: Node) -> Hashable:
     if new_symbols(node):
         return node
     # By `repr`, since 0.0 == -0.0 == False.
-    constants = repr(map_arg((node.args, node.kwargs), lambda _: ...))
+    constants = repr(map_arg((node.args, node.kwargs), lambda _: "%"))
     values = tuple(description(x.meta.get("val")) for x in (node, *node.all_input_nodes))
     return node.target, constants, values, *map(node.meta.get, _PLANNED), shown_to_lowering(node)
 

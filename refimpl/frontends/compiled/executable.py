@@ -65,7 +65,7 @@ class Executable:
         self._recompiling = recompiling
         self._stored = Stored(lowered, self._bounds)
         self.devices: Any = None
-        self._latest: Report | None = None
+        self.latest: Report | None = None
         self._shown: dict[str, Any] = {}
         self._outgrown = ""
         self.backward = jax.jit(partial(self._backward), static_argnums=(0, 1))
@@ -78,16 +78,16 @@ class Executable:
 
     def explain(self) -> str:
         """Describes the latest compilation, or gives "" before the first."""
-        if self._latest is None:
+        if self.latest is None:
             return ""
-        traced = self._traced(self._latest)
+        traced = self._traced(self.latest)
         walk, devices = traced.out_info[2].walk, self.devices or [default_device()]
         return explain_program(self.lowered.program.module, walk, traced.jaxpr, devices)
 
     def buffers(self) -> Iterator[tuple[str, Any]]:
         """What each op of the latest compilation makes, if XLA doesn't fuse it away."""
-        if self._latest is not None:
-            walk = self._latest.walk or self._traced(self._latest).out_info[2].walk
+        if self.latest is not None:
+            walk = self.latest.walk or self._traced(self.latest).out_info[2].walk
             for node, layouts in walk.buffers.items():
                 origin = origin_of(node)
                 yield from ((f"{origin.place}, {origin.source}", layout) for layout in layouts)
@@ -105,8 +105,8 @@ class Executable:
         else:
             outputs = self._stored.forward(lowering, self.growth.capacity, roles, *operands)
         self._note_compilation(roles, _with_donated(roles, *operands[:2]))
-        self._latest = outputs[2]
-        self._latest.given = roles, *jax.tree.map(_abstract, operands)
+        self.latest = outputs[2]
+        self.latest.given = roles, *jax.tree.map(_abstract, operands)
         logger.info("handing the program to XLA to compile")
         return outputs
 

@@ -13,7 +13,6 @@ import sympy
 import torch
 from jax.extend.backend import get_backend
 
-import refimpl
 from refimpl.lowerings import BUILT_IN
 from refimpl.lowerings.registry import LOWERINGS
 from refimpl.planning.machines import is_enabled, machine_for
@@ -28,7 +27,7 @@ def digest(*parts: Any) -> str:
 
 
 # Read on import, since the files may be edited while this process still runs the old code.
-_SOURCE = digest(*map(Path.read_bytes, sorted(Path(refimpl.__file__).parent.rglob("*.py"))))
+_SOURCE = digest(*map(Path.read_bytes, sorted(Path(__file__).parents[2].rglob("*.py"))))
 
 
 def surroundings() -> list[Any]:
