@@ -21,6 +21,7 @@ from refimpl.frontends.compiled.keys import (
     settings,
     sharing_containers,
 )
+from refimpl.frontends.compiled.sparse import with_sparse
 from refimpl.frontends.compiled.watch import Watch
 from refimpl.tracing.inputs import argument_names, leaf_names
 from refimpl.tracing.side_effects.stores import as_input
@@ -108,6 +109,9 @@ class Describer:
         call = Call(
             args, kwargs, leaves, partial(self._named, structure or len(args), args, kwargs)
         )
+        if sparse := with_sparse(args, kwargs, leaves):
+            habits.whole |= sparse
+            return self.describe(*call.as_given())
         objects: list[int] = []
         pairs = [described(leaf, position, objects) for position, leaf in enumerate(leaves)]
         if habits.counters and structure and (numbers := _countable(leaves)):
@@ -156,7 +160,13 @@ class Describer:
     def _watch_model(self) -> Watch:
         with self._lock:
             watch = Watch(self._habits.walk(self._model), self._habits)
-            watch.state = self._states.setdefault(tuple(watch.values), _State())
+            idle, last = self._habits.idle, self._of_model
+            # A trace vouches only for the attributes that were idle while it ran.
+            key = idle.places, *watch.values
+            if last and key not in self._states and idle.add_restless(last.heap.changes()):
+                self.forget()
+                return self._watch_model()
+            watch.state = self._states.setdefault(key, _State())
             self._on_watch(watch)
             self._of_model = watch
             return watch

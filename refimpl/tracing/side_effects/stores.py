@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import contextmanager, nullcontext
 from types import ModuleType
 from typing import Any
 
@@ -65,6 +65,7 @@ class Stores(Effects):
             leaf.value = counter.value.item()
         stand_ins = {id(leaf.example): leaf.value for leaf in self._held}
         self._held_tensors = HeldTensors(stand_ins, self.reads.tensors)
+        self.recorder.held, self.recorder.knows_flags = self._held_tensors.used, True
         logs = [found for found in self._unread if not isinstance(found.value, Tensor)]
         self._spies = [(found, spy_on(found.value), len(found.value)) for found in logs]
         spies = {id(found.value): (found, spy) for found, spy, _ in self._spies}
@@ -79,8 +80,11 @@ class Stores(Effects):
         args, kwargs = super().begin()
         return tuple(map(unboxed, args)), {name: unboxed(x) for name, x in kwargs.items()}
 
-    def around_model(self) -> AbstractContextManager[Any]:
-        return self._held_tensors if self._held else nullcontext()
+    @contextmanager
+    def around_model(self) -> Iterator[None]:
+        held = self._held_tensors if self._held else nullcontext()
+        with self._habits.idle.tested(self.heap, self._abandon), held:
+            yield
 
     def finish(self, outputs: Any) -> tuple[list[Any], Any]:
         if self._is_abandoned:

@@ -15,6 +15,7 @@ from torch import Tensor
 from refimpl._torch_compat import global_forward_hooks
 from refimpl.tracing.state.heap import Found, Heap, Reading
 from refimpl.tracing.state.holders import Holder, Items, gradient_of, holders_of, holders_with_flags
+from refimpl.tracing.state.idle import Idle
 
 # A longer container is likely a vocabulary or a data set, so it starts out as unread.
 _LONGEST = 4096
@@ -62,11 +63,12 @@ class Habits:
     whole: set[int | str] = field(default_factory=set)
     roots: dict[str, Any] = field(default_factory=dict)
     heeds_layouts: bool = False
+    idle: Idle = field(default_factory=Idle)
 
     def walk(self, model: Any) -> Heap:
         heap = Heap([("model", model)], self._open)
         heap.add([("the global hooks", global_forward_hooks), *self.roots.items()])
-        return heap
+        return self.walk(model) if self.idle.add_owners(heap) else heap
 
     def is_unread(self, found: Found) -> bool:
         value = found.value
@@ -95,7 +97,9 @@ class Habits:
         if self.is_unread(found):
             self.unread.add(found.name)
             return ()
-        return [_Box(found.value)] if type(found.value) is Whole else holders_of(found.value)
+        if type(found.value) is Whole:
+            return [_Box(found.value)]
+        return holders_of(found.value, self.idle.of(found))
 
 
 class _Box(Items):

@@ -25,6 +25,7 @@ from torch import Tensor, nn
 
 from refimpl._torch_compat import MODULE_TABLES, DisableTorchFunction, FakeTensor
 from refimpl.tracing.origin import Author, author_of_module
+from refimpl.tracing.ragged.parts import is_sparse, parts_of
 
 MISSING: Any = object()
 LRU_CACHE: Any = type(functools.cache(print))
@@ -48,6 +49,10 @@ class Wrapper:
     """A base for refimpl's own wrappers: their caches always change, so only `_model` counts."""
 
     _model: Any
+
+
+class StandIn:
+    """A base for modules over another's `__dict__`. One of their slots leads to that module."""
 
 
 def plain_value(value: Any) -> Any:
@@ -219,6 +224,17 @@ class Fields(Holder):
             self._fields[key].__delete__(self.target)
         else:
             self._fields[key].__set__(self.target, value)
+
+
+class Slots(Fields):
+    """All that a stand-in has of its own. Messages name its model as they would name it."""
+
+    def __init__(self, target: Any) -> None:
+        kind = type(target)
+        super().__init__(target, {name: vars(kind)[name] for name in kind.__slots__})
+
+    def step(self, key: Any) -> str:
+        return "" if key == next(iter(self._fields)) else f".{key}"
 
 
 class Trainable(Holder):
@@ -410,19 +426,26 @@ _KINDS: list[tuple[Any, Callable[[Any], Holder]]] = [
 ]
 
 
-def holders_of(value: Any) -> Iterator[Holder]:
-    """There is none for an object that we can't see into, which is then known by its identity."""
+def holders_of(value: Any, hidden: Iterable[str] = ()) -> Iterator[Holder]:
+    """There is none for an object that we can't see into, which is then known by its identity.
+
+    `hidden` are attributes of a module to leave out.
+    """
     kind: Any = type(value)
     if kind is types.FunctionType:
         yield Attributes(vars(value))
         if value.__defaults__ or value.__kwdefaults__:
             yield _DEFAULTS(value)
+    elif issubclass(kind, StandIn):
+        yield Slots(value)
     elif issubclass(kind, nn.Module):
         attributes = vars(value)
-        yield Attributes(attributes, _IN_TABLES)
+        yield Attributes(attributes, {*_IN_TABLES, *hidden})
         yield from (Attributes(attributes[name]) for name in MODULE_TABLES if name in attributes)
     else:
         yield from (make(value) for make in _makers(kind))
+        if is_sparse(value):
+            yield Derived(value, parts_of, fixed=False)
 
 
 def holders_with_flags(value: Any) -> list[Holder]:
