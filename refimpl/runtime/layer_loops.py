@@ -113,7 +113,9 @@ class _Loop:
 
         start = {place: first[place] for place in self._carried}
         last, stacks = lax.scan(step, start, jnp.arange(steps, dtype=jnp.int32))
-        return [x for stack in stacks for x in stack] + [last[i] for i in self._last_only().values()]
+        return [x for stack in stacks for x in stack] + [
+            last[i] for i in self._last_only().values()
+        ]
 
 
 class _Choice(list[Callable[[], Any]]):

@@ -83,11 +83,13 @@ def test_shared_layers_train():
     assert_trains_like_eager(Stack(centred, keeps=True), *CALLS)
 
 
+@pytest.mark.sweep
 def test_shared_layers_run_through_to_jax():
     assert_matches_eager(Stack(centred), *CALLS)
 
 
-@pytest.mark.parametrize("step", [residual, pytest.param(centred, marks=pytest.mark.sweep)])
+@pytest.mark.sweep
+@pytest.mark.parametrize("step", [residual, centred])
 def test_shared_layers_train_in_tiles(step, loops):
     with tuned(least_work=0, step=0, overhead=0, tiles=(4,), bucket_step=2):
         assert_trains_like_eager(Stack(step), *CALLS)
@@ -95,6 +97,7 @@ def test_shared_layers_train_in_tiles(step, loops):
     assert loops.called
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "step",
     [
@@ -111,6 +114,7 @@ def test_layers_that_differ_are_told_apart(step):
     assert_infers_like_eager(Stack(step), *CALLS)
 
 
+@pytest.mark.sweep
 def test_tied_weights_and_a_missing_bias():
     model = Stack(residual, 8)
     model.layers[3] = model.layers[2]
@@ -129,6 +133,7 @@ def test_each_layer_updates_its_own_statistics():
     assert_close(fast.state_dict(), eager.state_dict())
 
 
+@pytest.mark.sweep
 def test_each_layer_draws_what_it_would_by_itself(monkeypatch):
     model = Stack(lambda linear, h, depth: h + F.dropout(linear(h)), keeps=True)
 

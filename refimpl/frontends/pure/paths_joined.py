@@ -82,12 +82,18 @@ class JoinedPaths(Lowered):
         self._unite_operands()
 
     def run(
-        self, operands: Sequence[Any], key: jax.Array | None, bounds: Bounds, row_axes: RowAxes = ()
+        self,
+        operands: Sequence[Any],
+        key: jax.Array | None,
+        bounds: Bounds,
+        row_axes: RowAxes = (),
+        is_last_on_cpu: bool = False,
     ) -> Outcome:
         walk = Walk(self.program.options, bounds)
 
         def run(tree: Tree, program: Program, operands: Sequence[Any]) -> Outcome:
-            return program([operands[i] for i in self._positions[tree]], key, bounds, row_axes)
+            own = [operands[i] for i in self._positions[tree]]
+            return program(own, key, bounds, row_axes, is_last_on_cpu)
 
         def noted(outcome: Outcome) -> jax.Array:
             """The status, renumbered among the checks of all the paths."""
@@ -96,6 +102,7 @@ class JoinedPaths(Lowered):
             walk.sites += outcome.walk.sites
             walk.buffers |= outcome.walk.buffers
             walk.placements |= outcome.walk.placements
+            walk.lowered_as |= outcome.walk.lowered_as
             return status.at[0].add(jnp.where(status[0] == 0, 0, offset))
 
         def results_of(tree: Tree) -> tuple[list[Any], jax.Array]:

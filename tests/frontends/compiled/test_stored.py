@@ -18,6 +18,7 @@ import refimpl
 from refimpl.frontends.compiled import provenance, stored
 from refimpl.frontends.lowered import Lowered
 from refimpl.lowerings.registry import LOWERINGS
+from tests.frontends.compiled.outcomes import mostly_swept
 from tests.harness import assert_trains_like_eager, first, load_program, programs
 from tests.tracing.control_flow_in_python import control_flow_in_python
 
@@ -80,6 +81,7 @@ def test_a_stored_program_trains_other_weights_on_other_rows():
     assert lowerings_to_train(Masked(), *((X, first(n, of=6)) for n in (0, 1, 6))) == 0
 
 
+@pytest.mark.sweep
 def test_results_keep_their_kinds():
     def mixed(x, keep):
         return x[keep], x[keep].shape[0], x.shape[1], 0.5, None, True
@@ -103,6 +105,7 @@ def test_a_stored_check_fails_in_the_same_words():
     assert messages[0] == messages[1]
 
 
+@pytest.mark.sweep
 def test_each_path_is_stored():
     def branching(x):
         return x.sin() if x.sum() > 0 else x.cos().sum()
@@ -121,6 +124,7 @@ def test_each_capacity_is_stored_apart():
     assert lowerings(repeated, few, many) == 0
 
 
+@pytest.mark.sweep
 def test_state_on_the_device_is_written_in_place():
     for expected in (1, 0):
         eager, fast = nn.BatchNorm1d(4), refimpl.compile(refimpl.to_device(nn.BatchNorm1d(4)))
@@ -131,6 +135,7 @@ def test_state_on_the_device_is_written_in_place():
         assert run.call_count == expected
 
 
+@pytest.mark.sweep
 def test_a_stored_program_draws_by_the_seed_of_the_call():
     def drawn(seed):
         torch.manual_seed(seed)
@@ -159,6 +164,7 @@ def test_a_backward_pass_never_reads_residuals_of_another_lowering(monkeypatch):
             outputs[1].sum().backward()
 
 
+@pytest.mark.sweep
 def test_a_stored_program_is_explained():
     texts = []
     for _ in range(2):
@@ -215,8 +221,8 @@ def test_a_users_lowering_is_never_read_from_the_cache():
 
 @pytest.mark.parametrize(
     "damage",
-    [lambda data: b"", lambda data: data[:-1], lambda data: data[:-1] + bytes([data[-1] ^ 1])],
-    ids=["empty", "cut", "flipped"],
+    mostly_swept([lambda x: x[:-1] + bytes([x[-1] ^ 1]), lambda x: x[:-1], lambda x: b""], 1),
+    ids=["flipped", "cut", "empty"],
 )
 def test_a_damaged_entry_is_lowered_again_and_replaced(shelf, damage):
     assert lowerings_to_train(doubled, (X,)) == 1
@@ -227,6 +233,7 @@ def test_a_damaged_entry_is_lowered_again_and_replaced(shelf, damage):
     assert lowerings_to_train(doubled, (X,)) == 0
 
 
+@pytest.mark.sweep
 def test_an_entry_under_another_name_is_not_trusted(shelf):
     lowerings(lambda x: x.sin(), (X,))
     other = max(shelf.iterdir(), key=lambda path: path.stat().st_size).read_bytes()
@@ -248,6 +255,7 @@ def test_nothing_is_stored_with_the_cache_off(shelf):
     assert not shelf.exists()
 
 
+@pytest.mark.sweep
 def test_the_oldest_entries_make_room(shelf):
     lowerings(doubled, (X,))
     room = sum(path.stat().st_size for path in shelf.iterdir()) * 3 // 2
@@ -256,6 +264,7 @@ def test_the_oldest_entries_make_room(shelf):
     assert sum(path.stat().st_size for path in shelf.iterdir()) <= room
 
 
+@pytest.mark.sweep
 def test_a_sharded_call_is_lowered_each_time():
     mesh = jax.sharding.Mesh(jax.devices()[:2], "rows")
     x = refimpl.to_device(X, jax.sharding.NamedSharding(mesh, jax.P("rows")))
