@@ -94,7 +94,8 @@ def test_shared_layers_train_in_tiles(step, loops):
     with tuned(least_work=0, step=0, overhead=0, tiles=(4,), bucket_step=2):
         assert_trains_like_eager(Stack(step), *CALLS)
         assert_infers_like_eager(Stack(step), *CALLS)
-    assert loops.called
+    # A sum over the rows gives each layer a loop over tiles of its own.
+    assert loops.called == (step is residual)
 
 
 @pytest.mark.sweep
