@@ -20,7 +20,6 @@ from refimpl.frontends.lowered import Lowered
 from refimpl.lowerings.registry import LOWERINGS
 from tests.frontends.compiled.outcomes import mostly_swept
 from tests.harness import assert_trains_like_eager, first, load_program, programs
-from tests.tracing.control_flow_in_python import control_flow_in_python
 
 X, KEEP = torch.linspace(-1, 1, 24).view(6, 4), first(4, of=6)
 # `bincount` has no derivative, and `while_loop` drops that of a carry which starts without one.
@@ -276,9 +275,8 @@ def print_what_is_lowered(kind, names):
     for name in names:
         program = load_program(kind, name)
         count = lowerings if name in WITHOUT_EAGER_GRADIENTS else lowerings_to_train
-        with control_flow_in_python():
-            if count(program.build(), program.inputs(3)):
-                print(name)
+        if count(program.build(), program.inputs(3)):
+            print(name)
 
 
 @pytest.mark.sweep
