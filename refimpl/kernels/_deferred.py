@@ -25,7 +25,7 @@ def deferred(
     """`kernel(*args)` where it can run, and elsewhere `reference(*args)`. It has no derivative."""
     leaves, structure = jax.tree.flatten(args)
     # The program may be lowered after the `enable_x64` block in which it is traced has ended.
-    is_64_bit = jax.config.jax_enable_x64
+    is_64_bit = jax.enable_x64.value
 
     def flat(function: Callable[..., Any]) -> Flat:
         def on_leaves(*leaves: Any) -> Any:
