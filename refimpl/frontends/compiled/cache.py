@@ -35,6 +35,7 @@ class _Traces:
     """Those of one kind of call. The older have the more static shapes, and are tried first."""
 
     variation: Variation
+    family: int | None
     kept: list[Paths] = field(default_factory=list)
 
 
@@ -144,10 +145,9 @@ class Cache:
             return paths
 
     def _first_path(self, call: Call, traces: _Traces | None) -> Paths:
-        if self._is_automatic:
-            self._tracer.count_what_changed(call)
+        family = self._tracer.count_what_changed(call) if self._is_automatic else None
         if traces is None:
-            traces = self._by_kind[call.kind] = _Traces(Variation(call, self._starts_free))
+            traces = self._by_kind[call.kind] = _Traces(self._variation(call, family), family)
         if self._is_automatic:
             traces.variation.note(call)
         dims = traces.variation.dims(call)
@@ -157,6 +157,11 @@ class Cache:
         entry, key = self._entry(path, call, dims)
         self._keep(key, entry, self.reasons.for_trace(call, guards.varying))
         return Paths(entry, guards, dims)
+
+    def _variation(self, call: Call, family: int | None) -> Variation:
+        """A number that starts to vary makes a new kind of call, which keeps its sizes' history."""
+        related = (x for x in self._by_kind.values() if family is not None and x.family == family)
+        return next((x.variation for x in related), None) or Variation(call, self._starts_free)
 
     def _entry(self, path: Path, call: Call, dims: Dims) -> tuple[Entry, Any]:
         program = path.capture.program

@@ -38,10 +38,11 @@ class Tracer:
         self.lessons = Lessons()
         self.changing: set[str] = set()
 
-    def count_what_changed(self, call: Call) -> None:
+    def count_what_changed(self, call: Call) -> int:
         """Compares the call with the last that was traced and that differs in numbers alone.
 
         There may be none, if other state changes too. So a number's values are also counted.
+        Returns the call's family: a hash of its kind, but for its numbers.
         """
         names, declared = call.names(), Inputs(self._model, call.args, call.kwargs, self._declared)
         given = [i for i, x in enumerate(declared.leaves) if is_countable(x.example) and not x.dims]
@@ -64,6 +65,7 @@ class Tracer:
             self.changing |= changed
             self._describer.forget()
             raise Learnt
+        return kind
 
     def trace(self, call: Call, dims: Dims, known: Answers) -> Path:
         """Raises `Learnt` if the call must be looked up again, by the model's new habits."""

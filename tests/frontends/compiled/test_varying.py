@@ -127,6 +127,11 @@ def test_a_learning_rate_and_a_step_number():
     assert compilations(update, calls) <= 3
 
 
+def test_a_size_and_a_number_that_first_change_in_one_call():
+    calls = [(torch.randn(length, 3), step) for step, length in enumerate([9, 12, 5, 7])]
+    assert compilations(lambda x, step: centred(x) / (1 + step), calls) == 2
+
+
 def test_a_number_that_never_changes_alone():
     def warmed(x, progress):
         return x / (1 + progress.epoch)
