@@ -20,11 +20,13 @@ from tests.harness import to_jax_args
 
 def plan_of(function, args):
     module = refimpl.trace(function, args, decompositions=lowering_table()).graph_module
-    frame, found = Frame(Walk(Options(), Bounds()), jax.random.key(0)), []
-    jax.eval_shape(
-        lambda *arrays: found.append(planned(frame, module, list(map(Padded, arrays)))),
-        *to_jax_args(args),
-    )
+    found = []
+
+    def plan():
+        frame = Frame(Walk(Options(), Bounds()), jax.random.key(0))
+        found.append(planned(frame, module, list(map(Padded, to_jax_args(args)))))
+
+    jax.eval_shape(plan)
     return found[0]
 
 
