@@ -170,6 +170,13 @@ class Chooser(Watched):
         holds = self._branch_if_handled(condition)
         return super().validates(condition) if holds is None else holds
 
+    def fails(self, condition: sympy.Basic) -> None:
+        """Only the first path is ruled out by its checks of sizes. A later one needs a branch."""
+        if self.has_inputs and self.decisions and self.graphs.body is self.graphs.root:
+            self._passes(SymBool(SymNode(condition, self.sizes, bool, None)))
+        else:
+            super().fails(condition)
+
     def usually(self, condition: Any, message: str, error: type[Exception] | None) -> bool:
         if self._may_fail() and (self._is_handled() if error else self.has_inputs):
             return self._passes(condition)

@@ -32,6 +32,7 @@ class OnePath:
         if sym_node.pytype is bool and (side := side_that_does_not_raise(expr)) is not None:
             if sym_node.hint in (None, side):
                 return side if self.validates(_equals(expr, side)) else not side
+            self.fails(_equals(expr, side))
             return not side
         return self.decide(sym_node)
 
@@ -39,6 +40,11 @@ class OnePath:
         """Whether `condition` holds, where torch's own Python raises if it doesn't."""
         self.require(condition)
         return True
+
+    def fails(self, condition: sympy.Basic) -> None:
+        """The example's sizes fail a check, so what follows serves only sizes that fail it too."""
+        fact = sympy.Not(condition)
+        self.require(fact, f"the trace assumed {self.graphs.describe(fact)}", assumption=True)
 
     def decide(self, sym_node: SymNode) -> bool | int | float:
         """Answers a question whose every answer Python goes on with, and requires that answer."""
@@ -79,6 +85,7 @@ class OnePath:
         if (known := self.sizes.static_value(expr)) is not None:
             return bool(known)
         if expr.xreplace(self.sizes.backed_var_to_val) is sympy.false:
+            self.fails(expr)
             return False
         self.require(expr, str(message()))
         return True

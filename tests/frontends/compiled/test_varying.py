@@ -181,6 +181,26 @@ def test_an_error_is_eagers_and_sizes_go_on_varying():
     assert fast.compilations == 2
 
 
+def summed_if_they_fit(a, b):
+    try:
+        return a + b
+    except RuntimeError:
+        return a
+
+
+def test_sizes_that_fit_do_not_take_the_handler_of_sizes_that_did_not():
+    calls = [(torch.randn(m), torch.randn(n)) for m, n in [(2, 2), (3, 4), (5, 5), (6, 3)]]
+    assert compilations(summed_if_they_fit, calls) == 3
+
+
+def test_an_error_after_a_branch_is_not_raised_for_sizes_that_fit():
+    fast = refimpl.compile(lambda a, b: a + b if a.sum() > 0 else a - b)
+    fast(torch.ones(2), torch.ones(2))
+    with pytest.raises(RuntimeError, match="must match"):
+        fast(torch.ones(3), torch.ones(4))
+    torch.testing.assert_close(fast(torch.ones(5), torch.ones(5)), torch.full((5,), 2.0))
+
+
 def test_what_the_model_never_reads_causes_no_compilation():
     def function(batch, extra):
         return batch["x"] * extra.scale
