@@ -101,6 +101,8 @@ class Chooser(Watched):
         if (had_stand_in and (not meant or lacks_text)) or (rejects_symbol and self.symbols):
             logging.getLogger("refimpl").info("tracing again with plain numbers, after %r", error)
             raise NeedsPlainValues from None
+        if not _is_raised_by_model(error):
+            error.args = pytree.tree_map_only(str, self.in_words, error.args)
         error.args = pytree.tree_map(self._quoted, error.args)
         vars(error).update(pytree.tree_map(self._quoted, vars(error)))
         if isinstance(error, RefimplError) or not self.decisions:

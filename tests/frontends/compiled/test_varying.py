@@ -196,7 +196,7 @@ def test_sizes_that_fit_do_not_take_the_handler_of_sizes_that_did_not():
 def test_an_error_after_a_branch_is_not_raised_for_sizes_that_fit():
     fast = refimpl.compile(lambda a, b: a + b if a.sum() > 0 else a - b)
     fast(torch.ones(2), torch.ones(2))
-    with pytest.raises(RuntimeError, match="must match"):
+    with pytest.raises(RuntimeError, match=r"\(a.size\(0\)\) must match"):
         fast(torch.ones(3), torch.ones(4))
     torch.testing.assert_close(fast(torch.ones(5), torch.ones(5)), torch.full((5,), 2.0))
 
