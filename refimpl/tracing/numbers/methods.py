@@ -1,6 +1,7 @@
 """Gives torch's symbols the methods and the type of Python's numbers, in the model's hands only."""
 
 import math
+import operator
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator
@@ -22,6 +23,21 @@ from refimpl.tracing.recording.sizes import Sizes
 
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen")
 _OWN_ALGEBRA = ("torch", "refimpl", "sympy")
+_OPERATORS: dict[np.ufunc, arithmetic.Operator] = {
+    np.add: operator.add,
+    np.subtract: operator.sub,
+    np.multiply: operator.mul,
+    np.divide: operator.truediv,
+    np.floor_divide: operator.floordiv,
+    np.remainder: operator.mod,
+    np.power: operator.pow,
+    np.equal: operator.eq,
+    np.not_equal: operator.ne,
+    np.less: operator.lt,
+    np.less_equal: operator.le,
+    np.greater: operator.gt,
+    np.greater_equal: operator.ge,
+}
 _get_attribute = object.__getattribute__
 
 
@@ -42,8 +58,8 @@ def _methods(sizes: Sizes) -> Iterator[tuple[patches.Place, Any]]:
         for name, method in (arithmetic.BINARY_METHODS | arithmetic.UNARY_METHODS).items():
             if hasattr(PLAIN_TYPES[kind], name):
                 methods[name] = _switch(sizes, kind, name, method)
-        # NumPy would make an array of objects. With this priority its operators ask ours first.
-        methods |= {"__array__": _as_array, "__array_priority__": 1}
+        # NumPy would make an array of objects.
+        methods |= {"__array__": _as_array, "__array_ufunc__": _ufunc}
         if kind is SymFloat:
             methods["__bool__"] = _switch(sizes, kind, "__bool__", arithmetic.truth)
             methods["__int__"] = _switch(sizes, kind, "__int__", _whole)
@@ -115,6 +131,21 @@ def _as_array(number: Any, dtype: Any = None, copy: Any = None) -> np.ndarray:
     return np.array(plain(number), dtype)
 
 
+def _ufunc(number: Any, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+    """NumPy gets Python's numbers, which unlike arrays leave the other operand's dtype as it is."""
+    if ufunc in _OPERATORS and method == "__call__" and not options and any(map(_is_wide, operands)):
+        a, b = (x.item() if _is_wide(x) else x for x in operands)
+        compute = partial(arithmetic.binary, _OPERATORS[ufunc], a, b)
+        return arithmetic.sizes_of(number).guide.computed(compute)
+    return getattr(ufunc, method)(*map(plain, operands), **options)
+
+
+def _is_wide(x: Any) -> bool:
+    """Whether it is a scalar of NumPy's that computes as Python's numbers do."""
+    is_scalar = isinstance(x, np.ndarray | np.generic) and not x.ndim
+    return is_scalar and x.dtype in (np.int64, np.float64)
+
+
 def _whole(x: SymFloat) -> int:
     return plain(arithmetic.to_int(math.trunc, x))
 
@@ -124,10 +155,10 @@ def _switch(sizes: Sizes, kind: type, name: str, ours: Callable[..., Any]) -> Ca
     is_binary = name in arithmetic.BINARY_METHODS
 
     def method(number: Any, *others: Any) -> Any:
-        if is_binary and isinstance(others[0], np.integer | np.floating):
+        if is_binary and _is_wide(others[0]):
             others = (others[0].item(), *others[1:])
         if is_binary and isinstance(others[0], np.ndarray | np.generic):
-            return getattr(np.asarray(number), name)(*others)
+            return NotImplemented
         if (original is None or is_model(sys._getframe(1))) and is_symbol_of(sizes, number):
             if is_binary and (len(others) > 1 or isinstance(others[0], complex)):
                 return getattr(plain(number), name)(*map(plain, others))

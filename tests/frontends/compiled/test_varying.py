@@ -7,6 +7,7 @@ import weakref
 from dataclasses import dataclass
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -179,6 +180,26 @@ def test_an_error_is_eagers_and_sizes_go_on_varying():
         fast(torch.ones(5), torch.ones(6))
     torch.testing.assert_close(fast(torch.ones(9), torch.ones(9)), torch.full((9,), 2.0))
     assert fast.compilations == 2
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda n: np.ones(3, np.float32) * n,
+        lambda n: n - np.ones(3, np.float32),
+        lambda n: np.maximum(np.ones(3, np.float32), n),
+        lambda n: np.array(np.float32(0.1) * n),
+    ],
+)
+def test_a_size_leaves_the_dtype_of_a_numpy_operand(function):
+    compilations(lambda x: x * torch.from_numpy(function(len(x))).expand(3), rows(2, 3))
+
+
+def test_a_size_stays_a_run_time_value_beside_a_64_bit_numpy_scalar():
+    def function(x):
+        return x * (np.float64(0.5) * len(x)) + (np.int64(0) < len(x))
+
+    assert compilations(function, rows(2, 3, 4, 5)) == 2
 
 
 def summed_if_they_fit(a, b):
