@@ -40,7 +40,7 @@ def dims_of_leaves(
     dynamic_shapes = _completed(dynamic_shapes, combined, model)
     try:
         check_dynamic_shapes(combined, dynamic_shapes)
-    except RuntimeError as error:
+    except (RuntimeError, ValueError, AssertionError) as error:
         raise TraceError(f"dynamic_shapes doesn't fit the arguments: {error}") from None
     if isinstance(dynamic_shapes, list | tuple):
         combined = type(dynamic_shapes)(combined.values())
@@ -66,6 +66,8 @@ def _completed(spec: Any, arguments: dict[str, Any], model: Any) -> Any:
     """`dynamic_shapes` with an entry for each argument that is given, and for no other."""
     if not isinstance(spec, dict):
         return _for_each_part(spec, type(spec)(arguments.values()))
+    if others := [key for key in spec if not isinstance(key, str)]:
+        raise TraceError(f"dynamic_shapes has the key {others[0]!r}, which is no argument's name")
     parameters = signature_of(model).parameters
     spec = {k: x for k, x in spec.items() if k in arguments or k not in parameters}
     for name, each in parameters.items():

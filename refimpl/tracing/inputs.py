@@ -210,9 +210,9 @@ def _identifier(name: str) -> str:
 def _declared(leaf: Input) -> dict[int, Any]:
     dims = leaf.dims if isinstance(leaf.dims, dict) else dict(enumerate(leaf.dims or ()))
     rank = leaf.example.ndim
-    if missing := [dim for dim in dims if not -rank <= dim < rank]:
+    if missing := [dim for dim in dims if dim not in range(-rank, rank)]:
         raise TraceError(
-            f"dynamic_shapes names dimension {missing[0]} of {leaf.name}, "
+            f"dynamic_shapes names dimension {missing[0]!r} of {leaf.name}, "
             f"whose shape is {tuple(leaf.example.shape)}"
         )
     return {dim % rank: spec for dim, spec in dims.items()}

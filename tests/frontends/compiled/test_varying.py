@@ -296,11 +296,19 @@ def test_dynamic_shapes_may_leave_arguments_out(spec):
     [
         ({"x": {2: Dim("rows")}}, r"dimension 2 of x, whose shape is \(4, 3\)"),
         ({"y": {0: Dim("rows")}}, "y"),
+        ({"x": {"0": Dim("rows")}}, "dimension '0' of x"),
+        ({0: {0: Dim("rows")}}, "the key 0, which is no argument's name"),
     ],
 )
 def test_dynamic_shapes_must_name_dimensions_that_exist(spec, message):
     with pytest.raises(refimpl.TraceError, match=message):
         refimpl.compile(centred, dynamic_shapes=spec)(torch.ones(4, 3))
+
+
+@pytest.mark.parametrize("spec", [{0: Dim.AUTO}, Dim("step")])
+def test_dynamic_shapes_that_does_not_suit_an_int(spec):
+    with pytest.raises(refimpl.TraceError, match="doesn't fit the arguments"):
+        refimpl.compile(lambda x, step: x * step, dynamic_shapes={"step": spec})(torch.ones(3), 2)
 
 
 def test_a_dimension_that_is_declared_static_stays_so():
