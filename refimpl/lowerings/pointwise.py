@@ -210,6 +210,9 @@ def masked_fill(call: Call, x: Padded, mask: Padded, value: Any) -> jax.Array:
 @lowers(aten.pow, padding="pointwise")
 def power(call: Call, base: Any, exponent: Any) -> jax.Array:
     base = elements(base, call.dtype)
+    if not isinstance(exponent, Padded) and not is_inexact(call.dtype):
+        call.check(exponent >= 0, "integers can't be raised to a negative power")
+        exponent = abs(exponent)
     if isinstance(exponent, int | float) and base.dtype != bool:
         if exponent == 0.5:
             return jnp.sqrt(base)

@@ -202,6 +202,15 @@ def test_a_size_stays_a_run_time_value_beside_a_64_bit_numpy_scalar():
     assert compilations(function, rows(2, 3, 4, 5)) == 2
 
 
+@pytest.mark.parametrize("earlier", [[], [2, 3]])
+def test_an_integer_tensor_has_no_negative_power(earlier):
+    fast, x = refimpl.compile(lambda x, n: x**n), torch.arange(4)
+    for n in earlier:
+        torch.testing.assert_close(fast(x, n), x**n)
+    with pytest.raises(RuntimeError, match="negative"):
+        fast(x, -1)
+
+
 def summed_if_they_fit(a, b):
     try:
         return a + b
