@@ -18,6 +18,8 @@ from refimpl.tracing.state.heap import Change, Found, Heap
 from refimpl.tracing.state.holders import StandIn
 
 _CHANGES_OF_A_SUSPECT = 3
+# These give every attribute at once.
+_ALL = ("__dict__", "__getstate__")
 
 # The name of a module, and one of its attributes.
 Place = tuple[str, str]
@@ -53,7 +55,7 @@ class Idle:
         def use(original: Any, module: nn.Module, name: str, /, *value: Any) -> Any:
             # A module that the walk didn't meet may be a copy of one that it did.
             places = idle.get(id(module), ()) if heap.find(module) else self.places
-            takes_all = name == "__dict__" and not is_library(sys._getframe(2).f_code.co_filename)
+            takes_all = name in _ALL and not is_library(sys._getframe(2).f_code.co_filename)
             if used := {place for place in places if takes_all or place[1] == name}:
                 self._used |= used
                 self.places -= used

@@ -242,6 +242,17 @@ def test_what_the_model_never_reads_causes_no_compilation():
     assert compilations(function, map(call, range(1, 6))) == 1
 
 
+def test_an_attribute_that_was_long_unread_is_seen_through_getstate():
+    class Noted(nn.Module):
+        def forward(self, x, reads):
+            return x * len(self.__getstate__()["notes"]) if reads else x
+
+    fast = refimpl.compile(model := Noted())
+    for step in range(8):
+        model.notes, args = [None] * step, (torch.ones(2), step > 5)
+        torch.testing.assert_close(fast(*args), model(*args))
+
+
 def test_one_warning_names_what_keeps_changing():
     fast = refimpl.compile(lambda input_ids: input_ids * {input_ids.shape[1]: 2}.popitem()[1])
     with warnings.catch_warnings(record=True) as caught:
