@@ -442,6 +442,8 @@ def holders_of(value: Any, hidden: Iterable[str] = ()) -> Iterator[Holder]:
         attributes = vars(value)
         yield Attributes(attributes, {*_IN_TABLES, *hidden})
         yield from (Attributes(attributes[name]) for name in MODULE_TABLES if name in attributes)
+        if slots := _slots(kind):
+            yield Fields(value, slots)
     else:
         yield from (make(value) for make in _makers(kind))
         if is_sparse(value):
@@ -470,18 +472,22 @@ def _makers(kind: type) -> list[Callable[[Any], Holder]]:
         return [Progress]
     if kind.__dictoffset__ and kind is not OrderedDict:
         makers.append(lambda value: Attributes(object.__getattribute__(value, "__dict__")))
-    slots = {
+    if slots := _slots(kind):
+        makers.append(functools.partial(Fields, fields=slots))
+    if not makers and issubclass(kind, _VIEWS):
+        makers.append(functools.partial(Derived, read=_referents, fixed=True))
+    return makers
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots(kind: type) -> dict[str, Any]:
+    return {
         name: field
         for base in kind.__mro__
         if "__slots__" in vars(base)
         for name, field in vars(base).items()
         if isinstance(field, types.MemberDescriptorType)
     }
-    if slots:
-        makers.append(functools.partial(Fields, fields=slots))
-    if not makers and issubclass(kind, _VIEWS):
-        makers.append(functools.partial(Derived, read=_referents, fixed=True))
-    return makers
 
 
 _VIEWS = (types.MappingProxyType, *map(type, ({}.keys(), {}.values(), {}.items())))

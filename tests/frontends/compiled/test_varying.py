@@ -120,6 +120,19 @@ def test_a_buffer_that_grows_and_a_setting_that_changes():
     assert fast.compilations <= 3
 
 
+def test_a_number_in_a_modules_slot():
+    class Scaled(nn.Module):
+        __slots__ = ("scale",)
+
+        def forward(self, x):
+            return x * self.scale
+
+    fast, x = refimpl.compile(model := Scaled()), torch.ones(2)
+    for model.scale in (2, 3, 4):
+        torch.testing.assert_close(fast(x), model(x))
+    assert fast.compilations == 2
+
+
 def test_a_learning_rate_and_a_step_number():
     def update(weight, gradient, settings, step):
         return weight - settings["lr"] * gradient / (1 - 0.9**step)
