@@ -133,7 +133,12 @@ def _as_array(number: Any, dtype: Any = None, copy: Any = None) -> np.ndarray:
 
 def _ufunc(number: Any, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
     """NumPy gets Python's numbers, which unlike arrays leave the other operand's dtype as it is."""
-    if ufunc in _OPERATORS and method == "__call__" and not options and any(map(_is_wide, operands)):
+    if (
+        ufunc in _OPERATORS
+        and method == "__call__"
+        and not options
+        and any(map(_is_wide, operands))
+    ):
         a, b = (x.item() if _is_wide(x) else x for x in operands)
         compute = partial(arithmetic.binary, _OPERATORS[ufunc], a, b)
         return arithmetic.sizes_of(number).guide.computed(compute)
