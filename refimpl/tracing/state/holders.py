@@ -464,7 +464,7 @@ def is_machinery(kind: type) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _makers(kind: type) -> list[Callable[[Any], Holder]]:
+def _makers(kind: Any) -> list[Callable[[Any], Holder]]:
     makers = [make for kinds, make in _KINDS if issubclass(kind, kinds)][:1]
     if is_machinery(kind) or issubclass(kind, threading.local):
         return makers
