@@ -101,6 +101,8 @@ class Chooser(Watched):
         if (had_stand_in and (not meant or lacks_text)) or (rejects_symbol and self.symbols):
             logging.getLogger("refimpl").info("tracing again with plain numbers, after %r", error)
             raise NeedsPlainValues from None
+        if not _is_raised_by_model(error):
+            error.args = pytree.tree_map_only(str, self.in_words, error.args)
         error.args = pytree.tree_map(self._quoted, error.args)
         vars(error).update(pytree.tree_map(self._quoted, vars(error)))
         if isinstance(error, RefimplError) or not self.decisions:
@@ -169,6 +171,13 @@ class Chooser(Watched):
     def validates(self, condition: sympy.Basic) -> bool:
         holds = self._branch_if_handled(condition)
         return super().validates(condition) if holds is None else holds
+
+    def fails(self, condition: sympy.Basic) -> None:
+        """Only the first path is ruled out by its checks of sizes. A later one needs a branch."""
+        if self.has_inputs and self.decisions and self.graphs.body is self.graphs.root:
+            self._passes(SymBool(SymNode(condition, self.sizes, bool, None)))
+        else:
+            super().fails(condition)
 
     def usually(self, condition: Any, message: str, error: type[Exception] | None) -> bool:
         if self._may_fail() and (self._is_handled() if error else self.has_inputs):

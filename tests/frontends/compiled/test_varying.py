@@ -7,6 +7,7 @@ import weakref
 from dataclasses import dataclass
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -119,6 +120,19 @@ def test_a_buffer_that_grows_and_a_setting_that_changes():
     assert fast.compilations <= 3
 
 
+def test_a_number_in_a_modules_slot():
+    class Scaled(nn.Module):
+        __slots__ = ("scale",)
+
+        def forward(self, x):
+            return x * self.scale
+
+    fast, x = refimpl.compile(model := Scaled()), torch.ones(2)
+    for model.scale in (2, 3, 4):
+        torch.testing.assert_close(fast(x), model(x))
+    assert fast.compilations == 2
+
+
 def test_a_learning_rate_and_a_step_number():
     def update(weight, gradient, settings, step):
         return weight - settings["lr"] * gradient / (1 - 0.9**step)
@@ -186,6 +200,55 @@ def test_an_error_is_eagers_and_sizes_go_on_varying():
     assert fast.compilations == 2
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda n: np.ones(3, np.float32) * n,
+        lambda n: n - np.ones(3, np.float32),
+        lambda n: np.maximum(np.ones(3, np.float32), n),
+        lambda n: np.array(np.float32(0.1) * n),
+    ],
+)
+def test_a_size_leaves_the_dtype_of_a_numpy_operand(function):
+    compilations(lambda x: x * torch.from_numpy(function(len(x))).expand(3), rows(2, 3))
+
+
+def test_a_size_stays_a_run_time_value_beside_a_64_bit_numpy_scalar():
+    def function(x):
+        return x * (np.float64(0.5) * len(x)) + (np.int64(0) < len(x))
+
+    assert compilations(function, rows(2, 3, 4, 5)) == 2
+
+
+@pytest.mark.parametrize("earlier", [[], [2, 3]])
+def test_an_integer_tensor_has_no_negative_power(earlier):
+    fast, x = refimpl.compile(lambda x, n: x**n), torch.arange(4)
+    for n in earlier:
+        torch.testing.assert_close(fast(x, n), x**n)
+    with pytest.raises(RuntimeError, match="negative"):
+        fast(x, -1)
+
+
+def summed_if_they_fit(a, b):
+    try:
+        return a + b
+    except RuntimeError:
+        return a
+
+
+def test_sizes_that_fit_do_not_take_the_handler_of_sizes_that_did_not():
+    calls = [(torch.randn(m), torch.randn(n)) for m, n in [(2, 2), (3, 4), (5, 5), (6, 3)]]
+    assert compilations(summed_if_they_fit, calls) == 3
+
+
+def test_an_error_after_a_branch_is_not_raised_for_sizes_that_fit():
+    fast = refimpl.compile(lambda a, b: a + b if a.sum() > 0 else a - b)
+    fast(torch.ones(2), torch.ones(2))
+    with pytest.raises(RuntimeError, match=r"\(a.size\(0\)\) must match"):
+        fast(torch.ones(3), torch.ones(4))
+    torch.testing.assert_close(fast(torch.ones(5), torch.ones(5)), torch.full((5,), 2.0))
+
+
 def test_what_the_model_never_reads_causes_no_compilation():
     def function(batch, extra):
         return batch["x"] * extra.scale
@@ -195,6 +258,17 @@ def test_what_the_model_never_reads_causes_no_compilation():
         return batch, SimpleNamespace(scale=2, time=i / 3, mask=torch.ones(i, 40 * i))
 
     assert compilations(function, map(call, range(1, 6))) == 1
+
+
+def test_an_attribute_that_was_long_unread_is_seen_through_getstate():
+    class Noted(nn.Module):
+        def forward(self, x, reads):
+            return x * len(self.__getstate__()["notes"]) if reads else x
+
+    fast = refimpl.compile(model := Noted())
+    for step in range(8):
+        model.notes, args = [None] * step, (torch.ones(2), step > 5)
+        torch.testing.assert_close(fast(*args), model(*args))
 
 
 def test_one_warning_names_what_keeps_changing():
@@ -260,11 +334,19 @@ def test_dynamic_shapes_may_leave_arguments_out(spec):
     [
         ({"x": {2: Dim("rows")}}, r"dimension 2 of x, whose shape is \(4, 3\)"),
         ({"y": {0: Dim("rows")}}, "y"),
+        ({"x": {"0": Dim("rows")}}, "dimension '0' of x"),
+        ({0: {0: Dim("rows")}}, "the key 0, which is no argument's name"),
     ],
 )
 def test_dynamic_shapes_must_name_dimensions_that_exist(spec, message):
     with pytest.raises(refimpl.TraceError, match=message):
         refimpl.compile(centred, dynamic_shapes=spec)(torch.ones(4, 3))
+
+
+@pytest.mark.parametrize("spec", [{0: Dim.AUTO}, Dim("step")])
+def test_dynamic_shapes_that_does_not_suit_an_int(spec):
+    with pytest.raises(refimpl.TraceError, match="doesn't fit the arguments"):
+        refimpl.compile(lambda x, step: x * step, dynamic_shapes={"step": spec})(torch.ones(3), 2)
 
 
 def test_a_dimension_that_is_declared_static_stays_so():
