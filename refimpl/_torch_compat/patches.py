@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.fx.experimental.sym_node import SymNode
+from torch.utils import checkpoint
 
 from refimpl._torch_compat.names import (
     RELEASE,
@@ -24,6 +25,7 @@ Place = tuple[Any, str]
 # The replacement takes the original as its first argument.
 Swap = tuple[Place, Callable[..., Any]]
 
+AROUND_CHECKPOINT: Place = checkpoint, "_checkpoint_without_reentrant_generator"
 ASSOCIATIVE_SCAN: Place = associative_scans, "generic_associative_scan"
 BATCH_NORM: Place = torch, "batch_norm"
 CHECK: Place = torch, "_check_with"
@@ -39,6 +41,7 @@ MODULE_CALL: Place = nn.Module, "_call_impl"
 MODULE_GETATTR: Place = nn.Module, "__getattr__"
 MODULE_INIT: Place = nn.Module, "__init__"
 MODULE_SETATTR: Place = nn.Module, "__setattr__"
+REENTRANT_CHECKPOINT: Place = checkpoint.CheckpointFunction, "apply"
 VALIDATE_SAMPLE: Place = torch.distributions.Distribution, "_validate_sample"
 
 # Where torch broadcasts two shapes. Before 2.13, `binary_cross_entropy` takes only plain ints.

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import NamedTuple
 
 import numpy as np
 from torch.fx import Node, map_arg
 
 from refimpl.planning.symbols import TENSORS
+from refimpl.tracing.origin import checkpoints_of
 
 _MOST_PERIODS_TO_TRY = 32
 
@@ -35,10 +36,14 @@ class Repeat(NamedTuple):
 def repeats_in(nodes: Sequence[Node], kinds: Sequence[Hashable], least: float) -> list[Repeat]:
     """In order, and apart. Each has over `least` nodes beyond those of its first two layers.
 
-    Nodes of one kind do the same to their operands.
+    Nodes of one kind do the same to their operands. A layer holds whole checkpointed blocks, or
+    lies within one.
     """
     numbers: dict[Hashable, int] = {}
-    text = np.array([numbers.setdefault(kind, len(numbers)) for kind in kinds])
+    # How many blocks a cut before each node would split.
+    splits = [len(shared_checkpoints(nodes[i - 1 : i + 1])) if i else 0 for i in range(len(kinds))]
+    marked = zip(kinds, splits, (len(checkpoints_of(node)) for node in nodes), strict=False)
+    text = np.array([numbers.setdefault(kind, len(numbers)) for kind in marked])
     is_free, found = np.ones(len(nodes), bool), []
     for period in _periods(text.tolist()):
         matches = (text[period:] == text[:-period]) & is_free[period:] & is_free[:-period]
@@ -46,12 +51,18 @@ def repeats_in(nodes: Sequence[Node], kinds: Sequence[Hashable], least: float) -
         for start, end in edges.reshape(-1, 2).tolist():
             if end - start - period <= least:
                 continue
+            start += int(np.argmin(splits[start : start + period]))
             for repeat in _wired_alike(nodes, start, end + period, period):
                 span = slice(repeat.start, repeat.end)
                 if (len(repeat.layers) - 2) * period > least and is_free[span].all():
                     is_free[span] = False
                     found.append(repeat)
     return sorted(found, key=lambda repeat: repeat.start)
+
+
+def shared_checkpoints(nodes: Sequence[Node]) -> tuple[int, ...]:
+    levels = zip(*map(checkpoints_of, nodes), strict=False)
+    return tuple(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
 
 
 def _periods(text: list[int]) -> list[int]:

@@ -19,6 +19,8 @@ from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 from torch.fx import GraphModule
 
+from refimpl.runtime.checkpoints import is_checkpoint
+
 _ELEMENTWISE = {
     *("abs", "add", "add_any", "and", "clamp", "convert_element_type", "cos", "div", "eq", "erf"),
     *("erfc", "exp", "expm1", "ge", "gt", "integer_pow", "le", "log", "log1p", "logistic", "lt"),
@@ -114,6 +116,12 @@ def _step(equation: JaxprEqn, operands: list[_Stored]) -> list[_Stored]:
     name, params = equation.primitive.name, equation.params
     if name in _BODIES:
         return _replay(params[_BODIES[name]], operands)
+    if is_checkpoint(equation):
+        if params["differentiated"]:
+            # Without it XLA would see the forward pass's own ops, and keep their results.
+            arrays = lax.optimization_barrier([each.array for each in operands])
+            operands = [x._replace(array=array) for x, array in zip(operands, arrays, strict=True)]
+        return _replay(ClosedJaxpr(params["jaxpr"], []), operands)
     if platforms := params.get("branches_platforms"):
         branch = next(i for i, each in enumerate(platforms) if each is None or "cpu" in each)
         return _replay(params["branches"][branch], operands[1:])

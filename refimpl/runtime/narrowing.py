@@ -17,6 +17,7 @@ from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from refimpl.runtime.checkpoints import is_checkpoint
 from refimpl.runtime.expressions import Interval
 from refimpl.runtime.layer_calls import layer_called_by
 from refimpl.runtime.ranges import (
@@ -144,6 +145,8 @@ def _step(equation: JaxprEqn, operands: list[_Value], kept_wide: Collection[str]
     name, dtypes = equation.primitive.name, _dtypes(equation.outvars)
     if name in _CALLS and _is_worth_opening(equation):
         return _run(equation.params[_CALLS[name]], operands, kept_wide)
+    if is_checkpoint(equation) and _has_64_bits(equation):
+        return _checkpoint(equation, operands)
     if name in _CONTROL_FLOW and _has_64_bits(equation):
         return _CONTROL_FLOW[name](equation, operands)
 
@@ -281,6 +284,17 @@ def _layer(equation: JaxprEqn, operands: list[_Value], narrowed: dict[Any, Any])
         narrowed[key] = _giving(both, small), bounds
     body, bounds = narrowed[key]
     return _results(equation, _bind(equation, _passed(operands, ()), jaxpr=body), bounds)
+
+
+def _checkpoint(equation: JaxprEqn, operands: list[_Value]) -> list[_Value]:
+    both, bounds = _narrowed(ClosedJaxpr(equation.params["jaxpr"], []), dict(enumerate(operands)))
+    small = [place for place, each in enumerate(bounds) if is_within(each, _ALL_OF_INT32)]
+    body = _giving(both, small)
+    inputs = [*body.jaxpr.constvars, *body.jaxpr.invars]
+    info = body.jaxpr.debug_info.with_unknown_names()
+    jaxpr = body.jaxpr.replace(constvars=[], invars=inputs, debug_info=info)
+    arrays = _bind(equation, [*body.consts, *_passed(operands, ())], jaxpr=jaxpr)
+    return _results(equation, arrays, bounds)
 
 
 def _while(equation: JaxprEqn, operands: list[_Value]) -> list[_Value]:

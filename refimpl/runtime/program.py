@@ -23,6 +23,7 @@ from refimpl.planning.nodes import is_random
 from refimpl.planning.symbols import expr_of
 from refimpl.runtime import control_flow, narrowing, plan_ops, scalars  # noqa: F401 (registers the graph ops)
 from refimpl.runtime.bounds import Bounds
+from refimpl.runtime.checkpoints import with_checkpoints
 from refimpl.runtime.checks import Check
 from refimpl.runtime.expressions import Interval
 from refimpl.runtime.frame import GRAPH_OPS, Frame, RowAxes, Walk
@@ -140,6 +141,7 @@ def _suited_to_hardware(function: Callable[[], Any], is_last_on_cpu: bool) -> An
 
     traced = jax.make_jaxpr(arrays)()
     live, _ = dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=True)
+    live = with_checkpoints(live)
     live = with_refusals(with_layers_in_loops(live) if is_last_on_cpu else live)
     results = map(jnp.asarray, narrowing.evaluate(ClosedJaxpr(live, traced.consts)))
     merged = [next(results) if isinstance(x, jax.Array) else x for x in leaves]

@@ -5,8 +5,9 @@ would. The others can then differ from it only in their tensors, their keys and 
 """
 
 import operator
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 import jax
@@ -16,14 +17,14 @@ from torch.fx import Graph, Node, map_arg
 
 from refimpl.lowerings.registry import LOWERINGS
 from refimpl.padded import Extent, Padded, resized
-from refimpl.planning.repeats import Layer, Repeat, is_tensor, repeats_in
+from refimpl.planning.repeats import Layer, Repeat, is_tensor, repeats_in, shared_checkpoints
 from refimpl.planning.symbols import new_symbols, tensors_of
-from refimpl.runtime import scalars
+from refimpl.runtime import checkpoints, scalars
 from refimpl.runtime.checks import Check, Ledger
 from refimpl.runtime.frame import Frame
 from refimpl.runtime.layer_calls import as_layer
 from refimpl.runtime.node_call import description, shown_to_lowering
-from refimpl.tracing.origin import as_traced
+from refimpl.tracing.origin import as_traced, checkpoints_of
 
 aten = torch.ops.aten
 
@@ -49,10 +50,16 @@ class SharingLayers:
             self._found[graph] = nodes, repeats_in(nodes, kinds, LEAST_SAVED)
         (nodes, repeats), done = self._found[graph], 0
         for repeat in repeats:
-            frame.visit(nodes[done : repeat.start])
+            _visit(frame, nodes[done : repeat.start])
             _run(frame, repeat)
             done = repeat.end
-        frame.visit(nodes[done:])
+        _visit(frame, nodes[done:])
+
+
+def _visit(frame: Frame, nodes: Sequence[Node]) -> None:
+    for blocks, run in groupby(nodes, checkpoints_of):
+        with checkpoints.inside(blocks):
+            frame.visit(run)
 
 
 def _kind(node: Node) -> Hashable:
@@ -72,13 +79,15 @@ def _kind(node: Node) -> Hashable:
 def _run(frame: Frame, repeat: Repeat) -> None:
     first, *others = repeat.layers
     before = frame.keys_drawn
-    frame.visit(first.nodes)
+    _visit(frame, first.nodes)
     draws = frame.keys_drawn - before
     function = _Function(frame, repeat)
     conditions = []
     for layer in others:
-        buffers = [frame.read(x).data for x in layer.operands if is_tensor(x)]
-        results, checked = function.call(buffers, np.uint32(frame.keys_drawn) if draws else None)
+        drawn = np.uint32(frame.keys_drawn) if draws else None
+        with checkpoints.inside(shared_checkpoints(layer.nodes)):
+            buffers = [frame.read(x).data for x in layer.operands if is_tensor(x)]
+            results, checked = function.call(buffers, drawn)
         conditions.append(checked)
         frame.keys_drawn += draws
         for node, model in zip(layer.nodes, first.nodes, strict=True):
@@ -115,7 +124,7 @@ class _Function:
         frame.is_noted, frame.keys_drawn = False, 0 if keys_drawn is None else keys_drawn
         for node, x in zip(layer.operands, self._operands, strict=True):
             frame.values[node] = Padded(next(given), x.sizes) if is_tensor(node) else x
-        frame.visit(layer.nodes)
+        _visit(frame, layer.nodes)
         self.checks = ledger.listed
         pairs = zip(self._places, self.results, strict=True)
         return [resized(frame.read(layer.nodes[i]).data, x.shape) for i, x in pairs], ledger.found

@@ -24,7 +24,7 @@ from refimpl.planning.symbols import traced_values
 from refimpl.runtime.expressions import Interval
 from refimpl.runtime.frame import Frame
 from refimpl.runtime.tile_sum import Steps, sum_traced
-from refimpl.tracing.origin import as_traced
+from refimpl.tracing.origin import as_traced, checkpoints_of
 
 
 def loop(frame: Frame, node: Node, plan: Loop, operands: Sequence[Any]) -> list[Any]:
@@ -105,6 +105,8 @@ class _Run:
             max(_most_runs(x, room, self.capacity) for x in (self.own, self.on_tpu))
             for room in self.rooms
         )
+        if any(map(checkpoints_of, self.plan.body.nodes)):
+            return Steps(own, on_tpu, most, is_checkpointed=True)
         return Steps(own, on_tpu, most, tuple(map(self.rooms.index, self.own.saving)))
 
     def empty_tile(self, schedule: Schedule, live: jax.Array) -> jax.Array:

@@ -49,6 +49,16 @@ def as_traced(node: Node) -> Node:
     return node.meta.get("traced", node)
 
 
+def checkpoints_of(node: Node) -> tuple[int, ...]:
+    """The numbers of the checkpointed blocks that `node` is in, outermost first."""
+    return tuple(node.meta.get("custom", {}).get("checkpoints", ()))
+
+
+def noting_checkpoints(blocks: tuple[int, ...]) -> dict[str, Any]:
+    """Metadata under the one key whose contents `torch.export.save` stores as they are."""
+    return {"custom": {"checkpoints": list(blocks)}} if blocks else {}
+
+
 def origin_of(node: Node) -> Origin:
     node = as_traced(node)
     return origin_in(node.meta, str(getattr(node.target, "__name__", node.target)).split(".")[0])
@@ -121,7 +131,8 @@ def running_source(outermost: FrameType | None) -> dict[str, Any]:
         code = frame.f_code
         if code.co_filename.startswith("<eval_with_key>"):
             if not users and (node := _running_node(frame)) and node.meta.get("stack_trace"):
-                return {key: node.meta[key] for key in _INHERITED if key in node.meta}
+                inherited = {key: node.meta[key] for key in _INHERITED if key in node.meta}
+                return inherited | noting_checkpoints(checkpoints_of(node))
         elif not is_library(code.co_filename):
             users.append(frame)
         elif code.co_name == "forward":

@@ -29,7 +29,7 @@ from refimpl._torch_compat import (
     weights_of,
 )
 from refimpl.decomps import broadcasting
-from refimpl.tracing.calls import gradients, layers
+from refimpl.tracing.calls import checkpoints, gradients, layers
 from refimpl.tracing.calls.functions import Functions
 from refimpl.tracing.numbers import arithmetic, methods
 from refimpl.tracing.origin import is_library
@@ -141,6 +141,7 @@ def _replacements(recorder: Recorder) -> list[patches.Swap]:
         (patches.MODULE_SETATTR, set_attribute),
         (patches.CHECK, check_with),
         *patches.corrections,
+        *checkpoints.replacements(recorder),
         *((place, _broadcast_shapes) for place in patches.SHAPE_BROADCASTERS),
         # torch hands control flow to Dynamo, to find what a body closes over. We find it ourselves.
         *patches.control_flow_without_dynamo,

@@ -35,12 +35,14 @@ class Steps(NamedTuple):
     """Only the steps numbered in `on_tpu` may run on a TPU, and those in `elsewhere` elsewhere.
 
     `most` bounds each step's count. Those in `saving` save their products for a derivative.
+    With `is_checkpointed`, the forward pass keeps nothing for one.
     """
 
     elsewhere: tuple[int, ...]
     on_tpu: tuple[int, ...]
     most: tuple[int, ...] = ()
     saving: tuple[int, ...] = ()
+    is_checkpointed: bool = False
 
 
 _tile_sum_p = Primitive("refimpl_tile_sum")
@@ -245,7 +247,7 @@ def _jvp(primals: Any, tangents: Any, relays: int, **params: Any) -> tuple[Any, 
         return jax.jvp(results, (at,), (given,))[1]
 
     involved = [*(initial[i] for i in moved), *at.values()]
-    is_loss = len(moved) == 1 and involved[0].size == 1
+    is_loss = len(moved) == 1 and involved[0].size == 1 and not used.is_checkpointed
     is_loss = is_loss and not any(is_complex(x.dtype) for x in involved)
     if is_loss and not any(_has_half(jaxpr) for jaxpr, _ in bodies):
         # The backward pass can only scale a loss's gradient, so one pass finds value and gradient.

@@ -138,7 +138,7 @@ class Chooser(Watched):
         return self._take(question, condition, side is None or bool(side), is_assumption=True)
 
     def notes(self) -> dict[str, Any]:
-        return self.doubt() if self.has_inputs and self._is_handled() else {}
+        return super().notes() | (self.doubt() if self.has_inputs and self._is_handled() else {})
 
     def doubt(self) -> dict[str, Any]:
         line = Line.of(users_frame())

@@ -11,6 +11,7 @@ from torch.fx.experimental.sym_node import SymNode
 
 from refimpl._torch_compat import OpOverload
 from refimpl.tracing.code.raising import is_asserted, side_that_does_not_raise, side_that_is_valid
+from refimpl.tracing.origin import noting_checkpoints
 from refimpl.tracing.recording.recorder import Recorder
 
 _WAYS_OUT = (
@@ -23,6 +24,7 @@ class OnePath:
     """A `Guide`. Override `decide` and `assume` to follow another path through the model."""
 
     overflows = False
+    checkpoints: tuple[int, ...] = ()
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder, self.sizes, self.graphs = recorder, recorder.sizes, recorder.graphs
@@ -128,7 +130,7 @@ class OnePath:
         """The op's lowering checks them."""
 
     def notes(self) -> dict[str, Any]:
-        return {}
+        return noting_checkpoints(self.checkpoints)
 
     def doubt(self) -> dict[str, Any]:
         """Metadata for a check whose failure another path could serve."""

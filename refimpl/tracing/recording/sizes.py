@@ -17,6 +17,9 @@ class Guide(Protocol):
 
     overflows: bool
 
+    # The numbers of the checkpointed blocks that the model is in now.
+    checkpoints: tuple[int, ...]
+
     def answer(self, sym_node: SymNode) -> bool | int | float:
         """The value that Python asks for."""
 
