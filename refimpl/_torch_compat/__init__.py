@@ -8,6 +8,7 @@ from refimpl._torch_compat.modes import *
 from refimpl._torch_compat.modules import *
 from refimpl._torch_compat.names import *
 from refimpl._torch_compat.ops import *
+from refimpl._torch_compat.quantisers import *
 from refimpl._torch_compat.sizes import *
 from refimpl._torch_compat.sparse import *
 from refimpl._torch_compat.tensors import *

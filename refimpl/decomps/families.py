@@ -25,6 +25,7 @@ from refimpl.decomps import (  # noqa: F401
     patches,
     pooling,
     products,
+    quantisation,
     recurrent,
     reductions,
     resampling,

@@ -18,6 +18,7 @@ from refimpl.decomps import decomposition_table
 from refimpl.decomps.registry import Rule
 from refimpl.errors import TraceError
 from refimpl.tracing import program, scope
+from refimpl.tracing.calls import quantisers
 from refimpl.tracing.inputs import Inputs
 from refimpl.tracing.origin import is_library
 from refimpl.tracing.recording.one_path import OnePath
@@ -184,7 +185,8 @@ def _check_arguments(model: Any, args: Any, kwargs: Any, decompositions: Any) ->
 def _run(recorder: Recorder, model: Any, effects: Effects) -> Any:
     def call_model() -> Any:
         args, kwargs = effects.begin()
-        with effects.around_model():
+        restated = quantisers.restated(recorder, repeats_stores=isinstance(effects, Stores))
+        with effects.around_model(), restated:
             return model(*args, **kwargs)
 
     call, drive = partial(recorder.refusals.despite_handlers, call_model), recorder.sizes.drive

@@ -108,6 +108,15 @@ class Weights:
         """The values of a sparse parameter are a parameter of the graph."""
         return self._trained.get(id(part), part)
 
+    def substitute(self, old: Tensor, new: Tensor) -> bool:
+        """Gives the graph `new` under the names of `old`. False if it has used `old` already."""
+        names = [name for name, state in self.states.items() if state.tensor is old]
+        if not names or any(name in self.placeholders for name in names):
+            return False
+        self.states |= {name: replace(self.states[name], tensor=new) for name in names}
+        self._names[id(new)] = self._names.pop(id(old))
+        return True
+
     def lift(self, tensor: Tensor, graphs: Graphs) -> Node:
         if is_ragged(tensor):
             raise TraceError(
