@@ -1,9 +1,9 @@
 """Describes a call: its arguments, and the Python state that they and the model lead to."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from threading import RLock
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -18,16 +18,30 @@ from refimpl.frontends.compiled.keys import (
     described,
     identities,
     layouts,
+    of_gradient,
     settings,
     sharing_containers,
 )
 from refimpl.frontends.compiled.sparse import with_sparse
 from refimpl.frontends.compiled.watch import Watch
 from refimpl.tracing.inputs import argument_names, leaf_names
+from refimpl.tracing.side_effects.gradients import is_dense
 from refimpl.tracing.side_effects.stores import as_input
 from refimpl.tracing.state.habits import Habits, Whole, is_countable, unboxed
 
 _MOST_STRUCTURES = 64
+
+
+class Absent(NamedTuple):
+    """Stands for the gradient that `leaf` doesn't have, until a program needs a tensor there."""
+
+    leaf: Tensor
+
+
+def present(operand: Any) -> Any:
+    if type(operand) is not Absent:
+        return operand
+    return torch.zeros_like(operand.leaf, requires_grad=False)
 
 
 class Call:
@@ -35,12 +49,14 @@ class Call:
 
     `shapes` has an entry for each of the `leaves`, and then for each of the watch's tensors. An
     int's is its value. `counted` are the positions of the leaves that are counters.
+    `gradients` has the `.grad` of each of the watch's leaves.
     """
 
     _seed: np.ndarray | None = None
     kind: Kind
     shapes: tuple[Shape, ...]
     counted: Sequence[int] = ()
+    gradients: Sequence[Tensor | None] = ()
     watch: Watch
     progress: Literal["begun", "failed a check", "passed"] = "begun"
 
@@ -59,13 +75,29 @@ class Call:
         return tuple(map(unboxed, self.args)), {name: unboxed(x) for name, x in self.kwargs.items()}
 
     def inputs(self, held: Sequence[int]) -> Sequence[Any]:
-        """A graph's: the leaves, the counters as they are now, and the `held` watched tensors."""
+        """A graph's: the leaves, the counters and the gradients, and the `held` watched tensors.
+
+        In the place of an uncertain gradient that isn't there is an `Absent`.
+        """
         watch, leaves = self.watch, self.leaves
-        if not (held or self.counted or watch.counters):
+        if not (held or self.counted or watch.counters or watch.leaves):
             return leaves
         numbers = [reading.holder.read()[key] for reading, key in watch.counters]
         numbers += [leaves[position] for position in self.counted]
-        return [*leaves, *map(as_input, numbers), *(watch.tensors[place] for place in held)]
+        tensors = (watch.tensors[place] for place in held)
+        return [*leaves, *map(as_input, numbers), *self._gradient_inputs(), *tensors]
+
+    def _gradient_inputs(self) -> Iterator[Any]:
+        flags, watch = [], self.watch
+        for found, x, is_uncertain in zip(
+            watch.leaves, self.gradients, watch.uncertain, strict=True
+        ):
+            if is_uncertain:
+                flags.append(x is not None)
+            if is_dense(x) or (is_uncertain and x is None):
+                yield Absent(found.value) if x is None else x
+        if flags:
+            yield torch.from_numpy(np.array(flags))
 
     def named(self) -> list[tuple[str, Any]]:
         """What each of the `shapes` belongs to."""
@@ -128,10 +160,19 @@ class Describer:
         if met and (shared := sharing_containers(args, kwargs, met, leaves, watch.heap)):
             habits.whole |= shared
             return self.describe(*call.as_given())
-        same = identities(leaves, watch.places) if watch.places or len(leaves) > 1 else None
-        strides = layouts(leaves) if habits.heeds_layouts else ()
+        given = leaves
+        gradients: tuple[Any, ...] = ()
+        if watch.leaves:
+            call.gradients = [found.value.grad for found in watch.leaves]
+            given = [*leaves, *call.gradients]
+        same = identities(given, watch.places) if watch.places or len(leaves) > 1 else None
+        if watch.leaves:
+            # Which tensor is which is told by position, and so by which gradients are there.
+            uncertain = [False] * len(watch.leaves) if same else watch.uncertain
+            gradients = tuple(map(of_gradient, call.gradients, uncertain))
+        strides = layouts(given) if habits.heeds_layouts else ()
         kinds, shapes = zip(*pairs, strict=True) if pairs else ((), ())
-        call.kind = Kind(kinds, structure, settings(), same, strides, watch.state)
+        call.kind = Kind(kinds, structure, settings(), same, strides, gradients, watch.state)
         call.shapes, call.watch = shapes + watch.shapes, watch
         return call
 
@@ -148,8 +189,12 @@ class Describer:
         self._of_model = self._of_arguments = None
 
     def forget_arguments(self) -> None:
-        """A watch would keep alive the tensors that a call has replaced."""
-        self._of_arguments = None
+        """A watch would keep alive the tensors that a call has replaced, as in a decoder's cache.
+
+        One of a model and its optimiser is worth more, as the next step will bring them again.
+        """
+        if (watch := self._of_arguments) and len(watch.leaves) == len(watch.of_model.leaves):
+            self._of_arguments = None
 
     def _named(self, structure: Any, args: Any, kwargs: Any) -> list[str]:
         if (names := self._names.get(structure)) is None:
@@ -159,26 +204,40 @@ class Describer:
 
     def _watch_model(self) -> Watch:
         with self._lock:
-            watch = Watch(self._habits.walk(self._model), self._habits)
             idle, last = self._habits.idle, self._of_model
+            if last and last.renew():
+                self._of_arguments = None
+                return last
+            watch = Watch(self._habits.walk(self._model), self._habits)
             # A trace vouches only for the attributes that were idle while it ran.
             key = idle.places, *watch.values
             if last and key not in self._states and idle.add_restless(last.heap.changes()):
                 self.forget()
                 return self._watch_model()
             watch.state = self._states.setdefault(key, _State())
+            self._note_replacements(watch, last)
             self._on_watch(watch)
             self._of_model = watch
             return watch
 
     def _watch_arguments(self, base: Watch, objects: list[tuple[str, Any]]) -> Watch:
-        watch = self._of_arguments
-        if watch is None or not (watch.is_of(base, objects) and watch.holds()):
-            with self._lock:
-                watch = Watch(base.heap.extended(objects), self._habits, base, objects)
-                watch.state = self._states.setdefault((base.state, *watch.values), _State())
-                self._of_arguments = watch
-        return watch
+        last = self._of_arguments
+        last = last if last and last.is_of(base, objects) else None
+        if last and last.holds():
+            return last
+        with self._lock:
+            if last and last.renew():
+                return last
+            watch = Watch(base.heap.extended(objects), self._habits, base, objects)
+            watch.state = self._states.setdefault((base.state, *watch.values), _State())
+            self._note_replacements(watch, last)
+            self._of_arguments = watch
+            return watch
+
+    def _note_replacements(self, watch: Watch, last: Watch | None) -> None:
+        """A walk that found nothing new need not be repeated for the same cause."""
+        if last and last.state is watch.state:
+            self._habits.renewed |= watch.replaced_since(last)
 
 
 class _State:

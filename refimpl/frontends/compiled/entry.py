@@ -1,5 +1,6 @@
 """A cache entry: one traced path of a model, and the steps of an attempt to run it."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -15,7 +16,7 @@ from refimpl._torch_compat import address_of, forget_tensors, storage_address
 from refimpl.errors import UnsupportedError
 from refimpl.frontends import boundary, failures
 from refimpl.frontends.compiled import autograd
-from refimpl.frontends.compiled.calls import Call
+from refimpl.frontends.compiled.calls import Call, present
 from refimpl.frontends.compiled.executable import Constant, Executable, buffer_of, with_buffers
 from refimpl.frontends.compiled.operands import Operands, Outcome
 from refimpl.frontends.compiled.weights import PlainWeights
@@ -78,12 +79,16 @@ class Entry:
 
     def hand_over(self, call: Call) -> Operands:
         watched, inputs = call.watch.tensors, call.inputs(self._held)
+        if True in call.watch.uncertain:
+            inputs, first = list(inputs), len(self._state)
+            for position in self._kept[self._state_kept :]:
+                inputs[position - first] = present(inputs[position - first])
         given = [watched[place] if type(place) is int else place for place in self._state]
         given += inputs
         is_whole = len(given) == len(self._kept)
         tensors = given if is_whole else [given[position] for position in self._kept]
-        for position in self.lowered.mutated:
-            self._reject_aliases(tensors, position)
+        if self.lowered.mutated:
+            self._reject_aliases(tensors)
         rooms = self.executable.rooms.of(tensors)
         operands = Operands(tensors, self._state_kept, rooms, self._weights, inputs)
         if not (is_whole or operands.home):
@@ -191,28 +196,31 @@ class Entry:
             if array is not None:
                 yield spec.target or spec.arg.name, buffer_of(array)
 
-    def _reject_aliases(self, tensors: Sequence[Any], mutated: int) -> None:
+    def _reject_aliases(self, tensors: Sequence[Any]) -> None:
         """The graph takes its operands to be distinct, so a write to one can't show in another."""
-        target, placeholders = tensors[mutated], self.lowered.placeholders
-        if any(n > 1 and not step for n, step in zip(target.shape, target.stride(), strict=True)):
-            raise UnsupportedError(
-                f"the model writes to {placeholders[mutated].name}, whose elements share memory, "
-                "as after expand: pass a clone of it"
-            )
-        memory = storage_address(target)
-        for position, other in enumerate(tensors):
-            if (
-                position != mutated
-                and isinstance(other, Tensor)
-                and storage_address(other) == memory
-                and placeholders[position].users
-                and np.shares_memory(_addresses(target), _addresses(other))
-            ):
-                first, second = (placeholders[i].name for i in (mutated, position))
+        placeholders, sharing = self.lowered.placeholders, defaultdict(list)
+        for position, tensor in enumerate(tensors):
+            if isinstance(tensor, Tensor):
+                sharing[storage_address(tensor)].append(position)
+        for mutated in self.lowered.mutated:
+            target = tensors[mutated]
+            steps = zip(target.shape, target.stride(), strict=True)
+            if not target.is_contiguous() and any(n > 1 and not step for n, step in steps):
                 raise UnsupportedError(
-                    f"the model writes to {first}, which shares memory with {second}: "
-                    "pass a clone of one of them"
+                    f"the model writes to {placeholders[mutated].name}, whose elements share "
+                    "memory, as after expand: pass a clone of it"
                 )
+            for position in sharing[storage_address(target)]:
+                if (
+                    position != mutated
+                    and placeholders[position].users
+                    and np.shares_memory(_addresses(target), _addresses(tensors[position]))
+                ):
+                    first, second = (placeholders[i].name for i in (mutated, position))
+                    raise UnsupportedError(
+                        f"the model writes to {first}, which shares memory with {second}: "
+                        "pass a clone of one of them"
+                    )
 
 
 def _addresses(tensor: Tensor) -> np.ndarray:

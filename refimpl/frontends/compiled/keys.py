@@ -32,6 +32,7 @@ class Kind(NamedTuple):
     settings: tuple[Any, ...]
     identities: tuple[Any, ...] | None
     layouts: tuple[Any, ...]
+    gradients: tuple[Any, ...]
     state: object
 
 
@@ -51,6 +52,13 @@ def described(leaf: Any, position: int, objects: list[int]) -> tuple[tuple[Any, 
     if plain is None:
         objects.append(position)
     return plain or (type(leaf), None), None
+
+
+def of_gradient(x: Tensor | None, is_uncertain: bool) -> Any:
+    """An uncertain one is of the same kind whether or not it is there."""
+    if x is None or (is_uncertain and x.layout is torch.strided and not x.requires_grad):
+        return None
+    return x.layout, x.dtype, x.requires_grad
 
 
 def settings() -> tuple[Any, ...]:

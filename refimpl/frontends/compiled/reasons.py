@@ -109,6 +109,8 @@ def _facts(call: Call, varying: Container[Place]) -> Iterator[tuple[str, _Fact]]
             yield name, _shown(x)._replace(varies=is_counted)
     for name, setting in zip(SETTINGS, kind.settings, strict=True):
         yield name, _Fact(setting)
+    for found, gradient in zip(call.watch.leaves, kind.gradients, strict=True):
+        yield f"{found.name}.grad", _Fact(gradient, "a tensor" if gradient else "None")
     yield "the strides of an input", _Fact(kind.layouts)
     yield from (
         (name, _Fact(tuple(values))) for name, values in by_name(call.watch.all_values()).items()

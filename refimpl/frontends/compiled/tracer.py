@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from refimpl.frontends.compiled.calls import Call, Describer
+from refimpl.frontends.compiled.calls import Call, Describer, present
 from refimpl.frontends.compiled.variation import Dims, Undo
 from refimpl.frontends.lowered import stage
 from refimpl.runtime.program import lowering_table
@@ -35,6 +35,7 @@ class Tracer:
         self._declared = None if isinstance(dynamic_shapes, bool) else dynamic_shapes
         self._numbers: dict[Any, dict[str, str]] = {}
         self._values: dict[str, set[str]] = defaultdict(set)
+        self._with_gradients: set[frozenset[str]] = set()
         self.lessons = Lessons()
         self.changing: set[str] = set()
 
@@ -44,6 +45,7 @@ class Tracer:
         There may be none, if other state changes too. So a number's values are also counted.
         Returns the call's family: a hash of its kind, but for its numbers.
         """
+        self._note_gradients(call)
         names, declared = call.names(), Inputs(self._model, call.args, call.kwargs, self._declared)
         given = [i for i, x in enumerate(declared.leaves) if is_countable(x.example) and not x.dims]
         held = {reading.name(key): reading.parts[key] for reading, key in call.watch.numbers()}
@@ -67,13 +69,28 @@ class Tracer:
             raise Learnt
         return kind
 
+    def _note_gradients(self, call: Call) -> None:
+        """Two sets are those before and after a backward pass. A third shows that data decides."""
+        pairs = zip(call.watch.leaves, call.gradients, strict=True)
+        self._with_gradients.add(frozenset(found.name for found, x in pairs if x is not None))
+        if len(self._with_gradients) >= _VALUES_OF_A_RESTLESS_NUMBER:
+            sets, self._with_gradients = self._with_gradients, set()
+            if (
+                new := frozenset.union(*sets)
+                - frozenset.intersection(*sets)
+                - self._habits.uncertain
+            ):
+                self._habits.uncertain |= new
+                self._describer.forget()
+                raise Learnt
+
     def trace(self, call: Call, dims: Dims, known: Answers) -> Path:
         """Raises `Learnt` if the call must be looked up again, by the model's new habits."""
         if not self._describer.is_current(call):
             raise Learnt
-        counters = call.counters()
+        counters, inputs = call.counters(), list(map(present, call.inputs(held_in(dims, call))))
         try:
-            path = self._traced(call, dims, known, self._habits, call.inputs(held_in(dims, call)))
+            path = self._traced(call, dims, known, self._habits, inputs)
         except Learnt:
             self._describer.forget()
             raise
@@ -139,7 +156,8 @@ class Tracer:
         """Whether a failure was that of the stand-ins, and not one that eager would have too."""
         habits = self._habits.copy()
         habits.fix(constants)
-        inputs = [*call.leaves, *(call.watch.tensors[place] for place in held_in(dims, call))]
+        inputs, count = list(map(present, call.inputs(held_in(dims, call)))), len(call.leaves)
+        del inputs[count : count + len(call.counters())]
         with suppress(Exception):
             try:
                 return self._traced(call, dims, {}, habits, inputs).raises is None

@@ -1,6 +1,7 @@
 """Everything that a trace may have read from Python objects, and a quick test that none changed."""
 
 import operator
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain, count
@@ -13,7 +14,11 @@ from refimpl.tracing.inputs import kind_of_tensor
 from refimpl.tracing.ragged.parts import is_sparse
 from refimpl.tracing.state.habits import Habits, countable_in, is_countable
 from refimpl.tracing.state.heap import Found, Heap, Reading
-from refimpl.tracing.state.holders import Fields, Globals, Progress, plain_value
+from refimpl.tracing.state.holders import MISSING, Fields, Globals, Progress, plain_value
+
+_RENEWABLE = (list, tuple, dict, defaultdict)
+# Each is the index of a reading, and a key there.
+_Places = set[tuple[int, Any]]
 
 
 class Watch:
@@ -21,6 +26,7 @@ class Watch:
 
     `tensors` lists those found, in an order that such heaps share as well. With a `base`, the heap
     goes on from that one's to the named `roots`, and `values` and `holds` cover only the rest.
+    Each call looks up the `.grad` of the `leaves` for itself, so a new gradient needs no new watch.
     """
 
     state: object
@@ -48,15 +54,20 @@ class Watch:
             self.values.append((found.name, self._described(found, habits.is_unread(found))))
         self.values += [("the arguments", self._part(root)) for _, root in roots]
         counted = {(reading.index, key) for reading, key in counters}
-        with_counters = {index for index, _ in counted}
+        self._renewable = _renewable(objects, readings, habits.renewed) if habits.renewed else {}
+        renewable = {(x.parent.index, x.key) for x in self._renewable if x.parent}
+        changing = {index for index, _ in counted | renewable}
         for reading in readings:
             if type(reading.holder) is not Progress:
                 self._describe(reading, counted)
-                if reading.index in with_counters:
-                    self._summaries.append(partial(_but_for_counters, reading, counted))
+                if reading.index in changing or reading.of in self._renewable:
+                    self._summaries.append(partial(_summarised, reading, counted, renewable))
                 else:
                     self._follow(reading)
         self.counters: list[tuple[Reading, Any]] = base.counters + counters if base else counters
+        leaves = habits.leaves_in(objects)
+        self.leaves: list[Found] = base.leaves + leaves if base else leaves
+        self.uncertain = [found.name in habits.uncertain for found in self.leaves]
         self.tensors: list[Tensor] = base.tensors + self._tensors if base else self._tensors
         self.shapes: tuple[Any, ...] = (*(base.shapes if base else ()), *self._shapes)
         self.places = dict(zip(map(id, self.tensors), count()))
@@ -75,6 +86,25 @@ class Watch:
             return False
         members, summary = self._look()
         return summary == self._summary and all(map(operator.is_, members, self._members))
+
+    def renew(self) -> bool:
+        """Follows the objects that were replaced by their likes. Tells if the watch then holds."""
+        for found, readings in self._renewable.items():
+            assert found.parent is not None
+            old, new = found.value, found.parent.holder.read().get(found.key, MISSING)
+            if new is old:
+                continue
+            if _make_of(new) != _make_of(old) or not self.heap.renew(found, new, readings):
+                return False
+            if id(old) in self.places:
+                place = self.places[id(new)] = self.places.pop(id(old))
+                self.tensors[place] = self._tensors[place - len(self.tensors)] = new
+        return bool(self._renewable) and self.holds()
+
+    def replaced_since(self, last: "Watch") -> set[str]:
+        """The names of the objects that are new, given an earlier watch of the same state."""
+        pairs = zip(self.heap.objects, last.heap.objects, strict=False)
+        return {ours.name for ours, theirs in pairs if ours.value is not theirs.value}
 
     def all_values(self) -> list[tuple[str, Any]]:
         return self._base.values + self.values if self._base else self.values
@@ -116,9 +146,10 @@ class Watch:
             self._shapes.append(None if is_unread or is_parameter else x.shape)
         if is_unread or x.is_nested:
             return kind, "unread"
-        return kind, x.shape if is_parameter else x.ndim, x.dtype, x.device, x.requires_grad
+        form = x.shape if is_parameter else x.ndim
+        return kind, form, x.dtype, x.device, x.requires_grad, x.is_leaf
 
-    def _describe(self, reading: Reading, counted: set[tuple[int, Any]]) -> None:
+    def _describe(self, reading: Reading, counted: _Places) -> None:
         for key, part in reading.parts.items():
             is_counter = counted and (reading.index, key) in counted
             described = type(part) if is_counter else self._part(part)
@@ -138,24 +169,47 @@ class Watch:
         elif isinstance(holder, Fields):
             self._lookups += holder.lookups()
         elif (views := holder.views()) is None:
-            self._summaries.append(partial(_but_for_counters, reading, set()))
+            self._summaries.append(partial(_summarised, reading, set(), set()))
         else:
             self._empty += [view for view in views if not len(view)]
             self._views += (filled := [view for view in views if len(view)])
             self._sized += filled[:1]
 
 
-def _but_for_counters(reading: Reading, counted: set[tuple[int, Any]]) -> list[Any]:
+def _renewable(
+    objects: Sequence[Found], readings: Sequence[Reading], names: set[str]
+) -> dict[Found, list[Reading]]:
+    """Those among the `names` that only one place mentions, each with its own readings."""
+    found = [x for x in objects if x.name in names and x.parent and x.key is not MISSING]
+    if not (found := [x for x in found if _make_of(x.value)]):
+        return {}
+    mentions = Counter(id(x) for each in readings for x in (*each.parts, *each.parts.values()))
+    own: dict[Found, list[Reading]] = {x: [] for x in found if mentions[id(x.value)] == 1}
+    for reading in readings:
+        own.get(reading.of, []).append(reading)
+    return own
+
+
+def _make_of(x: Any) -> Any:
+    """All that describes a container or a plain tensor, but for its parts."""
+    if not isinstance(x, Tensor):
+        return type(x) in _RENEWABLE and type(x)
+    is_plain = kind_of_tensor(x) is Tensor and not (is_sparse(x) or x.is_nested)
+    return is_plain and (x.shape, x.dtype, x.device, x.requires_grad, x.is_leaf)
+
+
+def _summarised(reading: Reading, counted: _Places, renewable: _Places) -> list[Any]:
     """The reading keeps its parts alive, so no other object can have the id of one."""
-    return [
-        (
-            plain_value(key) or id(key),
-            type(part)
-            if is_countable(part) and (reading.index, key) in counted
-            else plain_value(part) or id(part),
-        )
-        for key, part in reading.holder.read().items()
-    ]
+    summary = []
+    for key, part in reading.holder.read().items():
+        if (reading.index, key) in renewable:
+            shown: Any = part is reading.parts[key]
+        elif is_countable(part) and (reading.index, key) in counted:
+            shown = type(part)
+        else:
+            shown = plain_value(part) or id(part)
+        summary.append((plain_value(key) or id(key), shown))
+    return summary
 
 
 def by_name(values: Sequence[tuple[str, Any]]) -> dict[str, list[Any]]:

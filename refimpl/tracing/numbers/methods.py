@@ -23,6 +23,7 @@ from refimpl.tracing.recording.sizes import Sizes
 
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen")
 _OWN_ALGEBRA = ("torch", "refimpl", "sympy")
+_SCHEDULES = ("torch.optim.lr_scheduler", "torch.optim.swa_utils")
 _OPERATORS: dict[np.ufunc, arithmetic.Operator] = {
     np.add: operator.add,
     np.subtract: operator.sub,
@@ -103,7 +104,8 @@ def is_model(frame: FrameType | None) -> bool:
     if frame is None:
         return False
     is_generated = frame.f_code.co_filename.startswith("<eval_with_key>")
-    return is_generated or frame.f_globals.get("__name__", "").partition(".")[0] not in _OWN_ALGEBRA
+    module = frame.f_globals.get("__name__", "")
+    return is_generated or module in _SCHEDULES or module.partition(".")[0] not in _OWN_ALGEBRA
 
 
 @cache

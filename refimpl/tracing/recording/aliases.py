@@ -16,6 +16,7 @@ from refimpl._torch_compat import FakeTensor, is_alias_of
 from refimpl.errors import TraceError
 from refimpl.tracing.recording.fakes import is_symbolic
 from refimpl.tracing.recording.graphs import Body, Graphs
+from refimpl.tracing.recording.held_gradients import HeldGradients
 from refimpl.tracing.recording.views import Reach, View, with_strides_of
 
 aten = torch.ops.aten
@@ -92,6 +93,7 @@ class Aliases:
         self._copies: dict[Node, Node] = {}
         self._handed_on: set[Node] = set()
         self.written: set[Slot] = set()
+        self.gradients = HeldGradients()
 
     def slot(self, tensor: Tensor) -> Slot:
         if id(tensor) not in self._slots:
@@ -119,6 +121,12 @@ class Aliases:
         """The inputs and weights that still have the memory that they came with."""
         homes = ((self._slots[key], home) for key, home in self._homes.items())
         return {home: tensor for (tensor, slot), home in homes if slot is home and not home.base}
+
+    def end_history(self, slot: Slot) -> None:
+        """For a tensor that keeps its own place in autograd, if it got no history by a write."""
+        first = self._histories.get(node := self.read(slot))
+        if first is not None and first.op == "placeholder":
+            slot.node = self._graphs.detached(node)
 
     def tensor(self, node: Node) -> Tensor:
         """A tensor of this value that shares memory with no other."""
@@ -270,22 +278,25 @@ class Aliases:
                 slot.taken_from = None if overlaps else self.read(slot.base)
 
     def _replacement(self, old: Node, value: Tensor, tracked: bool) -> Node:
-        if not tracked:
-            value = self._keeping_history(old, value)
-        node = self.node(with_strides_of(self.tensor(old), value))
-        if not tracked:
-            self._histories[node] = self._histories.get(old, old)
+        value = with_strides_of(self.tensor(old), value)
+        if tracked:
+            return self.node(value)
+        node = self.node(with_strides_of(self.tensor(old), self._keeping_history(old, value)))
+        self._histories[node] = self._histories.get(old, old)
         return node
 
     def _keeping_history(self, old: Node, value: Tensor) -> Tensor:
         """`value`, with the gradient of `old`."""
-        value = self.tensor(self._graphs.detached(self.node(value)))
+        bare = self._graphs.detached(self.node(value))
         if old not in self._graphs.differentiable:
-            return value
+            return self.tensor(bare)
         with torch.enable_grad():
             before = self.tensor(old).to(value.dtype)
             zero = before.detach() - before
-            return value - torch.where(zero == 0, zero, 0)
+            joined = self.tensor(bare) - torch.where(zero == 0, zero, 0)
+        # What needs no gradient reads past these ops, so they are dropped unless something does.
+        self._graphs.body.detached[self.node(joined)] = bare
+        return joined
 
     def _settle(self, pair: Pair) -> None:
         for slot in (pair.copy, pair.source.root):

@@ -1,7 +1,7 @@
 """Finds what the model's Python changed during a trace, and refuses what a bare graph can't do."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from refimpl._torch_compat import (
     pytree,
 )
 from refimpl.errors import TraceError
+from refimpl.tracing.calls import optimisers
 from refimpl.tracing.inputs import Inputs
 from refimpl.tracing.origin import origin_of
 from refimpl.tracing.recording import mutation
@@ -38,7 +39,7 @@ class Effects:
     def __init__(self, recorder: Recorder, inputs: Inputs) -> None:
         self.recorder, self.inputs, self.heap = recorder, inputs, recorder.weights.heap
         self.known = len(self.heap.readings)
-        self.reads = Reads(self.on_gradient)
+        self.reads = Reads(recorder.aliases.gradients, self.on_gradient)
         self.doubt: TraceError | None = None
         self.changes_itself = self.is_single = False
         self.counters: dict[str, str] = {}
@@ -56,7 +57,7 @@ class Effects:
         return args, kwargs
 
     def around_model(self) -> AbstractContextManager[Any]:
-        return nullcontext()
+        return optimisers.as_in_eager(self.recorder.aliases.gradients)
 
     def finish(self, outputs: Any) -> tuple[list[Any], Any]:
         """The results of the graph, and how to put them together."""
@@ -126,7 +127,7 @@ class Effects:
         if is_set and not is_traced(tensor):
             raise self.recorder.refusal(
                 "the model sets a weight's .grad, and a graph can't repeat that on each call",
-                "Return the value instead.",
+                "Return the value instead, or use refimpl.compile.",
             )
 
     def refusal(self, change: Change) -> TraceError:

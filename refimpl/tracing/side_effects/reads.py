@@ -1,5 +1,6 @@
 """Tells which of the tensors and containers that are taken to be unread a trace does read."""
 
+import operator
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +8,12 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-_GET_GRADIENT, _SET_GRADIENT = Tensor.grad.__get__, Tensor.grad.__set__  # type: ignore[union-attr]
+from refimpl.decomps.checks import check
+from refimpl.tracing.calls.optimisers import must_know
+from refimpl.tracing.recording.held_gradients import HeldGradients
+
+_GRADIENT: Any = Tensor.grad
+_WRITE_GRADIENT = (_GRADIENT.__set__, _GRADIENT.__delete__)
 _NOT_READS = {"__new__", "__init__", "__getattribute__", "__class_getitem__", "__doc__", "__hash__"}
 
 
@@ -62,12 +68,15 @@ def spy_on(original: Any) -> Spy:
 
 
 class Reads(TorchFunctionMode):
-    """`tensors` are the ids of all that torch was given, if only to tell their shape."""
+    """`tensors` are the ids of all that torch was given, if only to tell their shape.
 
-    def __init__(self, on_gradient: Callable[[Tensor, bool], None]) -> None:
+    `on_gradient` is told of the first use of a `.grad` that isn't among those that are `held`.
+    """
+
+    def __init__(self, held: HeldGradients, on_gradient: Callable[[Tensor, bool], None]) -> None:
         super().__init__()
         self.tensors: set[int] = set()
-        self._on_gradient = on_gradient
+        self._held, self._on_gradient = held, on_gradient
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -76,6 +85,34 @@ class Reads(TorchFunctionMode):
             self.tensors.update(
                 map(id, argument if isinstance(argument, list | tuple) else [argument])
             )
-        if func in (_GET_GRADIENT, _SET_GRADIENT):
-            self._on_gradient(args[0], func == _SET_GRADIENT)
+        if func in _WRITE_GRADIENT:
+            return self._set_gradient(*args)
+        if func == _GRADIENT.__get__:
+            return self._gradient(args[0])
         return func(*args, **kwargs)
+
+    def _gradient(self, leaf: Tensor) -> Tensor | None:
+        if id(leaf) not in self._held.by_leaf:
+            self._on_gradient(leaf, False)
+            return leaf.grad
+        _, value, is_there = self._held.by_leaf[id(leaf)]
+        if is_there is True or not (self._held.is_asking and must_know(leaf)):
+            return value
+        return value if is_there else None
+
+    def _set_gradient(self, leaf: Tensor, value: Tensor | None = None) -> None:
+        if id(leaf) not in self._held.by_leaf:
+            self._on_gradient(leaf, True)
+        if value is not None:
+            _check_gradient(leaf, value)
+        self._held.put(leaf, value)
+
+
+def _check_gradient(leaf: Tensor, value: Tensor) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f".grad takes a tensor or None, not {type(value).__name__}")
+    check(value is not leaf, "a tensor can't be its own .grad")
+    dtype = (leaf.grad_dtype or value.dtype) if leaf.is_leaf else leaf.dtype
+    fits = (value.dtype, value.device, value.ndim) == (dtype, leaf.device, leaf.ndim)
+    for holds in (fits, *map(operator.eq, value.shape, leaf.shape)):
+        check(holds, ".grad takes a tensor of its owner's shape, dtype and device")

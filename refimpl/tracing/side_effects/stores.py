@@ -16,13 +16,14 @@ from refimpl.tracing.inputs import Inputs, stride_order
 from refimpl.tracing.origin import Author, author_of_module
 from refimpl.tracing.recording.recorder import Recorder
 from refimpl.tracing.side_effects.changes import Effects
+from refimpl.tracing.side_effects.gradients import Gradients, with_gradients
 from refimpl.tracing.side_effects.held import HeldTensors
-from refimpl.tracing.side_effects.objects import Parts
+from refimpl.tracing.side_effects.objects import Parts, is_traced
 from refimpl.tracing.side_effects.reads import Spy, spy_on
 from refimpl.tracing.side_effects.replay import StatePacker, Writes, each_once
 from refimpl.tracing.state.habits import Habits, Learnt, Variables, is_countable, unboxed
 from refimpl.tracing.state.heap import Change, Found, Reading
-from refimpl.tracing.state.holders import MISSING, Globals
+from refimpl.tracing.state.holders import MISSING, Globals, same
 
 # Beyond this many, the numbers that a call changes are a table.
 MOST_COUNTERS = 256
@@ -49,6 +50,7 @@ class Stores(Effects):
             (name, inputs.leaves[i], inputs.add(name, as_input(inputs.leaves[i].example)))
             for i, name in variables.numbers.items()
         ]
+        self._gradients = Gradients(recorder, inputs, habits, habits.leaves_in(self.heap.objects))
         self._held = [inputs.add(*each) for each in variables.held]
         self._unread = list(filter(habits.is_unread, self.heap.objects))
         self._spies: list[tuple[Found, Spy, int]] = []
@@ -59,23 +61,23 @@ class Stores(Effects):
         self.inputs.keep_identities(self.heap)
         if self._habits.heeds_layouts:
             self.inputs.keep_layouts(self.recorder)
+        tuples: dict[Found, list[Any]] = {}
         for reading, key, leaf in self._counters:
-            self._replace(reading, key, leaf.value.item())
+            if reading.holder.is_writable:
+                self._replace(reading, key, leaf.value.item())
+            else:
+                items = tuples.setdefault(reading.of, list(reading.of.value))
+                items[key] = leaf.value.item()
         for _, leaf, counter in self._counted_leaves:
             leaf.value = counter.value.item()
+        self._gradients.begin()
         stand_ins = {id(leaf.example): leaf.value for leaf in self._held}
         self._held_tensors = HeldTensors(stand_ins, self.reads.tensors)
         self.recorder.held, self.recorder.knows_flags = self._held_tensors.used, True
         logs = [found for found in self._unread if not isinstance(found.value, Tensor)]
         self._spies = [(found, spy_on(found.value), len(found.value)) for found in logs]
-        spies = {id(found.value): (found, spy) for found, spy, _ in self._spies}
-        for reading in self.heap.readings if spies else ():
-            for key in [key for key, part in reading.parts.items() if id(part) in spies]:
-                found, spy = spies[id(reading.parts[key])]
-                if not reading.holder.is_writable:
-                    self._habits.fix([found.name])
-                    raise Learnt
-                self._replace(reading, key, spy)
+        self._replace_everywhere({found: spy for found, spy, _ in self._spies})
+        self._replace_everywhere({found: tuple(items) for found, items in tuples.items()})
         self._fakes = [(x, set(vars(x.value))) for x in self.inputs.leaves if x.first is not None]
         args, kwargs = super().begin()
         return tuple(map(unboxed, args)), {name: unboxed(x) for name, x in kwargs.items()}
@@ -83,7 +85,7 @@ class Stores(Effects):
     @contextmanager
     def around_model(self) -> Iterator[None]:
         held = self._held_tensors if self._held else nullcontext()
-        with self._habits.idle.tested(self.heap, self._abandon), held:
+        with self._habits.idle.tested(self.heap, self._abandon), super().around_model(), held:
             yield
 
     def finish(self, outputs: Any) -> tuple[list[Any], Any]:
@@ -92,6 +94,8 @@ class Stores(Effects):
         changes = self.changes()
         logs = [(spy.original, spy.appended) for _, spy, _ in self._spies if spy.appended]
         stored = [*(change.new for change in changes), *(items for _, items in logs)]
+        gradients = self._gradients.changed()
+        stored += [x.value for x in gradients.values()]
         has_stores = bool(stored)
         packer = StatePacker(self.recorder, self._objects, self.inputs.leaves, stored)
         packed = packer.pack(outputs)
@@ -101,10 +105,14 @@ class Stores(Effects):
             appended = [(packer.pack(log), list(map(packer.pack, items))) for log, items in logs]
             holders = tuple(change.reading.index for change in changes)
             packed = Parts([packed, edits, appended], Writes(holders))
+        if gradients:
+            packed = with_gradients(packed, list(gradients.values()), packer)
         leaves, spec = each_once(*pytree.tree_flatten(packed))
         results = self.results(self._held_tensors.swapped(leaves))
         self._reject_real_sizes()
-        self._learn(changes, stores_tensors=has_stores and any(map(self.traced_in, changes)))
+        self._end_histories()
+        uncertain = {found.name for found, x in gradients.items() if x.is_there is not True}
+        self._learn(changes, uncertain)
         for change in changes:
             if change.reading.index >= self.known or not change.reading.holder.is_writable:
                 raise self.refusal(change)
@@ -129,15 +137,28 @@ class Stores(Effects):
         habits, found = self._habits, self.heap.find(tensor)
         if found is not None and found.index < self._objects:
             if found.name not in habits.gradients:
-                habits.gradients.add(found.name)
+                # The others' would most likely follow, and each cost a trace.
+                trained = filter(_may_be_trained, self.heap.objects[: self._objects])
+                habits.gradients |= {found.name, *(each.name for each in trained)}
                 self._abandon()
+            elif not is_set:
+                raise self.recorder.refusal(
+                    f"the model uses the .grad of {found.name}, which is sparse",
+                    "Step its optimiser outside the compiled function, or leave sparse=True out.",
+                )
         elif given := [x.argument for x in self.inputs.leaves if x.value is tensor]:
             if any(leaf.value is tensor for leaf in self._held):
                 raise self.recorder.refusal("the model uses the .grad of a tensor that varies", "")
             habits.whole.update(given)
             self._abandon()
-        else:
-            super().on_gradient(tensor, is_set)
+        elif found is not None and (roots := self._new_roots([])):
+            habits.roots |= roots
+            self._abandon()
+        elif is_set and not is_traced(tensor):
+            raise self.recorder.refusal(
+                "the model sets the .grad of a tensor that none of its variables leads to",
+                "Pass that tensor, or its module, as an argument.",
+            )
 
     def _reject_real_sizes(self) -> None:
         """The caller then traces again, with these shapes static."""
@@ -157,7 +178,28 @@ class Stores(Effects):
         reading.parts[key] = stand_in
         reading.holder.put(key, stand_in)
 
-    def _learn(self, changes: list[Change], stores_tensors: bool) -> None:
+    def _replace_everywhere(self, stand_ins: dict[Found, Any]) -> None:
+        by_id = {id(found.value): found for found in stand_ins}
+        for reading in self.heap.readings if stand_ins else ():
+            for key in [key for key, part in reading.parts.items() if id(part) in by_id]:
+                found = by_id[id(reading.parts[key])]
+                if not reading.holder.is_writable:
+                    counters = (x.name(place) for x, place, _ in self._counters if x.of is found)
+                    self._habits.fix([found.name, *counters])
+                    raise Learnt
+                self._replace(reading, key, stand_ins[found])
+
+    def _end_histories(self) -> None:
+        """A leaf that was written under `no_grad` is no reason to differentiate the call."""
+        aliases = self.recorder.aliases
+        examples = {id(x.value): x.example for x in self.inputs.leaves if x.first is not None}
+        for slot, tensor in aliases.given().items():
+            if slot in aliases.written and (
+                not examples[id(tensor)].requires_grad if id(tensor) in examples else tensor.is_leaf
+            ):
+                aliases.end_history(slot)
+
+    def _learn(self, changes: list[Change], uncertain: set[str]) -> None:
         habits, weights = self._habits, self.recorder.weights
         read = self.reads.tensors | {id(weights.states[x].tensor) for x in weights.placeholders}
         broken = [found.name for found in self._unread if id(found.value) in read]
@@ -167,15 +209,19 @@ class Stores(Effects):
         logs = {change.reading.of.name for change in known if _may_be_logged(change)}
         logs -= habits.fixed
         counted = (c for c in known if _may_be_counted(c) and c.reading.of.name not in logs)
-        counters = {change.name for change in counted} - habits.fixed - habits.counters
+        counters = {change.name for change in counted}
+        counters.update(name for change in known for name in _floats_changed_in(change))
+        counters -= habits.fixed | habits.counters
         counters = counters if len(counters) <= MOST_COUNTERS else set()
         unread = logs
-        if stores_tensors:
+        if any(map(self.traced_in, changes)):
             tensors = (x for x in self.heap.objects[: self._objects] if _is_loose_tensor(x))
             unread |= {x.name for x in tensors if id(x.value) not in read} - habits.fixed
         unread -= habits.unread
         whole = set(self._written_arguments()) - habits.whole
-        roots = {name: x for name, x in self._late_roots(changes) if name not in habits.roots}
+        roots = self._new_roots(changes)
+        uncertain -= habits.uncertain
+        habits.uncertain |= uncertain
         habits.counters |= counters
         habits.unread |= unread
         habits.whole |= whole
@@ -184,7 +230,7 @@ class Stores(Effects):
         if self.recorder.layouts_show and not habits.heeds_layouts:
             habits.heeds_layouts = True
             relaid = any(stride_order(x.example) for x in self.inputs.leaves if x.first is not None)
-        if broken or counters or unread or whole or roots or relaid:
+        if broken or counters or unread or whole or roots or relaid or uncertain:
             raise Learnt
 
     def _written_arguments(self) -> Iterator[int | str]:
@@ -197,6 +243,9 @@ class Stores(Effects):
             added = [name for name in vars(leaf.value).keys() - names if not name.startswith("_")]
             if added or flag != leaf.example.requires_grad:
                 yield leaf.argument
+
+    def _new_roots(self, changes: list[Change]) -> dict[str, Any]:
+        return {name: x for name, x in self._late_roots(changes) if name not in self._habits.roots}
 
     def _late_roots(self, changes: list[Change]) -> Iterator[tuple[str, Any]]:
         """The user's globals that the walk missed, and whatever else was written there."""
@@ -225,6 +274,22 @@ def _may_be_logged(change: Change) -> bool:
 def _may_be_counted(change: Change) -> bool:
     is_number = type(change.new) in (int, float, torch.SymInt, torch.SymFloat)
     return is_number and is_countable(change.old)
+
+
+def _floats_changed_in(change: Change) -> Iterator[str]:
+    """For a list or a tuple that is made anew, as a scheduler's last rates are."""
+    old, new = change.old, change.new
+    if type(old) is type(new) and type(old) in (list, tuple) and len(old) == len(new):
+        for place, (before, after) in enumerate(zip(old, new, strict=True)):
+            if type(before) is float and type(after) in (float, torch.SymFloat):
+                yield from [f"{change.name}[{place}]"] * (not same(before, after))
+
+
+def _may_be_trained(found: Found) -> bool:
+    x = found.value
+    if not isinstance(x, Tensor) or nn.parameter.is_lazy(x) or x.layout is not torch.strided:
+        return False
+    return isinstance(x, nn.Parameter) or (x.requires_grad and x.is_leaf)
 
 
 def _is_loose_tensor(found: Found) -> bool:

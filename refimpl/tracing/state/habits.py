@@ -5,7 +5,7 @@ for good if the model doesn't keep to it.
 """
 
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from refimpl._torch_compat import global_forward_hooks
 from refimpl.tracing.state.heap import Found, Heap, Reading
-from refimpl.tracing.state.holders import Holder, Items, gradient_of, holders_of, holders_with_flags
+from refimpl.tracing.state.holders import Holder, Items, holders_of, holders_with_flags
 from refimpl.tracing.state.idle import Idle
 
 # A longer container is likely a vocabulary or a data set, so it starts out as unread.
@@ -51,8 +51,10 @@ class Habits:
     """`counters` are numbers that change, and that the model's graph takes as inputs.
 
     An `unread` list is only appended to, and an `unread` tensor is only replaced or left alone.
-    A `fixed` place has proved to be neither. `gradients` are the tensors whose `.grad` is used,
-    `whole` the arguments that are written to, and `roots` what only running the model revealed.
+    A `fixed` place has proved to be neither. `gradients` are the tensors whose `.grad` is used.
+    For the `uncertain` among those, the graph is told at run time whether there is one. `whole`
+    are the arguments that are written to, and `roots` what only running the model revealed.
+    A `renewed` container or tensor is replaced by one of the same make between calls.
     A model that `heeds_layouts` can tell an argument's strides.
     """
 
@@ -60,14 +62,17 @@ class Habits:
     unread: set[str] = field(default_factory=set)
     fixed: set[str] = field(default_factory=set)
     gradients: set[str] = field(default_factory=set)
+    uncertain: set[str] = field(default_factory=set)
     whole: set[int | str] = field(default_factory=set)
     roots: dict[str, Any] = field(default_factory=dict)
+    renewed: set[str] = field(default_factory=set)
     heeds_layouts: bool = False
     idle: Idle = field(default_factory=Idle)
 
     def walk(self, model: Any) -> Heap:
         heap = Heap([("model", model)], self._open)
         heap.add([("the global hooks", global_forward_hooks), *self.roots.items()])
+        self.counters |= set(_scheduled(heap)) - self.fixed
         return self.walk(model) if self.idle.add_owners(heap) else heap
 
     def is_unread(self, found: Found) -> bool:
@@ -81,6 +86,11 @@ class Habits:
         numbers = countable_in(readings) if self.counters else ()
         return [(reading, key) for reading, key in numbers if reading.name(key) in self.counters]
 
+    def leaves_in(self, objects: Sequence[Found]) -> list[Found]:
+        """The tensors whose `.grad` is a part of the state."""
+        named = (x for x in objects if x.name in self.gradients) if self.gradients else ()
+        return [found for found in named if isinstance(found.value, Tensor)]
+
     def copy(self) -> "Habits":
         return Habits(**{name: copy(each) for name, each in vars(self).items()})
 
@@ -91,9 +101,7 @@ class Habits:
 
     def _open(self, found: Found) -> Iterable[Holder]:
         if isinstance(found.value, Tensor):
-            gradient = [gradient_of(found.value)] if found.name in self.gradients else []
-            holders = holders_of if self.is_unread(found) else holders_with_flags
-            return [*holders(found.value), *gradient]
+            return (holders_of if self.is_unread(found) else holders_with_flags)(found.value)
         if self.is_unread(found):
             self.unread.add(found.name)
             return ()
@@ -112,8 +120,26 @@ def countable_in(readings: Sequence[Reading]) -> list[tuple[Reading, Any]]:
         (reading, key)
         for reading in readings
         for key, part in reading.parts.items()
-        if is_countable(part) and reading.holder.is_writable
+        if is_countable(part) and (reading.holder.is_writable or _is_float_in_tuple(reading, part))
     ]
+
+
+def _is_float_in_tuple(reading: Reading, part: Any) -> bool:
+    """Such as one of Adam's betas. A tuple of ints is more likely a shape, so those stay."""
+    found = reading.of
+    is_replaceable = found.parent is not None and found.parent.holder.is_writable
+    return type(part) is float and type(found.value) is tuple and is_replaceable
+
+
+def _scheduled(heap: Heap) -> Iterator[str]:
+    """The numbers that a scheduler will change, by the marks that it leaves on each group."""
+    for reading in heap.readings:
+        if "initial_lr" in (group := reading.parts) and "params" in group:
+            yield reading.name("lr")
+            if "max_momentum" in group:
+                yield (
+                    reading.name("betas") + "[0]" if "betas" in group else reading.name("momentum")
+                )
 
 
 def is_countable(value: Any) -> bool:

@@ -11,7 +11,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -129,6 +129,18 @@ class Heap:
         heap._named = {key: set(names) for key, names in self._named.items()}
         heap.add(roots)
         return heap
+
+    def renew(self, found: Found, value: Any, readings: list[Reading]) -> bool:
+        """Lets `value` take the place of an object that is mentioned once, and has `readings`."""
+        holders = list(self._open(replace(found, value=value)))
+        if self.find(value) or [type(x.holder) for x in readings] != list(map(type, holders)):
+            return False
+        assert found.parent is not None
+        self._by_id[id(value)] = self._by_id.pop(id(found.value))
+        found.value = found.parent.parts[found.key] = value
+        for reading, holder in zip(readings, holders, strict=True):
+            reading.holder = holder
+        return True
 
     def add_frame(self, frame: FrameType) -> None:
         """Adds the globals that a function names, before it runs."""

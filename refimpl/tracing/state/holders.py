@@ -201,7 +201,7 @@ class Members(Holder):
 
 
 class Fields(Holder):
-    """Attributes that no `__dict__` has: slots, a function's defaults, a tensor's `.grad`."""
+    """Attributes that no `__dict__` has: slots, and a function's defaults."""
 
     def __init__(self, target: Any, fields: dict[str, Any]) -> None:
         self.target, self._fields = target, fields
@@ -404,7 +404,6 @@ def _fields(kind: type, *names: str) -> Callable[[Any], Holder]:
     return functools.partial(Fields, fields={name: getattr(kind, name) for name in names})
 
 
-gradient_of = _fields(Tensor, "grad")
 _DEFAULTS = _fields(types.FunctionType, "__defaults__", "__kwdefaults__")
 
 _KINDS: list[tuple[Any, Callable[[Any], Holder]]] = [
