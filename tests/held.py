@@ -26,7 +26,8 @@ def saved_by_eager(model, *args):
 
 def held_by_compile(model, *args, **options):
     """The arrays that go when the call's place in autograd's graph does."""
-    results = pytree.tree_leaves(refimpl.compile(model, **options)(*args))
+    fast = refimpl.compile(model, **options)
+    results = pytree.tree_leaves(fast(*args))
     gc.collect()
     before = _live_bytes()
     results = [x.detach() for x in results if torch.is_tensor(x)]

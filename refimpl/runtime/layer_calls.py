@@ -23,23 +23,39 @@ def layer_called_by(equation: JaxprEqn) -> Any:
 
 def with_layers_inline(jaxpr: Jaxpr) -> Jaxpr:
     """For a pass that must see each op."""
-    if not any(map(layer_called_by, jaxpr.eqns)):
+
+    def layer(equation: JaxprEqn) -> Any:
+        called = layer_called_by(equation)
+        return None if called is None or called.consts else called
+
+    if not any(map(layer, jaxpr.eqns)):
         return jaxpr
+    return with_calls_inline(jaxpr, layer)[0]
+
+
+def with_calls_inline(jaxpr: Jaxpr, body_of: Callable[[JaxprEqn], Any]) -> tuple[Jaxpr, list[Any]]:
+    """Opens each call for which `body_of` gives a closed jaxpr. Their constants come last."""
     equations: list[JaxprEqn] = []
-    names: dict[Any, Any] = {}
+    constants: dict[Any, Any] = {}
 
     def read(atoms: Sequence[Any], names: dict[Any, Any]) -> list[Any]:
         return [x if isinstance(x, Literal) else names.get(x, x) for x in atoms]
 
-    for equation in jaxpr.eqns:
-        operands, layer = read(equation.invars, names), layer_called_by(equation)
-        if layer is None or layer.consts:
-            equations.append(equation.replace(invars=operands))
-            continue
-        own = dict(zip(layer.jaxpr.invars, operands, strict=True))
-        for inner in layer.jaxpr.eqns:
-            own |= {x: Var(x.aval) for x in inner.outvars}
-            atoms = {"invars": read(inner.invars, own), "outvars": read(inner.outvars, own)}
-            equations.append(inner.replace(**atoms))
-        names.update(zip(equation.outvars, read(layer.jaxpr.outvars, own), strict=True))
-    return jaxpr.replace(eqns=equations, outvars=read(jaxpr.outvars, names))
+    def add(inner: Jaxpr, names: dict[Any, Any]) -> list[Any]:
+        for equation in inner.eqns:
+            operands, body = read(equation.invars, names), body_of(equation)
+            if body is None:
+                if inner is not jaxpr:
+                    names |= {x: Var(x.aval) for x in equation.outvars}
+                results = read(equation.outvars, names)
+                equations.append(equation.replace(invars=operands, outvars=results))
+                continue
+            own = {x: Var(x.aval) for x in body.jaxpr.constvars}
+            constants.update(zip(own.values(), body.consts, strict=True))
+            own |= zip(body.jaxpr.invars, operands, strict=True)
+            names.update(zip(equation.outvars, add(body.jaxpr, own), strict=True))
+        return read(inner.outvars, names)
+
+    results = add(jaxpr, {})
+    flat = jaxpr.replace(constvars=[*jaxpr.constvars, *constants], eqns=equations, outvars=results)
+    return flat, list(constants.values())

@@ -24,7 +24,7 @@ from refimpl.runtime.layer_calls import with_layers_inline
 from refimpl.runtime.layer_loops import with_layers_in_loops
 from refimpl.runtime.layouts import with_images_in_place
 from refimpl.runtime.tile_sum.in_place import add_results, only_places
-from refimpl.runtime.tile_sum.residuals import products, reading
+from refimpl.runtime.tile_sum.residuals import around_products, products, reading
 
 Step = Callable[[jax.Array], Sequence[jax.Array]]
 # A step's jaxpr takes what it captured and then its number. Beside it: where those operands are.
@@ -174,6 +174,13 @@ def _has_half(jaxpr: Jaxpr) -> bool:
     return any(is_half(x.aval.dtype) for x in variables) or any(map(_has_half, inner))
 
 
+def _may_hold(gradients: Sequence[jax.Array], bodies: Sequence[Body], used: Steps) -> bool:
+    """With few rows, the weights' gradients are larger than all that eager saves."""
+    counted = zip(bodies, used.most, strict=False)
+    saved = max((around_products(jaxpr) * most for (jaxpr, _), most in counted), default=0)
+    return not saved or sum(x.size for x in gradients) <= 1.2 * saved
+
+
 def _zeros(like: Any) -> jax.Array:
     return ad.zeros_like_aval(like.aval if ad.is_undefined_primal(like) else jax.typeof(like))
 
@@ -249,7 +256,8 @@ def _jvp(primals: Any, tangents: Any, relays: int, **params: Any) -> tuple[Any, 
     involved = [*(initial[i] for i in moved), *at.values()]
     is_loss = len(moved) == 1 and involved[0].size == 1 and not used.is_checkpointed
     is_loss = is_loss and not any(is_complex(x.dtype) for x in involved)
-    if is_loss and not any(_has_half(jaxpr) for jaxpr, _ in bodies):
+    is_loss = is_loss and not any(_has_half(jaxpr) for jaxpr, _ in bodies)
+    if is_loss and _may_hold(list(at.values()), bodies, used):
         # The backward pass can only scale a loss's gradient, so one pass finds value and gradient.
         # In half precision the scale must come first, or the gradient overflows or vanishes.
         steps = [partial(value_and_gradient, body) for body in bodies]

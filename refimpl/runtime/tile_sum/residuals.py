@@ -19,6 +19,14 @@ def products(jaxpr: Jaxpr) -> list[Any]:
     return [x for x in made if x in read and is_inexact(x.aval.dtype)]
 
 
+def around_products(jaxpr: Jaxpr) -> int:
+    """How many elements a step makes for its products, and by them. Eager saves about as many."""
+    made = {x for equation in jaxpr.eqns for x in equation.outvars}
+    heavy = [each for each in jaxpr.eqns if each.primitive.name in _PRODUCTS]
+    atoms: list[Any] = [x for each in heavy for x in (*each.invars, *each.outvars)]
+    return sum(x.aval.size for x in {x for x in atoms if isinstance(x, Var)} & made)
+
+
 @jax.custom_jvp
 def _remembered(computed: jax.Array, saved: jax.Array, number: jax.Array) -> jax.Array:
     return jax.lax.dynamic_index_in_dim(saved, number, 0, False, allow_negative_indices=False)
