@@ -37,12 +37,8 @@ def _redispatch_by_copy(function: Any, types: Any, args: Any, kwargs: Any) -> An
 redispatch_function = getattr(torch.overrides, "redispatch_function", _redispatch_by_copy)
 
 
-def active_transformation() -> str | None:
+def active_observer() -> str | None:
     """What is running on this thread that needs to see each op, if anything is."""
-    if torch._C._are_functorch_transforms_active():
-        return "a torch.func transform"
-    if torch.autograd.forward_ad._current_level >= 0:
-        return "forward-mode differentiation"
     if torch._C._is_tracing():
         return "torch.jit.trace"
     return "a dispatch mode" if torch._C._len_torch_dispatch_stack() else None

@@ -4,12 +4,10 @@ The methods aren't wrapped, since frameworks compare them with their base class'
 who is calling instead.
 """
 
-import inspect
 import sys
 import warnings
-from collections.abc import Mapping
 from contextvars import ContextVar
-from types import CodeType, FrameType, FunctionType
+from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -17,15 +15,12 @@ import torch
 from torch import nn
 from torch.fx import GraphModule
 
-from refimpl._torch_compat import active_transformation
+from refimpl._torch_compat import active_observer
 from refimpl.errors import BoundError, TraceError, UnsupportedError
-from refimpl.tracing.origin import is_library
 from refimpl.tracing.recording.opaque import opaque_gradients
 
 _OF_EVERY_MODULE = frozenset(dir(nn.Module))
 _MOST_REFUSALS = 256
-# These of `torch.autograd.functional` pass `create_graph` themselves.
-_SECOND_DERIVATIVES = frozenset({"hessian", "hvp", "vhp", "jvp"})
 
 # A backward pass can't go back to eager, so such a call must be refused before it runs.
 _NEEDS_GRADIENTS: ContextVar[bool] = ContextVar("needs gradients", default=False)
@@ -44,7 +39,6 @@ class Methods:
         self._stand_ins: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
         self._names: set[str] = set()
         self._refused: set[Any] = set()
-        self._differentiates_twice: dict[CodeType, bool] = {}
         self._has_warned = False
 
     def add(self, stand_in: nn.Module) -> None:
@@ -70,13 +64,11 @@ class Methods:
             return compiled(*args, **kwargs)
         modes = stand_in.training, torch.is_grad_enabled()
         kind = frames[-1].f_code.co_name, id(compiled), modes, _outline(args, kwargs)
-        if what := active_transformation():
+        if what := active_observer():
             self._warn(frames, UnsupportedError(f"{what} doesn't pass through a compiled call"))
         elif kind not in self._refused:
             token = _NEEDS_GRADIENTS.set(True)
             try:
-                if torch.is_grad_enabled():
-                    self._reject_second_derivatives(stand_in, frames)
                 return compiled(*args, **kwargs)
             except (TraceError, UnsupportedError, BoundError) as error:
                 self._warn(frames, error)
@@ -105,19 +97,6 @@ class Methods:
     def _is_own(self, frame: FrameType) -> bool:
         return frame.f_code.co_name in self._names and id(self_of(frame)) in self._stand_ins
 
-    def _reject_second_derivatives(self, stand_in: nn.Module, frames: list[FrameType]) -> None:
-        """Only the callers' code can show in time that they will ask for one."""
-        known = self._differentiates_twice
-        for frame in frames:
-            if (code := frame.f_code) not in known:
-                scopes = frame.f_globals, *map(vars, stand_in.__class__.__mro__)
-                known[code] = _passes_create_graph(code, scopes)
-            if known[code]:
-                raise UnsupportedError(
-                    f"{code.co_name} may pass create_graph, and a compiled model has first "
-                    "derivatives only"
-                )
-
     def _warn(self, frames: list[FrameType], error: Exception) -> None:
         if not self._has_warned:
             own = [frame for frame in frames if self._is_own(frame)]
@@ -144,26 +123,6 @@ def reject_opaque_gradients(graph: GraphModule) -> None:
             raise UnsupportedError(
                 f"the gradient of {names[0]} is Python code that the trace doesn't hold"
             )
-
-
-def _passes_create_graph(code: CodeType, scopes: tuple[Mapping[str, Any], ...]) -> bool:
-    """Whether it does, or a function that it names and that one of the `scopes` has."""
-    pending, seen = [code], set()
-    while pending:
-        code = pending.pop()
-        if code in seen or is_library(code.co_filename):
-            continue
-        seen.add(code)
-        # A call keeps its keywords in a tuple.
-        if any(type(each) is tuple and "create_graph" in each for each in code.co_consts):
-            return True
-        if not _SECOND_DERIVATIVES.isdisjoint(code.co_names):
-            return True
-        named = (scope[name] for name in code.co_names for scope in scopes if name in scope)
-        functions = (inspect.unwrap(x) for x in named if type(x) in (FunctionType, staticmethod))
-        pending += [x.__code__ for x in functions if type(x) is FunctionType]
-        pending += [each for each in code.co_consts if type(each) is CodeType]
-    return False
 
 
 def _outline(args: Any, kwargs: Any) -> tuple[Any, ...]:

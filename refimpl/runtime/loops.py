@@ -35,23 +35,30 @@ def staged(function: Callable[..., Any], *examples: Any) -> tuple[Callable[..., 
 
 
 def differentiable_while(step: Callable[[Any], Any], go_on: jax.Array, state: Any) -> Any:
-    """Repeats `go_on, state = step(state)` while `go_on` holds."""
+    """Repeats `go_on, state = step(state)` while `go_on` holds.
+
+    Each loop in its derivative is such a loop again, so that has a derivative too.
+    """
     run, captured, _ = closed(step, state)
 
-    def forward(captured: list[Any], go_on: jax.Array, state: Any) -> tuple[Any, Any]:
+    @jax.custom_vjp
+    def loop(captured: list[Any], go_on: jax.Array, state: Any) -> tuple[Any, jax.Array]:
         def counted(loop: Any) -> Any:
             _, state, steps = loop
             return *run(captured, state), steps + 1
 
-        _, last, steps = lax.while_loop(lambda loop: loop[0], counted, (go_on, state, _NO_STEPS))
-        return last, (captured, state, steps)
+        return lax.while_loop(lambda loop: loop[0], counted, (go_on, state, _NO_STEPS))[1:]
 
-    def backward(residuals: Any, cotangent: Any) -> Any:
+    def forward(captured: list[Any], go_on: jax.Array, state: Any) -> tuple[Any, Any]:
+        last, steps = loop(captured, go_on, state)
+        return (last, steps), (captured, state, steps)
+
+    def backward(residuals: Any, cotangents: Any) -> Any:
         captured, first, steps = residuals
         stride = (steps + _SNAPSHOTS - 1) // _SNAPSHOTS
 
         def advanced(state: Any, count: jax.Array) -> Any:
-            return lax.fori_loop(0, count, lambda _, state: run(captured, state)[1], state)
+            return _repeated(count, lambda _, state: run(captured, state)[1], state)
 
         def snapshot(state: Any, start: jax.Array) -> tuple[Any, Any]:
             return advanced(state, jnp.clip(steps - start, 0, stride)), state
@@ -66,12 +73,21 @@ def differentiable_while(step: Callable[[Any], Any], go_on: jax.Array, state: An
             return jax.tree.map(jnp.add, gradients[0], of_captured), of_state
 
         zeros = jax.tree.map(jnp.zeros_like, _floats(captured))
-        of_captured, of_state = lax.fori_loop(0, steps, step_back, (zeros, _floats(cotangent)))
+        of_captured, of_state = _repeated(steps, step_back, (zeros, _floats(cotangents[0])))
         return of_captured, None, of_state
 
-    loop = jax.custom_vjp(lambda *args: forward(*args)[0])
     loop.defvjp(forward, backward)
-    return loop(captured, go_on, state)
+    return loop(captured, go_on, state)[0]
+
+
+def _repeated(count: jax.Array, step: Callable[[jax.Array, Any], Any], state: Any) -> Any:
+    """`lax.fori_loop` from 0."""
+
+    def counted(loop: Any) -> Any:
+        done, state = loop
+        return done + 1 < count, (done + 1, step(done, state))
+
+    return differentiable_while(counted, count > 0, (jnp.zeros_like(count), state))[1]
 
 
 def _floats(tree: Any) -> Any:

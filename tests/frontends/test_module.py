@@ -150,18 +150,11 @@ def test_a_method_runs_eagerly_only_while_it_passes_a_bound():
     assert fast.compilations == 2
 
 
-@pytest.mark.parametrize(
-    ("loss", "cause"),
-    [
-        (lambda model: model.step(X, how="rounded"), "Rounded"),
-        (lambda model: model.penalty(X.clone().requires_grad_()), "create_graph"),
-    ],
-)
-def test_a_method_whose_gradient_would_be_refused_runs_eagerly(loss, cause):
+def test_a_method_whose_gradient_would_be_refused_runs_eagerly():
     model, fast = pair()
-    with pytest.warns(UserWarning, match=cause):
-        found = torch.autograd.grad(loss(fast), model.linear.weight)
-    assert_close(found, torch.autograd.grad(loss(model), model.linear.weight))
+    with pytest.warns(UserWarning, match="Rounded"):
+        found = torch.autograd.grad(fast.step(X, how="rounded"), model.linear.weight)
+    assert_close(found, torch.autograd.grad(model.step(X, how="rounded"), model.linear.weight))
 
 
 class Dense(Net):
@@ -184,13 +177,18 @@ def flops(model):
     "transform",
     [
         lambda model: torch.func.vmap(model)(X),
-        lambda model: torch.autograd.functional.hessian(lambda x: model(x).sum(), X),
-        lambda model: torch.jit.trace(model, X)(-X),
+        lambda model: model.penalty(X.clone().requires_grad_()),
         tangent,
-        flops,
     ],
 )
-def test_a_method_that_transforms_the_call_runs_eagerly(transform):
+def test_a_method_that_transforms_the_call_stays_compiled(transform):
+    model, fast = pair(Dense)
+    assert_close(fast.under(transform), model.under(transform))
+    assert fast.compilations == 1
+
+
+@pytest.mark.parametrize("transform", [lambda model: torch.jit.trace(model, X)(-X), flops])
+def test_a_method_that_watches_each_op_runs_eagerly(transform):
     model, fast = pair(Dense)
     with pytest.warns(UserWarning, match="eagerly"):
         assert_close(fast.under(transform), model.under(transform))

@@ -7,8 +7,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from torch import Tensor
+from torch.fx import Node
 
-from refimpl.frontends.boundary import constrained, default_device
+from refimpl.frontends.boundary import constrained, default_device, own_settings
+from refimpl.frontends.compiled.derived import Whole
 from refimpl.frontends.compiled.growth import Growth
 from refimpl.frontends.compiled.reach import Reach
 from refimpl.frontends.compiled.report import Constant, Report
@@ -32,20 +35,21 @@ class Roles(NamedTuple):
     are donated. The donated ones come back as they were if a check fails.
 
     `row_axes` are the mesh axes that split the inputs' first dimension. With `is_elsewhere` they
-    are not on JAX's default platform."""
+    are not on JAX's default platform. A program that `is_whole` is yet to be transformed."""
 
     wanted: tuple[int, ...] = ()
     weights: tuple[int, ...] = ()
     donated: tuple[int, ...] = ()
     row_axes: RowAxes = ()
     is_elsewhere: bool = False
+    is_whole: bool = False
 
 
 class Executable:
     """`forward(roles, arrays, donated, seed)` gives results, status, report and residuals.
 
     `backward(report, shardings, residuals, weights, cotangents)` gives the gradients. XLA's
-    programs for both last as long as this does.
+    programs for both last as long as this does. The residuals end with the `lost` operands.
     """
 
     def __init__(
@@ -68,6 +72,7 @@ class Executable:
         self.latest: Report | None = None
         self._shown: dict[str, Any] = {}
         self._outgrown = ""
+        self._wholes: dict[Report, Whole] = {}
         self.backward = jax.jit(partial(self._backward), static_argnums=(0, 1))
         self._jit()
 
@@ -75,6 +80,29 @@ class Executable:
         self.growth.outgrown(check, observed[0])
         self._outgrown = f"{bounds_key(check.node)} needs {observed[0]}, and had {observed[1]}"
         self._jit()
+
+    def lost(self, roles: Roles) -> list[int]:
+        """The operands that running a call again would need, and that are gone after it: those
+        that it overwrites, and the seed, which counts as the last."""
+        seed = [len(self.lowered.placeholders)] * self.lowered.program.is_random
+        return [i for i in self.lowered.mutated if i in self.reach.needed] + seed
+
+    def whole(self, roles: Roles, arrays: Sequence[Any], seed: Any) -> Whole:
+        traced = self.forward.trace(roles, arrays, [], seed)
+        if (report := traced.out_info[2]) not in self._wholes:
+            self._wholes[report] = self._as_whole(traced)
+        return self._wholes[report]
+
+    def whole_of(self, report: Report) -> Whole:
+        """The forward pass of that compilation. With its capacities it draws the same numbers."""
+        if report not in self._wholes:
+            own, arrays, donated, seed = report.given
+            roles = Roles(row_axes=own.row_axes, is_whole=True)
+            lowering = self._lowering(roles, lambda site, node, dim: report.capacities[site])
+            with own_settings():
+                traced = jax.jit(lowering).trace(_with_donated(own, arrays, donated), [], seed)
+            self._wholes[report] = self._as_whole(traced)
+        return self._wholes[report]
 
     def explain(self) -> str:
         """Describes the latest compilation, or gives "" before the first."""
@@ -92,6 +120,11 @@ class Executable:
                 origin = origin_of(node)
                 yield from ((f"{origin.place}, {origin.source}", layout) for layout in layouts)
 
+    def _as_whole(self, traced: Any) -> Whole:
+        is_tensor = [isinstance(x, Tensor) for x in self.lowered.traced_results]
+        is_tensor += [False] * self.reach.conditions
+        return Whole(traced, is_tensor, has_images_on_cpu(self.lowered.program.module))
+
     def _jit(self) -> None:
         # A new partial each time, as JAX keys its cache on the function.
         self.forward = jax.jit(partial(self._forward), static_argnums=0, donate_argnums=2)
@@ -99,14 +132,20 @@ class Executable:
         self.has_run: set[Any] = set()
 
     def _forward(self, roles: Roles, *operands: Any) -> Any:
-        lowering = partial(self._lowering, roles)
-        if roles.is_elsewhere:
-            outputs = lowering(self.growth.capacity)(*operands)
+        lowering, capacities = partial(self._lowering, roles), {}
+
+        def grow(site: str, node: Node, dim: int | None) -> int:
+            capacities[site] = self.growth.capacity(site, node, dim)
+            return capacities[site]
+
+        if roles.is_elsewhere or roles.is_whole:
+            outputs = lowering(grow)(*operands)
         else:
-            outputs = self._stored.forward(lowering, self.growth.capacity, roles, *operands)
+            outputs = self._stored.forward(lowering, grow, roles, *operands)
         self._note_compilation(roles, _with_donated(roles, *operands[:2]))
         self.latest = outputs[2]
         self.latest.given = roles, *jax.tree.map(_abstract, operands)
+        self.latest.capacities = capacities
         logger.info("handing the program to XLA to compile")
         return outputs
 
@@ -117,7 +156,8 @@ class Executable:
         layouts = [(x.shape, x.dtype) for x in (buffer_of(given[i]) for i in roles.wanted)]
 
         def run(saved: Any, weights: Any, cotangents: dict[int, jax.Array]) -> list[jax.Array]:
-            return pull_back(self._linear(report)(saved, weights), layouts, cotangents)
+            residuals = saved[: len(saved) - len(self.lost(roles))]
+            return pull_back(self._linear(report)(residuals, weights), layouts, cotangents)
 
         return list(map(constrained, self._stored.backward(run, report, *operands), shardings))
 
@@ -132,15 +172,15 @@ class Executable:
     def _traced(self, report: Report) -> Any:
         """A forward pass with its own equations. A stored one has none, and is lowered again."""
         with jax.enable_x64(True):
-            if (receipt := report.receipt) is None:
+            if report.receipt is None:
                 return self.forward.trace(*report.given)
             roles, *shapes = report.given
-            lowering = self._lowering(roles, lambda site, node, dim: receipt.capacities[site])
+            lowering = self._lowering(roles, lambda site, node, dim: report.capacities[site])
             return jax.jit(lowering).trace(*shapes)
 
     def _lowering(self, roles: Roles, grow: Grow) -> Callable[..., Any]:
         run: Callable[..., Any] = partial(self._run, replace(self._bounds, grow=grow))
-        if has_images_on_cpu(self.lowered.program.module):
+        if has_images_on_cpu(self.lowered.program.module) and not roles.is_whole:
             run = with_lazy_transposes(run)
         return partial(run, roles)
 
@@ -149,7 +189,7 @@ class Executable:
     ) -> Any:
         key = None if seed is None else jax.random.wrap_key_data(seed, impl="threefry2x32")
         arrays, walks = _with_donated(roles, arrays, donated), []
-        is_last_on_cpu = not roles.wanted and jax.default_backend() == "cpu"
+        is_last_on_cpu = not (roles.wanted or roles.is_whole) and jax.default_backend() == "cpu"
 
         def run(operands: list[Any], *varied: jax.Array) -> Any:
             operands = with_buffers(operands, dict(zip(roles.wanted, varied, strict=True)))
@@ -169,6 +209,7 @@ class Executable:
         if roles.wanted:
             weights = {i: arrays[i] for i in roles.weights}
             (results, status), linear, saved = linearised(with_derivative, weights)
+            saved += [jnp.copy(buffer_of([*arrays, seed][i])) for i in self.lost(roles)]
         else:
             results, status = run(arrays)[1]
         for position, old in zip(roles.donated, donated, strict=True):
@@ -190,6 +231,7 @@ class Executable:
         names = [node.name for node in self.lowered.placeholders]
         now = {
             self._outgrown: True,
+            "a torch.func transform or forward mode has begun or ended": roles.is_whole,
             "gradients are asked of other tensors": roles.wanted,
             "the tensors that it writes to have moved": roles.donated,
             **{

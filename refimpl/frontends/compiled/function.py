@@ -9,12 +9,14 @@ import jax
 import torch
 from torch import nn
 
+from refimpl._torch_compat.transforms import is_transformed
 from refimpl.frontends.compiled import verification
 from refimpl.frontends.compiled.cache import Cache
 from refimpl.frontends.compiled.calls import Call
 from refimpl.frontends.compiled.entry import Entry, Failed
 from refimpl.frontends.compiled.executable import Report
 from refimpl.frontends.compiled.paths import Search
+from refimpl.frontends.compiled.transformed import Transformed
 from refimpl.frontends.compiled.variation import Undo
 from refimpl.frontends.explain import explain_compiled
 from refimpl.frontends.lowered import check_kernels
@@ -82,16 +84,26 @@ class CompiledFunction(Wrapper):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_exporting():
             return self._model(*args, **kwargs)
-        return self._run(args, kwargs, self._verified)
+        if not is_transformed():
+            return self._run(args, kwargs, self._verified)
+        transformed = Transformed(self._cache.describer, args, kwargs)
+        with self._cache.lock, transformed.unwrapped() as plain:
+            return self._run(*plain, self._verified, transformed)
 
-    def _run(self, args: tuple[Any, ...], kwargs: Any, verified: set[Report] | None) -> Any:
+    def _run(
+        self,
+        args: tuple[Any, ...],
+        kwargs: Any,
+        verified: set[Report] | None,
+        transformed: Transformed | None = None,
+    ) -> Any:
         cache = self._cache
         retreats: list[Undo] = []
         with jax.enable_x64(True):
             while True:
                 call = cache.describer.describe(args, kwargs)
                 try:
-                    return self._attempt(call, verified)
+                    return self._attempt(call, verified, transformed)
                 except Learnt:
                     continue
                 except Exception as error:
@@ -102,7 +114,9 @@ class CompiledFunction(Wrapper):
                         raise
                     retreats.append(undo)
 
-    def _attempt(self, call: Call, verified: set[Report] | None) -> Any:
+    def _attempt(
+        self, call: Call, verified: set[Report] | None, transformed: Transformed | None
+    ) -> Any:
         cache, search = self._cache, None
         paths = cache.look_up(call)
         entry = paths.likeliest
@@ -111,7 +125,10 @@ class CompiledFunction(Wrapper):
                 operands = entry.hand_over(call)
                 if operands.roles.wanted:
                     reject_opaque_gradients(entry.path.capture.program.graph_module)
-                outcome = entry.run(operands, call, donates=verified is None)
+                if transformed is None:
+                    outcome = entry.run(operands, call, donates=verified is None)
+                else:
+                    outcome = transformed.run(entry, operands, call)
                 if not isinstance(outcome, Failed):
                     call.progress = "passed"
                     if entry.path.raises is not None:
@@ -122,7 +139,9 @@ class CompiledFunction(Wrapper):
                     paths.credit(entry)
                     if entry.path.capture.stores:
                         cache.describer.forget_arguments()
-                    return entry.commit(operands, outcome, call)
+                    if transformed is None:
+                        return entry.commit(operands, outcome, call)
+                    return transformed.commit(entry, operands, outcome, call)
             if outcome.check.site is not None:
                 entry.executable.grow(outcome.check, outcome.observed)
                 continue

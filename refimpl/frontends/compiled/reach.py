@@ -3,13 +3,16 @@
 Eager leaves `.grad` as None for the others, and an optimiser treats that unlike zeros.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property, reduce
+from operator import getitem, or_
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
-from refimpl.planning.symbols import traced_values
+from refimpl.planning.nodes import arguments, is_random
+from refimpl.planning.symbols import new_symbols, traced_values
 from refimpl.tracing.blocks.cutting import SKIPPED
 
 aten = torch.ops.aten
@@ -17,6 +20,19 @@ aten = torch.ops.aten
 # These read only the shape of their first operand.
 _NO_GRADIENT = {aten.detach.default, aten.full_like.default, aten.empty_like.default}
 _NO_GRADIENT |= {aten.rand_like.default, aten.randn_like.default}
+
+# The slope of these doesn't change with their operands' values, nor that of the others with a bias.
+_LINEAR = {
+    *(aten.add, aten.sub, aten.neg, aten.sum, aten.mean, aten.cumsum, aten.where, aten.cat),
+    *(aten.view, aten.permute, aten.squeeze, aten.unsqueeze, aten.expand, aten.alias, aten.clone),
+    *(aten._to_copy, aten.select, aten.slice, aten.index, aten.index_select, aten.index_put),
+    *(aten.gather, aten.embedding, getitem),
+}
+_BATCH_NORM = aten._native_batch_norm_legit_functional
+_BIASES = dict.fromkeys(
+    (aten.linear, aten.convolution, aten.native_layer_norm, _BATCH_NORM), "bias"
+)
+_BIASES |= {aten.addmm: "self"}
 
 
 class Reach:
@@ -48,12 +64,45 @@ class Reach:
         read = {node: operands for (node, operands), ran in blocks if not ran}
         return _sources(self._module, read) if read else self._sources
 
+    @cached_property
+    def curved(self) -> frozenset[int]:
+        """The operands that a gradient may change with. A last layer's bias is not among them."""
+        reached = _reached(self._module, {})
+        ops = (node for node, mask in reached.items() if mask and node.op == "call_function")
+        return _positions(reached[operand] for node in ops for operand in _bent_by(node))
+
+    @cached_property
+    def reads(self) -> list[frozenset[int]]:
+        """For each result, the operands that its value depends on. The seed counts as the last."""
+        return [_positions([self._read.get(result, 0)]) for result in _results(self._module)]
+
+    @cached_property
+    def needed(self) -> frozenset[int]:
+        """The operands that a size, a check or a result with a gradient depends on."""
+        nodes = (x for x in self._module.graph.nodes if x.op == "call_function")
+        sizes = _positions(self._read[x] for x in nodes if new_symbols(x) or not x.users)
+        return sizes.union(*(self.reads[i] for i in self.results_of(self.operands)))
+
+    @cached_property
+    def _read(self) -> dict[Node | None, int]:
+        graph = self._module.graph
+        read: dict[Any, int] = {x: 1 << i for i, x in enumerate(graph.find_nodes(op="placeholder"))}
+        seed = 1 << len(read)
+        for node in graph.nodes:
+            read.setdefault(node, seed if node.op == "get_attr" or is_random(node) else 0)
+            for operand in _read_by(node):
+                read[node] |= read[operand]
+        return read
+
 
 def _sources(module: GraphModule, read: Mapping[Node, list[Node]]) -> list[frozenset[int]]:
-    """For each result, the positions of the placeholders that its gradient can reach.
+    """For each result, the positions of the placeholders that its gradient can reach."""
+    reached = _reached(module, read)
+    return [_positions([reached.get(result, 0)]) for result in _results(module)]
 
-    `read` overrides the operands of some nodes.
-    """
+
+def _reached(module: GraphModule, read: Mapping[Node, list[Node]]) -> dict[Any, int]:
+    """Those of each node, as bits. `read` overrides the operands of some nodes."""
     bits = {node: 1 << i for i, node in enumerate(module.graph.find_nodes(op="placeholder"))}
     reached: dict[Node, int] = {}
     for node in module.graph.nodes:
@@ -62,9 +111,35 @@ def _sources(module: GraphModule, read: Mapping[Node, list[Node]]) -> list[froze
             reached[node] = bits.get(node, 0)
             for operand in read.get(node, node.all_input_nodes):
                 reached[node] |= reached[operand]
+    return reached
+
+
+def _results(module: GraphModule) -> list[Node | None]:
     results: Any = module.graph.output_node().args[0]
-    masks = [reached[result] if isinstance(result, Node) else 0 for result in results]
-    return [frozenset(i for i in range(mask.bit_length()) if mask >> i & 1) for mask in masks]
+    return [result if isinstance(result, Node) else None for result in results]
+
+
+def _positions(masks: Iterable[int]) -> frozenset[int]:
+    mask = reduce(or_, masks, 0)
+    return frozenset(i for i in range(mask.bit_length()) if mask >> i & 1)
+
+
+def _read_by(node: Node) -> list[Node]:
+    """In training, only the last two results of a batch norm depend on its running statistics."""
+    of, index = node.args if node.target is getitem else (None, None)
+    if isinstance(of, Node) and of.target is _BATCH_NORM.default and index in (0, 1, 2):
+        given = arguments(of)
+        if given["training"]:
+            return [given[name] for name in ("input", "weight", "bias") if given[name]]
+    return node.all_input_nodes
+
+
+def _bent_by(node: Node) -> list[Node]:
+    """The operands whose values the slope of an op may depend on."""
+    op = getattr(node.target, "overloadpacket", node.target)
+    if op in _BIASES:
+        return [x for k, x in arguments(node).items() if isinstance(x, Node) and k != _BIASES[op]]
+    return [] if op in _LINEAR else node.all_input_nodes
 
 
 def _is_differentiable(value: Any) -> bool:

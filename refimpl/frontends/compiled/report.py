@@ -1,7 +1,7 @@
 """What a compiled forward pass returns beside its arrays."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -25,7 +25,8 @@ class Report:
     """Rides out of `jit` with the results, so each compilation's status meets its own checks.
 
     `reads` are the weights that the backward pass needs, and `given` is what the forward pass was
-    traced with. A program that another process lowered has no `walk` and no `linear`.
+    traced with, beside the `capacities` that grew. A program that another process lowered has no
+    `walk` and no `linear`.
     """
 
     checks: Sequence[Check]
@@ -34,6 +35,7 @@ class Report:
     linear: Linear | None = None
     receipt: Receipt | None = None
     given: tuple[Any, ...] = ()
+    capacities: dict[str, int] = field(default_factory=dict)
 
 
 @jax.tree_util.register_static

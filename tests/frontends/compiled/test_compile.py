@@ -202,12 +202,6 @@ def test_complex_gradients_follow_torchs_convention():
     assert_close(found, expected)
 
 
-def test_a_second_derivative_is_refused():
-    x = torch.ones(2, requires_grad=True)
-    with pytest.raises(refimpl.UnsupportedError, match="create_graph"):
-        torch.autograd.grad(refimpl.compile(torch.sin)(x).sum(), x, create_graph=True)
-
-
 def test_a_custom_backward_is_refused_by_name_when_it_is_needed():
     class StraightThrough(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x.round())
