@@ -60,10 +60,12 @@ def differentiable_while(step: Callable[[Any], Any], go_on: jax.Array, state: An
         def advanced(state: Any, count: jax.Array) -> Any:
             return _repeated(count, lambda _, state: run(captured, state)[1], state)
 
-        def snapshot(state: Any, start: jax.Array) -> tuple[Any, Any]:
-            return advanced(state, jnp.clip(steps - start, 0, stride)), state
+        def snapshot(slot: jax.Array, pair: Any) -> tuple[Any, Any]:
+            state = advanced(pair[0], stride)
+            return state, jax.tree.map(lambda kept, x: kept.at[slot + 1].set(x), pair[1], state)
 
-        _, snapshots = lax.scan(snapshot, first, jnp.arange(_SNAPSHOTS, dtype=jnp.int32) * stride)
+        slots = jax.tree.map(lambda x: lax.broadcast(x, [_SNAPSHOTS]), first)
+        _, snapshots = _repeated((steps - 1) // jnp.maximum(stride, 1), snapshot, (first, slots))
 
         def step_back(done: jax.Array, gradients: Any) -> Any:
             slot, since = jnp.divmod(steps - 1 - done, jnp.maximum(stride, 1))

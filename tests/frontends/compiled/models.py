@@ -46,8 +46,11 @@ def attention(net, x, keep):
 
 
 def cond(net, x, keep):
-    hidden = net.first(x)
-    return net.last(torch.cond(keep.sum() > 2, torch.sin, lambda y: y**3, (hidden,))).sum()
+    hidden, is_many, sides = net.first(x), keep.sum() > 2, (torch.sin, lambda y: y**3)
+    if torch.compiler.is_exporting():
+        return net.last(torch.cond(is_many, *sides, (hidden,))).sum()
+    # Eager's own op leaves its branches out of a second derivative.
+    return net.last(sides[not is_many](hidden)).sum()
 
 
 def merged_block(net, x, keep):
@@ -70,7 +73,7 @@ def while_loop(net, x, keep):
         return count + 1, net.first(y).sin() + x
 
     def goes_on(count, y):
-        return count < keep.sum()
+        return count <= keep.sum()
 
     state = torch.tensor(0), x * 2
     if torch.compiler.is_exporting():

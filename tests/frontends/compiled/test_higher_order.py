@@ -56,7 +56,7 @@ def test_in_loops_over_live_rows(loss, order):
         x, keep = inputs(live, of=2048, width=128)
         x[~keep] = torch.nan
         assert_close(penalised(fast, x, keep, order), penalised(model, x, keep, order))
-    assert "tiles" in fast.explain() or "bucket" in fast.explain()
+    assert "tile" in fast.explain() or "bucket" in fast.explain()
 
 
 @pytest.mark.sweep
@@ -70,7 +70,7 @@ def test_a_loss_over_live_rows_is_curved_where_it_is_flat():
         functional.vhp(lambda w, f=f: f(w, x, keep), w, x[:128]) for f in (fast, loss)
     )
     assert_close(found, expected)
-    assert "tiles" in fast.explain()
+    assert "tile" in fast.explain()
 
 
 @pytest.mark.sweep

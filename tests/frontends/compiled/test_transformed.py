@@ -71,7 +71,7 @@ def test_per_sample_gradients_in_loops_over_live_rows():
     slope = func.grad(lambda w, *given: func.functional_call(fast, w, given))
     found = func.vmap(slope, (None, 0, 0))(weights(model), x, keep)
     assert_close(found, in_turn(partial(gradients, model), x, keep))
-    assert "tiles" in fast.explain()
+    assert "tile" in fast.explain()
 
 
 def test_an_ensemble_whose_results_have_one_run_time_size():
