@@ -59,7 +59,7 @@ def inverse_shape(x: Tensor, *, check_errors: bool = False) -> Results:
     return _matrices(x, batch, n, n), _integers(x, *batch)
 
 
-@shape_rule(aten.linalg_lu_factor_ex.default, aten.linalg_ldl_factor_ex.default)
+@shape_rule(aten.linalg_lu_factor_ex.default)
 def pivoted_factor_shape(x: Tensor, **options: bool) -> Results:
     batch, m, n = matrix_sizes("lu_factor", x)
     return (
@@ -67,6 +67,12 @@ def pivoted_factor_shape(x: Tensor, **options: bool) -> Results:
         _integers(x, *batch, torch.sym_min(m, n)),
         _integers(x, *batch),
     )
+
+
+@shape_rule(aten.linalg_ldl_factor_ex.default)
+def symmetric_factor_shape(x: Tensor, **options: bool) -> Results:
+    batch, n = square_sizes("ldl_factor", x)
+    return _matrices(x, batch, n, n), _integers(x, *batch, n), _integers(x, *batch)
 
 
 @shape_rule(aten.lu_unpack.default)
