@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from refimpl.decomps.checks import check
+from refimpl.decomps.checks import check, known
 from refimpl.decomps.operands import as_tensor, check_same_shape, positions, widen, wrap_dim
 from refimpl.decomps.registry import replaces, shape_rule, transcribes
 
@@ -66,6 +66,41 @@ def scaled_dot_product_attention(
         weights = aten._safe_softmax(scores + attn_mask, -1)
     weights = torch.dropout(weights, dropout_p, True).to(value.dtype)
     return (widen(weights) @ widen(value)).to(value.dtype)
+
+
+def flash_scores(
+    query: Tensor, key: Tensor, is_causal: bool, mask: Tensor | None, scale: float | None
+) -> tuple[Tensor, Tensor | float]:
+    """What the CPU's fused op takes the softmax of, and the factor in it."""
+    query, key = widen(query), _share_heads(widen(key), query.shape[-3])
+    factor = _default_scale(query) if scale is None else scale
+    scores = query @ key.mT * factor + (0 if mask is None else mask)
+    if is_causal:
+        earlier = positions(key.shape[-2], key) <= positions(query.shape[-2], key).unsqueeze(1)
+        scores = torch.where(earlier, scores, -math.inf)
+    return scores, factor
+
+
+@transcribes(aten._scaled_dot_product_flash_attention_for_cpu)
+def flash_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The second result is each row's `logsumexp`, where torch's decomposition has the weights."""
+    check(dropout_p == 0, "flash attention on a CPU has no dropout")
+    out = scaled_dot_product_attention(
+        query, key, value, attn_mask, 0.0, is_causal, scale=scale, enable_gqa=True
+    )
+    totals = flash_scores(query, key, is_causal, attn_mask, scale)[0].detach().logsumexp(-1)
+    # Eager lays the result out as it does the query.
+    order = [0, 2, 1, 3] if known(query.stride(1) < query.stride(2)) else [0, 1, 2, 3]
+    return out.permute(order).contiguous().permute(order), totals.masked_fill(totals.isneginf(), 0)
 
 
 def _default_scale(query: Tensor) -> Tensor | float:

@@ -2,6 +2,7 @@
 
 from refimpl.decomps import (  # noqa: F401
     attention,
+    backward,
     calculus,
     classification,
     compressed,
@@ -17,6 +18,7 @@ from refimpl.decomps import (  # noqa: F401
     grid_sampling,
     indexing,
     joining,
+    kinks,
     linear_algebra,
     losses,
     normalisation,

@@ -26,24 +26,27 @@ from refimpl.decomps.registry import TRANSCRIPTIONS, Rule, overloads_of
 
 aten = torch.ops.aten
 
-# Forward only: JAX differentiates. `detach` is absent, since dropping it changes gradients.
+# `detach` is absent, since dropping it changes gradients.
 _BORROWED = """
-    _chunk_cat _fused_rms_norm _prelu_kernel _safe_softmax
-    _scaled_dot_product_flash_attention_for_cpu _unsafe_index _unsafe_index_put
+    _chunk_cat _fused_rms_norm _prelu_kernel _safe_softmax _unsafe_index _unsafe_index_put
     _unsafe_masked_index _unsafe_masked_index_put_accumulate _weight_norm_interface addcdiv addcmul
     addr affine_grid_generator alias_copy all aminmax arange bernoulli binary_cross_entropy
-    binary_cross_entropy_with_logits block_diag celu channel_shuffle clamp_max clamp_min
+    binary_cross_entropy_with_logits block_diag channel_shuffle clamp_max clamp_min
     count_nonzero deg2rad diag_embed diagonal_copy empty_like expand_copy eye fill floor_divide frac
-    glu hann_window hardshrink hardsigmoid hardswish heaviside huber_loss im2col index_add
-    index_copy index_fill isin isneginf isposinf lerp linalg_cross linspace log_sigmoid_forward
-    logaddexp logaddexp2 logit logspace logsumexp masked_fill max_unpool2d max_unpool3d mish
-    mse_loss multi_margin_loss multilabel_margin_loss_forward mvlgamma nan_to_num nansum new_empty
-    new_full new_ones new_zeros nll_loss2d_forward nll_loss_forward norm ones ones_like
-    pixel_shuffle pixel_unshuffle rad2deg renorm replication_pad1d roll rot90 rsub sgn silu sinc
-    smooth_l1_loss soft_margin_loss softplus softshrink special_entr
-    special_xlog1py split_with_sizes_copy squeeze_copy stack std std_mean sum t_copy take threshold
-    trace transpose_copy tril triu unfold_copy unsqueeze_copy upsample_linear1d xlogy zero zeros
+    glu hann_window hardshrink heaviside im2col index_add index_copy index_fill isin isneginf
+    isposinf lerp linalg_cross linspace logaddexp logaddexp2 logit logspace logsumexp masked_fill
+    max_unpool2d max_unpool3d mish mse_loss multi_margin_loss multilabel_margin_loss_forward
+    mvlgamma nan_to_num nansum new_empty new_full new_ones new_zeros nll_loss2d_forward
+    nll_loss_forward norm ones ones_like pixel_shuffle pixel_unshuffle rad2deg renorm
+    replication_pad1d roll rot90 rsub sgn silu smooth_l1_loss soft_margin_loss softplus softshrink
+    special_entr split_with_sizes_copy squeeze_copy stack std std_mean sum t_copy take threshold
+    trace transpose_copy tril triu unfold_copy unsqueeze_copy upsample_linear1d zero zeros
     zeros_like
+
+    _prelu_kernel_backward diagonal_backward elu_backward gelu_backward glu_backward
+    hardsigmoid_backward hardswish_backward hardtanh_backward leaky_relu_backward logit_backward
+    native_dropout_backward rrelu_with_noise_backward select_backward sigmoid_backward
+    slice_backward softplus_backward tanh_backward threshold_backward
 """
 
 # Their schemas don't show that they may update running statistics.
@@ -72,14 +75,23 @@ class Table(dict[OpOverload, Rule]):
 
 
 def decomposition_table(keep: Iterable[object] = ()) -> dict[OpOverload, Rule]:
-    """The decompositions to core ATen, less the overloads and packets in `keep`."""
+    """The decompositions to core ATen, less the overloads and packets in `keep`.
+
+    It is forward only: a backward op that a model calls by name stays whole.
+    """
+    table = with_backward_ops(keep)
+    for op in [op for op in table if op.namespace == "aten" and "backward" in op.name()]:
+        del table[op]
+    return table
+
+
+def with_backward_ops(keep: Iterable[object] = ()) -> Table:
     if not isinstance(keep, list | tuple | set | frozenset | dict) and callable(keep):
         raise TypeError(f"keep takes a list of operators: write keep=[{keep}]")
     kept = frozenset(overload for op in keep for overload in overloads_of(op))
     transcribe_library_ops()
     ops = (*_borrowed(), *_composites(), *TRANSCRIPTIONS)
-    forward = (op for op in ops if op.namespace != "aten" or "backward" not in op.name())
-    table = Table({op: Decomposition(op) for op in forward if op not in kept})
+    table = Table({op: Decomposition(op) for op in ops if op not in kept})
     table.kept = kept
     return table
 
@@ -135,7 +147,7 @@ def _composite(name: str) -> OpOverload | None:
     namespace, _, name = name.partition("::")
     packet, _, overload = name.partition(".")
     op = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
-    return op if _leaves_core(op) and "backward" not in packet else None
+    return op if _leaves_core(op) else None
 
 
 def _leaves_core(op: OpOverload) -> bool:
