@@ -44,7 +44,7 @@ def cholesky_solve(b: Tensor, factor: Tensor, upper: bool = False) -> Tensor:
 @transcribes(aten.cholesky_inverse)
 def cholesky_inverse(factor: Tensor, upper: bool = False) -> Tensor:
     check_values(factor.diagonal(0, -2, -1) != 0, "cholesky_inverse: the factor is singular")
-    return cholesky_solve(_identity_like(factor), factor, upper)
+    return aten.cholesky_solve(_identity_like(factor), factor, upper)
 
 
 @transcribes(aten.triangular_solve)
@@ -206,7 +206,9 @@ def matrix_power(x: Tensor, n: int) -> Tensor:
     if n < 0:
         return matrix_power(torch.linalg.inv(x), -n)
     if n <= 1:
-        return (x if n else _identity_like(x)).clone(memory_format=torch.contiguous_format)
+        # Eager tracks even the zeroth power, with a gradient of zero.
+        x = x if n else torch.where(as_tensor(False, x, torch.bool), x, _identity_like(x))
+        return x.clone(memory_format=torch.contiguous_format)
     half = matrix_power(x, n // 2)
     return half @ half @ x if n % 2 else half @ half
 

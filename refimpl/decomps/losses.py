@@ -18,6 +18,7 @@ from refimpl.decomps.registry import replaces, transcribes
 aten = torch.ops.aten
 NONE, MEAN, SUM = range(3)
 REDUCTIONS = {"none": NONE, "mean": MEAN, "sum": SUM}
+_LEAST_VARIANCE = 1e-12
 
 
 def reduce_loss(loss: Tensor, reduction: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -35,9 +36,20 @@ def mse_loss(x: Tensor, target: Tensor, reduction: int = MEAN) -> Tensor:
 @transcribes(aten.smooth_l1_loss)
 def smooth_l1_loss(x: Tensor, target: Tensor, reduction: int = MEAN, beta: float = 1.0) -> Tensor:
     check(beta >= 0, "smooth_l1_loss: beta can't be negative")
-    loss = (widen(x) - widen(target)).abs()
+    error = widen(x) - widen(target)
+    loss = error.abs()
     if beta > 0:
-        loss = torch.where(loss < beta, 0.5 * loss * loss / beta, loss - 0.5 * beta)
+        loss = torch.where(loss < beta, 0.5 * error * error / beta, loss - 0.5 * beta)
+    return reduce_loss(loss, reduction, torch.result_type(x, target))
+
+
+@transcribes(aten.huber_loss)
+def huber_loss(x: Tensor, target: Tensor, reduction: int = MEAN, delta: float = 1.0) -> Tensor:
+    """Squares the error itself, since its `abs` has no curvature at 0."""
+    check(delta > 0, "huber_loss: delta must be positive")
+    error = widen(x) - widen(target)
+    size = error.abs()
+    loss = torch.where(size < delta, 0.5 * error * error, delta * (size - 0.5 * delta))
     return reduce_loss(loss, reduction, torch.result_type(x, target))
 
 
@@ -49,10 +61,14 @@ def binary_cross_entropy(
     p, target = widen(x), widen(target).reshape(x.shape)
     for each in (p, target):
         check_values((each >= 0) & (each <= 1), "binary_cross_entropy: a value is outside [0, 1]")
+    # Eager's slope is (p - target) / (p (1 - p)), with a floor under the divisor.
+    is_saturated, change = p * (1 - p) < _LEAST_VARIANCE, p - p.detach()
+    floored = (p - target).detach() / _LEAST_VARIANCE * torch.where(is_saturated, change, 0)
+    p = torch.where(is_saturated, p.detach(), p)
     # Eager floors each logarithm at -100. Taking it of a safe value keeps the gradient finite.
     log_p = torch.where(p > 0, torch.where(p > 0, p, 1).log().clamp(min=-100), -100)
     log_q = torch.where(p < 1, torch.where(p < 1, -p, 0).log1p(), -100)
-    loss = (target - 1) * log_q - target * log_p
+    loss = (target - 1) * log_q - target * log_p + floored
     return reduce_loss(loss if weight is None else loss * weight, reduction, x.dtype)
 
 

@@ -110,10 +110,14 @@ def index_reduce(
 @transcribes(aten.index_fill)
 def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     check(index.ndim <= 1, "index_fill: the index must be a vector")
-    value = value.to(x.dtype) if isinstance(value, Tensor) else x.new_full((), value)
+    rows, dim = torch.atleast_1d(x), wrap_dim(dim, x.ndim)
+    if not isinstance(value, Tensor):
+        indices = [None] * dim + [merge(index)]
+        return aten.index_put(rows, indices, x.new_full((), value)).reshape(x.shape)
     check(value.ndim == 0, "index_fill: the value must be a scalar")
-    indices = [None] * wrap_dim(dim, x.ndim) + [merge(index)]
-    return aten.index_put(torch.atleast_1d(x), indices, value).reshape(x.shape)
+    # By a mask, since an index that repeats counts once in the value's gradient.
+    chosen = index_fill(x.new_zeros(rows.shape[dim], dtype=torch.bool), 0, index, True)
+    return torch.where(along(chosen, dim, rows.ndim), value.to(x.dtype), rows).reshape(x.shape)
 
 
 @transcribes(aten.put)

@@ -12,12 +12,18 @@ from refimpl.padded import Padded, resized
 
 aten = torch.ops.aten
 
+
+def _polar(length: jax.Array, angle: jax.Array) -> jax.Array:
+    """Eager's slope by the length has the length's sign."""
+    plain = lax.stop_gradient(length)
+    length = jnp.where(jnp.isfinite(plain), plain + jnp.sign(plain) * (length - plain), length)
+    return lax.complex(length * jnp.cos(angle), length * jnp.sin(angle))
+
+
 pointwise(
     {
         aten.complex: lax.complex,
-        aten.polar: lambda length, angle: lax.complex(
-            length * jnp.cos(angle), length * jnp.sin(angle)
-        ),
+        aten.polar: _polar,
         aten._conj_physical: jnp.conj,
     },
     in_operands_dtype=True,

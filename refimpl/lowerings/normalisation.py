@@ -32,7 +32,7 @@ def _standardised(
     centred = x.data - spread(mean, x, dims)
     variance = live_mean(Padded(centred * centred, x.sizes), dims)
     y = centred * spread(_inverse_std(variance, eps), x, dims)
-    return Padded(y, x.sizes), lax.stop_gradient(mean), lax.stop_gradient(variance)
+    return Padded(y, x.sizes), mean, variance
 
 
 def _inverse_std(variance: jax.Array, eps: Any) -> jax.Array:
@@ -59,11 +59,12 @@ def layer_norm(
     call: Call, x: Padded, shape: Sequence[Extent], weight: Parameter, bias: Parameter, eps: Any
 ) -> Arrays:
     y, mean, variance = _standardised(x, tuple(range(x.ndim - len(shape), x.ndim)), eps)
-    return _scaled(y, weight, bias), mean, _inverse_std(variance, eps)
+    return _scaled(y, weight, bias), *lax.stop_gradient((mean, _inverse_std(variance, eps)))
 
 
 @lowers(aten.native_group_norm.default, padding="carried", dims=BATCHED, work=4 * PASS)
 def group_norm(call: Call, x: Padded, weight: Parameter, bias: Parameter, *settings: Any) -> Arrays:
+    """Of the three norms, only this one's statistics have a gradient in eager."""
     *_sizes, groups, eps = settings
     grouped = split_groups(x, 1, groups, call.result(1).shape[1])
     dims = tuple(range(2, grouped.ndim))
@@ -128,7 +129,7 @@ def batch_norm(
     else:
         standard, mean, variance = _standardised(x, dims, eps)
         y = _scaled(standard, weight, bias, x.ndim - 2)
-        mean, variance = mean.ravel(), variance.ravel()
+        mean, variance = lax.stop_gradient((mean.ravel(), variance.ravel()))
     dtype = computation_dtype(x.dtype)
     count, momentum = cast(live_count(x, dims), dtype), cast(momentum, dtype)
     updated = (

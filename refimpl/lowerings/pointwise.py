@@ -71,6 +71,9 @@ def _clamp(x: jax.Array, low: Any = None, high: Any = None) -> jax.Array:
         # Unlike a selection, these show the result's range.
         x = x if low is None else jnp.maximum(x, low)
         return x if high is None else jnp.minimum(x, high)
+    if high is not None and getattr(low, "ndim", 0):
+        # Where the limits meet, eager gives the lower one no gradient.
+        low = jnp.where(low == high, lax.stop_gradient(low), low)
     # On a limit the whole gradient goes to x, where jnp.clip would halve it.
     if low is not None:
         x = jnp.where((x < low) | (low != low), low, x)
@@ -84,7 +87,17 @@ def _hardtanh(x: jax.Array, low: Any = -1, high: Any = 1) -> jax.Array:
 
 
 def _elu(x: jax.Array, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> jax.Array:
-    return scale * jnp.where(x > 0, x, alpha * jnp.expm1(jnp.where(x > 0, 0, x) * input_scale))
+    # At 0, eager takes the slope from the left and the curvature from the right.
+    exponent = jnp.where(x > 0, 0, x) * input_scale
+    return scale * jnp.where(x > 0, x, alpha * jnp.where(x == 0, exponent, jnp.expm1(exponent)))
+
+
+def _atan2(y: jax.Array, x: jax.Array) -> jax.Array:
+    """At the origin eager's slopes are 0. A point along the axis has the same angle."""
+    is_origin = (y == 0) & (x == 0)
+    along_axis = lax.stop_gradient(jnp.copysign(1, x))
+    y, x = jnp.where(is_origin, lax.stop_gradient(y), y), jnp.where(is_origin, along_axis, x)
+    return jnp.arctan2(y, x)
 
 
 def _softplus(x: jax.Array, beta: Any = 1, threshold: Any = 20) -> jax.Array:
@@ -136,7 +149,7 @@ pointwise(
         aten.asin: jnp.arcsin,
         aten.acos: jnp.arccos,
         aten.atan: jnp.arctan,
-        aten.atan2: jnp.arctan2,
+        aten.atan2: _atan2,
         aten.sinh: jnp.sinh,
         aten.cosh: jnp.cosh,
         aten.tanh: jnp.tanh,
@@ -220,8 +233,10 @@ def power(call: Call, base: Any, exponent: Any) -> jax.Array:
             return lax.integer_pow(base, int(exponent))
     exponent = elements(exponent, call.dtype)
     if is_inexact(base.dtype) or base.dtype == bool:
-        # JAX's slope at 0 ** 0 is NaN, and PyTorch's is 0.
-        return jnp.power(jnp.where((base == 0) & (exponent == 0), True, base), exponent)
+        # JAX's slope at 0 ** 0 and its curvature at 0 ** 1 are NaN, and PyTorch's are 0.
+        is_flat, is_straight = ((base == 0) & (exponent == each) for each in (0, 1))
+        curved = jnp.power(jnp.where(is_flat | is_straight, True, base), exponent)
+        return jnp.where(is_straight, base, curved)
     # Of the integers, only 1 and -1 have a negative power that doesn't truncate to 0.
     whole = _integer_power(base, jnp.abs(exponent))
     return jnp.where((exponent < 0) & (jnp.abs(base) != 1), 0, whole)

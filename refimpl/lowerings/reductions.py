@@ -48,8 +48,25 @@ def reduction(
         return function(data, axis=reduced_dims(x, dim), keepdims=keepdim)
 
 
+@jax.custom_jvp
+def _factors(data: jax.Array) -> jax.Array:
+    return data
+
+
+@_factors.defjvp
+def _factors_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """Unless the tensor holds a zero, eager divides the product by each factor, as inf by inf."""
+    (data,), (change,) = primals, tangents
+    has_slope = jnp.isfinite(data) | (data == 0).any()
+    return _factors(data), change * jnp.where(has_slope, 1, jnp.nan).astype(data.dtype)
+
+
+def _product(data: jax.Array, **options: Any) -> jax.Array:
+    return jnp.prod(_factors(data) if is_inexact(data.dtype) else data, **options)
+
+
 reduction([aten.sum.default, aten.sum.dim_IntList], jnp.sum, "zero", "sum")
-reduction([aten.prod.default, aten.prod.dim_int], jnp.prod, "one", "prod")
+reduction([aten.prod.default, aten.prod.dim_int], _product, "one", "prod")
 
 
 def extreme(
@@ -244,6 +261,11 @@ def vector_norm(
 ) -> jax.Array:
     dims = reduced_dims(x, dim)
     data = x.data if is_complex(x.dtype) else widened(x, call.dtype).data
+    if ord == 2:
+        # With no `abs`, which would lose the curvature along a component that is 0.
+        data = filled(Padded(data, x.sizes), 0, dims).data
+        squares = (data * data.conj()).real if is_complex(x.dtype) else data * data
+        return root(squares.sum(dims, keepdims=keepdim), 2)
     magnitudes = Padded(jnp.where(data == 0, 0, jnp.abs(data)), x.sizes)
     magnitudes = filled(magnitudes, jnp.inf if ord < 0 else 0, dims)
     data = with_elements(call, magnitudes, dims) if ord < 0 or math.isinf(ord) else magnitudes.data
@@ -253,7 +275,7 @@ def vector_norm(
         return _dropped(extreme("max" if ord > 0 else "min", data, counted, dims), dims, keepdim)
     if ord in (0, 1):
         return (data if ord else data != 0).sum(dims, keepdims=keepdim)
-    return root((data * data if ord == 2 else data**ord).sum(dims, keepdims=keepdim), ord)
+    return root((data**ord).sum(dims, keepdims=keepdim), ord)
 
 
 @lowers(aten.logsumexp.default, padding="unread", dims=reducing, combine="logsumexp")

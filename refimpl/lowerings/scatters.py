@@ -140,7 +140,13 @@ def _scatter_product(x: jax.Array, where: tuple[Any, ...], values: jax.Array) ->
         nonzero = jnp.where(zero, 1, values)
         zeros = jnp.zeros(x.shape, jnp.int32).at[where].add(zero.astype(jnp.int32), mode="drop")
         others = product(nonzero, where).at[where].get(mode="clip") / nonzero
-        others = jnp.where(zeros.at[where].get(mode="clip") > zero, 0, others)
+        # The other zeros stay factors, as a second derivative needs the slope of a lone one.
+        own, count = jnp.where(zero, values, 0), zeros.at[where].get(mode="clip") - zero
+        lone = (
+            jnp.zeros(x.shape, x.dtype).at[where].add(own, mode="drop").at[where].get(mode="clip")
+            - own
+        )
+        others = jnp.where(count > 1, 0, jnp.where(count == 1, others * lone, others))
         change = jnp.zeros(x.shape, x.dtype).at[where].add(others * tangents[0], mode="drop")
         return product(values, where), change
 

@@ -121,6 +121,24 @@ def solve_triangular(
     )
 
 
+@lowers(aten.cholesky_solve.default, padding="unread")
+def cholesky_solve(call: Call, b: Padded, x: Padded, upper: bool = False) -> jax.Array:
+    """Reads one triangle, but as in eager the gradient is that of the whole factor's product."""
+    factor, sides = _system(call, x, b, left=True)
+    lower = adjoint(factor) if upper else factor
+
+    def solve(_: object, sides: jax.Array) -> jax.Array:
+        halfway = _solve_lower(lower, sides, unit_diagonal=False)
+        return _solve_upper(adjoint(lower), halfway)
+
+    return lax.custom_linear_solve(
+        lambda solution: times(lower, times(adjoint(lower), solution)),
+        sides,
+        solve,
+        lambda _, sides: solve(_, sides.conj()).conj(),
+    )
+
+
 def _constant(x: Padded) -> Padded:
     return Padded(lax.stop_gradient(x.data), x.sizes)
 

@@ -1,7 +1,6 @@
 """Special functions that JAX has, with PyTorch's values at their poles and edges."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,6 +13,7 @@ from refimpl.lowerings.call import Call
 from refimpl.lowerings.dtypes import cast
 from refimpl.lowerings.pointwise import elements, pointwise
 from refimpl.lowerings.registry import lowers
+from refimpl.lowerings.undifferentiable import refusing_gradient
 from refimpl.padded import Padded
 
 aten = torch.ops.aten
@@ -51,11 +51,13 @@ def _zeta(x: jax.Array, q: jax.Array) -> jax.Array:
     return jnp.where(q > 0, plain, jnp.where(x < 1, jnp.nan, at_poles))
 
 
-# PyTorch defines no derivative by the exponent.
-_zeta.defjvps(
-    lambda change, result, x, q: change * jnp.nan,
-    lambda change, result, x, q: -change * x * _zeta(x + 1, q),
-)
+_zeta.defjvps(None, lambda change, result, x, q: -change * x * _zeta(x + 1, q))
+
+
+@lowers(aten.special_zeta, padding="pointwise")
+def zeta(call: Call, exponent: Any, offset: Any) -> jax.Array:
+    x, q = jnp.broadcast_arrays(elements(exponent, call.dtype), elements(offset, call.dtype))
+    return _zeta(refusing_gradient(call, x, "PyTorch defines no gradient of its exponent"), q)
 
 
 @jax.custom_jvp
@@ -71,10 +73,6 @@ def _copysign(x: jax.Array, sign: jax.Array) -> jax.Array:
     return jnp.where(jnp.signbit(x) == jnp.signbit(sign), x, -x)
 
 
-def _of_one_shape(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    return lambda *operands: function(*jnp.broadcast_arrays(*operands))
-
-
 pointwise(
     {
         aten.erfc: lax.erfc,
@@ -85,7 +83,6 @@ pointwise(
         aten.digamma: _digamma,
         aten.igamma: lax.igamma,
         aten.igammac: lax.igammac,
-        aten.special_zeta: _of_one_shape(_zeta),
         aten.special_i0e: lax.bessel_i0e,
         aten.special_i1e: lax.bessel_i1e,
         aten.copysign: _copysign,

@@ -8,6 +8,7 @@ import torch
 
 from refimpl.lowerings.call import Call
 from refimpl.lowerings.registry import lowers
+from refimpl.lowerings.undifferentiable import refusing_gradient
 from refimpl.padded import Extent, Padded, live_mask, positions, taken
 
 aten = torch.ops.aten
@@ -56,4 +57,8 @@ def as_strided_scatter(
 ) -> jax.Array:
     targets = _elements_at(call, x, source, stride, storage_offset)
     where = jnp.where(live_mask(targets), targets.data, x.data.size)
-    return x.data.reshape(-1).at[where].set(source.data, mode="drop").reshape(x.shape)
+    data = x.data
+    if call.is_part_of("as_strided_scatter"):
+        reason = "eager's gradient of its first operand is wrong, unlike that of a write to a view"
+        data = refusing_gradient(call, data, f"{reason}: y.as_strided(...).copy_(source)")
+    return data.reshape(-1).at[where].set(source.data, mode="drop").reshape(x.shape)

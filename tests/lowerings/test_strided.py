@@ -1,3 +1,7 @@
+import pytest
+import torch
+
+import refimpl
 from tests import harness
 from tests.lowerings.selections import assert_selection_trains, randn
 
@@ -19,3 +23,18 @@ def test_a_view_is_read_through_its_own_strides_and_offset():
         return [view.as_strided((2, 2), (1, 2), 7) for view in (x, x.T, x[1:], x[:1])]
 
     harness.assert_matches_eager(windows, (randn(4, 4),))
+
+
+def test_the_gradient_that_eager_gets_wrong_is_refused():
+    def scattered(x, source):
+        return x.as_strided_scatter(source, (2,), (2,))
+
+    def written(x, source):
+        (y := x.clone()).as_strided((2,), (2,)).copy_(source)
+        return y
+
+    x, source = torch.randn(4), torch.randn(2)
+    harness.assert_trains_like_eager(lambda source: scattered(x, source), (source,))
+    harness.assert_trains_like_eager(written, (x, source))
+    with pytest.raises(refimpl.UnsupportedError, match=r"as_strided_scatter.*first operand"):
+        refimpl.compile(scattered)(x.requires_grad_(), source).sum().backward()
