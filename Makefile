@@ -49,7 +49,7 @@ sweep: setup
 	$(ON_CPU) $(BIN)/python -m tests.sweeps.tracing
 	$(ON_CPU) $(BIN)/python -m tests.sweeps.lowering
 	$(ON_CPU) $(BIN)/python -m tests.sweeps.planning
-	$(ON_CPU) $(BIN)/python -m tests.sweeps.spot_checks --check gradients
+	$(ON_CPU) $(BIN)/python -m tests.sweeps.spot_checks --check second_order
 	$(ON_CPU) $(BIN)/python -m tests.sweeps.spot_checks --check dtypes
 	$(ON_CPU) $(BIN)/python -m tests.sweeps.fuzzer
 

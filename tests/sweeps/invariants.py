@@ -10,7 +10,9 @@ from torch.utils import _pytree as pytree
 def _singular(left, values, right):
     k = values.shape[-1]
     product = (left[..., :k] * values.unsqueeze(-2)) @ right[..., :k, :]
-    return values, product, left.mH @ left, right @ right.mH
+    # A gradient through the vectors past the first k would depend on which ones were chosen.
+    grams = left.mH @ left, right @ right.mH
+    return values, product, *(x[..., :k, :k] for x in grams), *(x.detach() for x in grams)
 
 
 def _hermitian(values, vectors):

@@ -2,10 +2,7 @@
 
 _RESULTS_VARY = "chunk split unbind unbind_copy unsafe_chunk unsafe_split"
 _RANK_VARIES = "corrcoef cov squeeze squeeze_copy"
-_NO_LOWERING = """
-    hash_tensor linalg.ldl_factor linalg.ldl_factor_ex linalg.ldl_solve _softmax_backward_data
-    max_pool2d_with_indices_backward native_dropout_backward
-"""
+_NO_LOWERING = "hash_tensor"
 _ONE_GRAPH_CANT = {
     "the number of results depends on the size": _RESULTS_VARY,
     "the result loses a dimension at size 1": _RANK_VARIES,
@@ -13,15 +10,12 @@ _ONE_GRAPH_CANT = {
     "with no repeats, eager ignores a wrong output_size": "repeat_interleave",
 }
 _JAX_CANT = {"it has no lowering": _NO_LOWERING, "JAX has no complex32": "chalf"}
-_BACKWARD_OPS = "_softmax_backward_data max_pool2d_with_indices_backward native_dropout_backward"
+_NO_GRADIENT = {
+    "JAX has no complex32": "chalf",
+    "eager's gradient of the first operand is wrong": "as_strided_scatter",
+}
 # Only these may give another result with no error. docs/differences.md has each cause.
 DIFFERENCES = {
-    "gradients": {
-        "eager's gradient isn't the mathematical one": """
-            as_strided_scatter cholesky_inverse cholesky_solve masked.prod native_group_norm
-        """,
-        "rounding moves one of 79,200 elements by 4e-4 of itself": "grid_sampler_3d",
-    },
     "dtypes": {
         "among equal values, another's index": "kthvalue topk",
         "eager rounds to half precision at each step": """
@@ -39,12 +33,8 @@ CAUSES = {
     },
     "static": _JAX_CANT,
     "unbacked": _ONE_GRAPH_CANT | _JAX_CANT,
-    "gradients": {
-        "it is a backward op, with no lowering": _BACKWARD_OPS,
-        "JAX has no complex32": "chalf",
-        "eager's own backward pass crashes when no row is selected": "nn.functional.pdist",
-        "the zeroth power is a constant here, and eager tracks it": "linalg.matrix_power",
-    },
+    "gradients": _NO_GRADIENT,
+    "second_order": _NO_GRADIENT,
     "dtypes": {
         "it has no lowering": _NO_LOWERING,
         "uint8 has no lowering": "_upsample_bilinear2d_aa nn.functional.upsample_bilinear",

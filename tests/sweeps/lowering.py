@@ -114,6 +114,56 @@ def _tensors(outputs, expected):
     return [*tensors, *(torch.from_numpy(harness.exact(extra).copy()) for extra in outputs)]
 
 
+def _gradients(name, function, args, tracked=None):
+    """The gradients of the results that eager tracks, and which those are."""
+    args = [x.requires_grad_(x.is_floating_point()) for x in args]
+    results = pytree.tree_leaves(comparable(name, function(*(x.clone() for x in args))))
+    tracked = tracked or [torch.is_tensor(x) and x.requires_grad for x in results]
+    loss = harness.weighted_sum([x for x, wanted in zip(results, tracked, strict=True) if wanted])
+    sources = [x for x in args if x.requires_grad]
+    return torch.autograd.grad(loss, sources, materialize_grads=True), tracked
+
+
+def gradient_outcomes(name, case):
+    fast = refimpl.compile(case.function)
+    for run in (run for run in case.runs if run.label not in fatal(name)):
+        try:
+            expected, tracked = _gradients(name, case.function, run.args())
+        except (RuntimeError, TypeError, ValueError, IndexError, AssertionError):
+            continue
+        try:
+            with poisoned_padding():
+                actual, _ = _gradients(name, fast, run.args(), tracked)
+        except Exception as error:
+            yield failure(error)
+            continue
+        difference = mismatch(actual, expected)
+        if difference and not _matches_float64(name, case, run, actual):
+            yield "wrong", f"{run.label}: {difference}"
+        else:
+            yield "pass", ""
+
+
+def _matches_float64(name, case, run, actual):
+    """As in the sweep of values, that may stand in where rounding spoils eager's float32."""
+    args = [x.double() if x.is_floating_point() else x for x in run.args()]
+    try:
+        precise, _ = _gradients(name, case.function, args)
+    except RuntimeError:
+        return False
+    return not mismatch(actual, [x.to(y.dtype) for x, y in zip(precise, actual, strict=True)])
+
+
+def fatal(name):
+    """The runs on which eager's own backward pass ends the process."""
+    return ["live=0"] if name == "nn.functional.pdist" else []
+
+
+def differentiable_cases(name):
+    """With a selected dimension, if the op can have one."""
+    return (resized_cases(name) or static_cases(name)) if OPS[name].supports_autograd else []
+
+
 def worst(name, cases, outcomes_of):
     outcomes = [
         (status, f"{case.label}: {detail}")
@@ -137,7 +187,13 @@ def _is_crowded():
 CHECKS = {
     "static": lambda name: worst(name, static_cases(name), static_outcomes),
     "unbacked": lambda name: worst(name, resized_cases(name), unbacked_outcomes),
+    "gradients": lambda name: worst(name, differentiable_cases(name), gradient_outcomes),
 }
+TITLES = (
+    "Static shapes, through `compile`",
+    "An unbacked dimension, through `to_jax`",
+    "Gradients with an unbacked dimension, through `compile`",
+)
 
 
 def score(results):
@@ -149,17 +205,13 @@ def score(results):
 def page(results):
     scores = [
         f"| {title} | {passed} of {total} ({passed / total:.1%}) | {wrong} |"
-        for title, (passed, total, wrong) in zip(
-            ("Static shapes, through `compile`", "An unbacked dimension, through `to_jax`"),
-            map(score, results.values()),
-            strict=True,
-        )
+        for title, (passed, total, wrong) in zip(TITLES, map(score, results.values()), strict=True)
     ]
     states = {name: [each[name]["status"] for each in results.values()] for name in sorted(OPS)}
     rows = [
-        f"| `{name}` | {' | '.join(pair).replace('skipped', '-')} |"
-        for name, pair in states.items()
-        if set(pair) != {"skipped"}
+        f"| `{name}` | {' | '.join(each).replace('skipped', '-')} |"
+        for name, each in states.items()
+        if set(each) != {"skipped"}
     ]
     template = Path(__file__).with_name("ops_page.md").read_text()
     return template.format(
@@ -190,7 +242,7 @@ def report(title, results):
 
 def main(arguments=None):
     parser = runner.argument_parser(__doc__)
-    parser.add_argument("--only", choices=CHECKS, help="one of the two sweeps")
+    parser.add_argument("--only", choices=CHECKS, help="one of the three sweeps")
     options = parser.parse_args(arguments)
     if options.results and not options.only:
         parser.error("--results holds one sweep: choose it with --only")

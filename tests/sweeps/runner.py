@@ -25,7 +25,7 @@ def argument_parser(description):
     parser.add_argument("--results", type=Path, help="the file of results, a JSON object a line")
     parser.add_argument("--resume", action="store_true", help="only ops that have no result yet")
     parser.add_argument("--failed", action="store_true", help="only ops that failed last time")
-    parser.add_argument("--limit", type=float, default=60, help="CPU seconds for each op")
+    parser.add_argument("--limit", type=float, default=120, help="CPU seconds for each op")
     return parser
 
 

@@ -1,4 +1,4 @@
-"""Checks gradients, or other dtypes, on a seeded sample of each OpInfo op's inputs."""
+"""Checks second derivatives, or other dtypes, on a seeded sample of each OpInfo op's inputs."""
 
 import functools
 import random
@@ -8,12 +8,11 @@ import torch
 from torch.utils import _pytree as pytree
 
 import refimpl
-from tests import harness
-from tests.lowerings.poison import poisoned_padding
+from tests.lowerings import second_order
 from tests.sweeps import lowering, runner
 from tests.sweeps.invariants import comparable
 from tests.sweeps.known_failures import passes_gate
-from tests.sweeps.opinfo_cases import OPS, mismatch, resized_cases, static_cases
+from tests.sweeps.opinfo_cases import OPS, static_cases
 
 # Half-precision results may differ by a few roundings, as a decomposed op rounds at other places.
 TOLERANCES = {
@@ -66,54 +65,27 @@ def check_dtypes(seed, name):
     return {"status": "pass"}
 
 
-def _gradients(name, function, args, tracked=None):
-    """The gradients of the results that eager tracks, and which those are."""
-    args = [x.requires_grad_(x.is_floating_point()) for x in args]
-    results = pytree.tree_leaves(comparable(name, function(*(x.clone() for x in args))))
-    tracked = tracked or [torch.is_tensor(x) and x.requires_grad for x in results]
-    loss = harness.weighted_sum([x for x, wanted in zip(results, tracked, strict=True) if wanted])
-    sources = [x for x in args if x.requires_grad]
-    return torch.autograd.grad(loss, sources, materialize_grads=True), tracked
+def _second_order_outcomes(name, case):
+    def function(*args):
+        return comparable(name, case.function(*args))
 
-
-def _gradient_outcomes(name, case):
-    fast = refimpl.compile(case.function)
-    for run in case.runs:
-        try:
-            expected, tracked = _gradients(name, case.function, run.args())
-        except (RuntimeError, TypeError, ValueError, IndexError, AssertionError):
-            continue
-        try:
-            with poisoned_padding():
-                actual, _ = _gradients(name, fast, run.args(), tracked)
-        except Exception as error:
-            yield lowering.failure(error)
-            continue
-        difference = mismatch(actual, expected)
-        if difference and not _matches_float64(name, case, run, actual):
-            yield "wrong", f"{run.label}: {difference}"
-        else:
-            yield "pass", ""
-
-
-def _matches_float64(name, case, run, actual):
-    """As in the sweep of values, that may stand in where rounding spoils eager's float32."""
-    args = [x.double() if x.is_floating_point() else x for x in run.args()]
+    runs = [run for run in case.runs if not run.raises and run.label not in lowering.fatal(name)]
+    differences = second_order.differences(function, [run.args() for run in runs], lowering.BOUND)
     try:
-        precise, _ = _gradients(name, case.function, args)
-    except RuntimeError:
-        return False
-    return not mismatch(actual, [x.to(y.dtype) for x, y in zip(precise, actual, strict=True)])
+        for position, difference in differences:
+            yield ("wrong", f"{runs[position].label}: {difference}") if difference else ("pass", "")
+    except Exception as error:
+        yield lowering.failure(error)
 
 
-def check_gradients(seed, name):
-    """One sample, with a selected dimension if it can have one, wherever eager has a gradient."""
-    cases = (resized_cases(name) or static_cases(name)) if OPS[name].supports_autograd else []
+def check_second_order(seed, name):
+    """One sample, through `to_jax`, wherever eager has a second derivative."""
+    cases = lowering.differentiable_cases(name) if OPS[name].supports_gradgrad else []
     chosen = random.Random(f"{seed} {name}").sample(cases, min(1, len(cases)))
-    return lowering.worst(name, chosen, _gradient_outcomes)
+    return lowering.worst(name, chosen, _second_order_outcomes)
 
 
-CHECKS = {"dtypes": check_dtypes, "gradients": check_gradients}
+CHECKS = {"dtypes": check_dtypes, "second_order": check_second_order}
 
 
 def main(arguments=None):
