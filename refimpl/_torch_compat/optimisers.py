@@ -23,6 +23,8 @@ _MODULES = {
 _CLIPPING = torch.nn.utils.clip_grad
 
 UPDATES: list[Place] = list(_MODULES.values())
+# Each gives a count of steps as a float, or under a compiler as the tensor that it is.
+NUMBER_READERS: list[Place] = [(x, "_get_value") for x, _ in UPDATES if hasattr(x, "_get_value")]
 TOTAL_NORM: Place = _CLIPPING, "_get_total_norm"
 
 

@@ -124,6 +124,26 @@ def to_argument(tensor: torch.Tensor, room: Sequence[int] | None = None) -> Any:
     return _imported(tensor) if is_local else to_numpy(tensor)
 
 
+def lend(tensor: torch.Tensor) -> Any:
+    """As `to_argument`, for a weight: `numpy()` would pin the size of its storage for good."""
+    if not tensor.is_cpu or by_dlpack(HOST) or tensor.dtype not in DTYPES:
+        return to_argument(tensor)
+    if not (tensor.numel() and _is_dense(tensor)):
+        return to_argument(tensor.detach().clone(memory_format=torch.contiguous_format))
+    if _counters:
+        _count(to_device=tensor.nbytes)
+    return _own_memory(tensor, owner=tensor)
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
+def _own_memory(tensor: torch.Tensor, owner: object) -> np.ndarray:
+    data = bytes_at(address_of(tensor), tensor.nbytes, owner)
+    return data.view(exact_dtype(tensor.dtype)).reshape(tensor.shape)
+
+
 def _imported(tensor: torch.Tensor) -> jax.Array:
     """By DLPack's protocol, JAX's stream waits for the work that torch's has been given so far."""
     return jax.dlpack.from_dlpack(tensor.detach().resolve_conj().resolve_neg().contiguous())
@@ -132,8 +152,7 @@ def _imported(tensor: torch.Tensor) -> jax.Array:
 def share(tensor: torch.Tensor) -> jax.Array | None:
     """An array that is the tensor's own memory, and so sees every write, if JAX can make one."""
     is_local = by_dlpack(tensor.device)
-    is_dense = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
-    if not (is_dense and (is_local or (tensor.is_cpu and jax.default_backend() == "cpu"))):
+    if not (_is_dense(tensor) and (is_local or (tensor.is_cpu and jax.default_backend() == "cpu"))):
         return None
     address = address_of(tensor)
     if is_local:
@@ -142,8 +161,7 @@ def share(tensor: torch.Tensor) -> jax.Array | None:
         return None
     else:
         # `numpy()` would give a lazy clone memory of its own, and pin the storage's size for good.
-        data = bytes_at(address, tensor.nbytes, owner=None).view(exact_dtype(tensor.dtype))
-        array = jax.device_put(data.reshape(tensor.shape), may_alias=True).block_until_ready()
+        array = jax.device_put(_own_memory(tensor, None), may_alias=True).block_until_ready()
     if array.unsafe_buffer_pointer() != address_of(tensor):
         return None
     _count(to_device=0 if is_local else tensor.nbytes)

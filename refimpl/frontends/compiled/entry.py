@@ -1,9 +1,10 @@
 """A cache entry: one traced path of a model, and the steps of an attempt to run it."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -18,15 +19,19 @@ from refimpl.frontends import boundary, failures
 from refimpl.frontends.compiled import autograd
 from refimpl.frontends.compiled.calls import Call, present
 from refimpl.frontends.compiled.executable import Constant, Executable, buffer_of, with_buffers
+from refimpl.frontends.compiled.in_place import run_in_place
 from refimpl.frontends.compiled.operands import Operands, Outcome
 from refimpl.frontends.compiled.weights import PlainWeights
 from refimpl.frontends.device import views
 from refimpl.frontends.device.operations import value_of
-from refimpl.frontends.device.tensor import DeviceTensor, device_tensor
+from refimpl.frontends.device.optimiser_state import adopt_results, move_written_state
+from refimpl.frontends.device.tensor import DeviceTensor, device_tensor, moved_copy
+from refimpl.frontends.device.values import Value
 from refimpl.padded import Padded
 from refimpl.runtime.checks import Check
 from refimpl.tracing.paths.decisions import Path
 from refimpl.tracing.side_effects.replay import unflatten
+from refimpl.tracing.state.habits import Learnt
 
 _UNLOCKED = nullcontext()
 
@@ -65,6 +70,7 @@ class Entry:
             [i for i, x in enumerate(lowered.placeholders) if x.name in names]
             for names in (capture.outdated, capture.unfrozen)
         )
+        self._written = frozenset(lowered.mutated)
         self._out_spec = program.call_spec.out_spec
         self._is_single = self._out_spec.is_leaf()
         self._state, self._kept, self._held = state, kept, held
@@ -90,7 +96,9 @@ class Entry:
         if self.lowered.mutated:
             self._reject_aliases(tensors)
         rooms = self.executable.rooms.of(tensors)
-        operands = Operands(tensors, self._state_kept, rooms, self._weights, inputs)
+        operands = Operands(tensors, self._state_kept, rooms, self._weights, inputs, self._written)
+        if operands.home and not self._written <= operands.values.keys():
+            self._bring_state(operands, call)
         if not (is_whole or operands.home):
             operands.follow(given)
         reachable = self.executable.reach.operands if torch.is_grad_enabled() else ()
@@ -102,18 +110,18 @@ class Entry:
         return operands
 
     def run(self, operands: Operands, call: Call, donates: bool) -> Outcome | Failed:
-        executable, roles = self.executable, operands.roles
+        executable = self.executable
         seed = call.seed() if self.lowered.program.is_random else None
         executable.growth.operands, has_raised = operands.tensors, False
         try:
             if operands.home:
                 take, ran = _on_device, self._run_on_device(operands, seed, donates)
             else:
-                take, ran = _on_host, executable.forward(roles, operands.arrays, [], seed)
+                take, ran = _on_host, self._run_on_host(operands, seed)
             results, status, report, saved = ran
             if status is not None and (numbers := boundary.download(status).tolist())[0]:
                 return Failed(report.checks[numbers[0] - 1], numbers[1:])
-            values = list(map(take, results, self._kinds))
+            values = self._taken(operands, results, take)
             for position in operands.donated:
                 if append := executable.rooms.appends.get(position):
                     operands.values[position].become_part_of(views.held(values[append.slot]))
@@ -137,10 +145,40 @@ class Entry:
             _write_back(operands.tensors[position], values[slot], position in self._outdated)
         for tensor in unfrozen:
             tensor.requires_grad_(False)
+        if operands.has_spares:
+            self._weights.spares.keep(outcome.results[: len(mutated)])
         if self._is_single:
             return values[len(mutated)]
-        outputs = values[len(mutated) : len(self.lowered.traced_results)]
-        return unflatten(outputs, self._out_spec, call.watch.heap, operands.inputs)
+        outputs, watch = values[len(mutated) : len(self.lowered.traced_results)], call.watch
+        returned = unflatten(outputs, self._out_spec, watch.heap, operands.inputs)
+        if operands.home and watch.leaves and self.path.capture.stores:
+            made = {id(x) for x in outputs if type(x) is DeviceTensor}
+            adopt_results(made, [found.value for found in watch.leaves], watch.optimisers)
+        return returned
+
+    def _bring_state(self, operands: Operands, call: Call) -> None:
+        """State from `load_state_dict`, or from an eager step, would cross twice in each call."""
+        plain = {id(operands.tensors[i]) for i in self._written - operands.values.keys()}
+        if sum(move_written_state(moved_copy, each, plain) for each in call.watch.optimisers):
+            raise Learnt
+
+    def _taken(self, operands: Operands, results: list[Any], take: Callable[..., Any]) -> list[Any]:
+        """A device tensor's new value needs no tensor of its own, unless autograd is to see it."""
+        mutated = () if operands.roles.wanted else self.lowered.mutated
+        values = [
+            value_of(result) if _takes_value(operands.tensors[position]) else take(result, kind)
+            for position, result, kind in zip(mutated, results, self._kinds, strict=False)
+        ]
+        return values + list(map(take, results[len(values) :], self._kinds[len(values) :]))
+
+    def _run_on_host(self, operands: Operands, seed: Any) -> Any:
+        forward, roles, arrays = self.executable.forward, operands.roles, operands.arrays
+        if self._written and not roles.wanted and jax.default_backend() == "cpu":
+            spares = self._weights.spares.take([arrays[i] for i in self.lowered.mutated])
+            if spares:
+                operands.has_spares = True
+                return run_in_place(forward, roles, arrays, [], seed, spares)
+        return forward(roles, arrays, [], seed)
 
     def _run_on_device(self, operands: Operands, seed: Any, donates: bool) -> Any:
         """Donates the buffers that the call replaces, and gives their tensors the old values back.
@@ -152,7 +190,10 @@ class Entry:
         home = operands.home
         assert home is not None
         has_run = shapes in executable.has_run
-        given = [i for i in roles.donated if donates and has_run and operands.is_only_holder(i)]
+        given = {i for i in roles.donated if donates and has_run and operands.is_only_holder(i)}
+        forward: Callable[..., Any] = executable.forward
+        if self._written and not roles.wanted and failures.devices_of(home)[0].platform == "cpu":
+            forward = partial(run_in_place, forward)
         with boundary.own_settings():
             donated = [buffer_of(arrays[i]) for i in roles.donated]
             donated = [
@@ -161,18 +202,20 @@ class Entry:
             ]
             for position in roles.donated:
                 arrays[position] = getattr(arrays[position], "sizes", None)
-            results, status, report, saved = executable.forward(roles, arrays, donated, seed)
+            results, status, report, saved = forward(roles, arrays, donated, seed)
             # jit drops the operands whose values go unread, and with them their devices.
             first = next((buffer_of(x) for x in results if type(x) is not Constant), None)
             if first is not None and first.sharding.device_set != home.device_set:
                 results = jax.device_put(results, home)
+            moved = {}
             for position in roles.donated:
                 slot, value = executable.slots[position], operands.values[position]
-                array = jax.device_put(buffer_of(results[slot]), value.sharding)
-                results = with_buffers(results, {slot: array})
+                if (array := buffer_of(results[slot])).sharding != value.sharding:
+                    array = moved[slot] = jax.device_put(array, value.sharding)
                 if position in given:
                     value.settle(array)
                     operands.donated.append(position)
+            results = with_buffers(results, moved)
         # A plain operand is read where it lies, and may be written to once the call returns.
         if not has_run or any(
             type(x) is not DeviceTensor and torch.is_tensor(x) for x in operands.tensors
@@ -252,12 +295,22 @@ def _on_device(result: Any, kind: tuple[torch.dtype, torch.device] | None) -> An
     return device_tensor(value_of(result), kind[0], is_state=False)
 
 
-def _write_back(target: Tensor, value: Tensor, outdates: bool) -> None:
+def _takes_value(target: Tensor) -> bool:
+    return type(target) is DeviceTensor and target.is_leaf and views.fills_storage(target)
+
+
+def _takes_history(target: Tensor, value: Tensor, outdates: bool) -> bool:
     gains_history = value.requires_grad and not target.requires_grad
-    if gains_history or (not target.is_leaf and (outdates or value.requires_grad)):
+    return gains_history or (not target.is_leaf and (outdates or value.requires_grad))
+
+
+def _write_back(target: Tensor, value: Tensor | Value, outdates: bool) -> None:
+    if isinstance(value, Value):
+        views.write(target, value)
+    elif _takes_history(target, value, outdates):
         target.copy_(value)
         return
-    if type(target) is DeviceTensor:
+    elif type(target) is DeviceTensor:
         views.write(target, views.held(value) if views.fills_storage(target) else views.read(value))
     else:
         target.data.copy_(value.detach())

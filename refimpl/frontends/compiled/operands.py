@@ -1,6 +1,6 @@
 """One attempt's tensors, handed over to JAX."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -38,6 +38,7 @@ class Operands:
     """
 
     roles = Roles()
+    has_spares = False
     home: Sharding | None = None
 
     def __init__(
@@ -47,6 +48,7 @@ class Operands:
         rooms: Mapping[int, Mapping[int, int]],
         weights: PlainWeights,
         inputs: Sequence[Any],
+        written: Container[int] = (),
     ) -> None:
         self.tensors, self.rooms, self._plain, self.inputs = tensors, rooms, weights, inputs
         self.donated: list[int] = []
@@ -61,7 +63,8 @@ class Operands:
                 array = self._padded(position, rooms[position])
             elif position < state or (kind is not Tensor and isinstance(tensor, nn.Parameter)):
                 self.weights.append(position)
-                array = self._read(position) if kind is DeviceTensor else weights.array(tensor)
+                plain = weights.written if position in written else weights.array
+                array = self._read(position) if kind is DeviceTensor else plain(tensor)
             elif kind is Tensor:
                 array = boundary.to_argument(tensor)
             elif kind is DeviceTensor:

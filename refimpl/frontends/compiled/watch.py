@@ -9,6 +9,7 @@ from types import FunctionType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from refimpl.tracing.inputs import kind_of_tensor
 from refimpl.tracing.ragged.parts import is_sparse
@@ -68,6 +69,7 @@ class Watch:
         leaves = habits.leaves_in(objects)
         self.leaves: list[Found] = base.leaves + leaves if base else leaves
         self.uncertain = [found.name in habits.uncertain for found in self.leaves]
+        self.optimisers = [x.value for x in heap.objects if issubclass(type(x.value), Optimizer)]
         self.tensors: list[Tensor] = base.tensors + self._tensors if base else self._tensors
         self.shapes: tuple[Any, ...] = (*(base.shapes if base else ()), *self._shapes)
         self.places = dict(zip(map(id, self.tensors), count()))

@@ -13,6 +13,7 @@ from torch import Tensor
 from refimpl._torch_compat import address_of, lazy_clone, tensors_sharing, version_of
 from refimpl.errors import UnsupportedError
 from refimpl.frontends import boundary
+from refimpl.frontends.compiled.in_place import Spares
 from refimpl.frontends.device.memory import memory_of
 
 _MAPPINGS = Path("/proc/self/maps")
@@ -33,6 +34,8 @@ class PlainWeights:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
+        self.spares = Spares()
+        self._written: set[int] = set()
         self._entries: dict[int, _Entry] = {}
 
     def array(self, tensor: Tensor) -> jax.Array:
@@ -44,6 +47,14 @@ class PlainWeights:
         ):
             entry = self._entries[id(tensor)] = _handed_over(tensor)
         return entry.array
+
+    def written(self, tensor: Tensor) -> Any:
+        """For a weight that the call replaces, of which an array would serve only once."""
+        _reject_if_given_device_data(tensor)
+        if id(tensor) not in self._written:
+            self._written.add(id(tensor))
+            _align_if_mapped(tensor)
+        return boundary.lend(tensor)
 
     def memory_of(self, tensor: Tensor) -> object:
         """What keeps the memory of its array alive, which the array itself doesn't."""
@@ -57,6 +68,7 @@ class PlainWeights:
 
     def keep_only(self, tensors: list[Tensor]) -> None:
         wanted = set(map(id, tensors))
+        self._written &= wanted
         self._entries = {key: entry for key, entry in self._entries.copy().items() if key in wanted}
 
 
@@ -85,25 +97,31 @@ def _bits(tensor: Tensor) -> Tensor:
     return tensor.view(_BITS[tensor.element_size()])
 
 
-def _handed_over(tensor: Tensor) -> _Entry:
+def _reject_if_given_device_data(tensor: Tensor) -> None:
     if memory_of(tensor) is not None:
         raise UnsupportedError(
             f"a plain weight of shape {tuple(tensor.shape)} was given a device tensor as its "
             ".data, and can't follow its values: pass its module to refimpl.to_device"
         )
-    array = boundary.share(tensor)
-    if array is None and tensor.numel() and _is_mapped_from_file(tensor):
-        # As safetensors are, at addresses that JAX can't use. Nothing else sees that memory.
-        with torch.inference_mode(tensor.is_inference()):
-            tensor.data = tensor.detach().clone()
-        array = boundary.share(tensor)
-    if array is not None:
+
+
+def _handed_over(tensor: Tensor) -> _Entry:
+    _reject_if_given_device_data(tensor)
+    _align_if_mapped(tensor)
+    if (array := boundary.share(tensor)) is not None:
         return _Entry(tensor, _place(tensor), array)
     copy = tensor.detach().clone()
     array = boundary.share(copy)
     return _Entry(
         tensor, _place(tensor), boundary.upload(copy) if array is None else array, _bits(copy)
     )
+
+
+def _align_if_mapped(tensor: Tensor) -> None:
+    """Safetensors lie at addresses that JAX can't use. Nothing else sees that memory."""
+    if tensor.numel() and address_of(tensor) % 64 and _is_mapped_from_file(tensor):
+        with torch.inference_mode(tensor.is_inference()):
+            tensor.data = tensor.detach().clone()
 
 
 def _is_mapped_from_file(tensor: Tensor) -> bool:

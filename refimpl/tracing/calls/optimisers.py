@@ -25,7 +25,7 @@ def as_in_eager(held: HeldGradients) -> Iterator[None]:
     swaps: list[patches.Swap] = [
         *((place, partial(_update, held)) for place in optimisers.UPDATES),
         (optimisers.TOTAL_NORM, partial(_total_norm, held)),
-        (patches.IS_COMPILING, _is_compiling),
+        *((place, _as_float64) for place in optimisers.NUMBER_READERS),
     ]
     with ExitStack() as stack:
         for swap in swaps:
@@ -58,9 +58,9 @@ def _reader() -> FrameType:
     return frame
 
 
-def _is_compiling(original: Callable[[], bool]) -> bool:
-    """For a compiler, Adam computes its corrections in float32, where eager has Python's floats."""
-    return original() and not sys._getframe(2).f_globals["__name__"].startswith("torch.optim.")
+def _as_float64(original: Callable[[Any], Any], number: Any) -> Any:
+    """Eager has a Python float here. Adam's `1 - 0.999**step` would keep four digits in float32."""
+    return number.double() if isinstance(number, Tensor) else number
 
 
 def _update(held: HeldGradients, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:

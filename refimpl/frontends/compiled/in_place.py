@@ -1,0 +1,89 @@
+"""On a CPU, lets a program that writes to its operands do so with no fresh pages or extra copies.
+
+A page that is touched for the first time costs several times what a pass over it does.
+"""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import jax
+import numpy as np
+
+from refimpl.frontends.compiled.executable import Roles
+
+# The allocator itself reuses the memory of anything smaller.
+_LEAST_SPARE = 64 * 1024
+# Without it, XLA copies a donated buffer whose new value is computed for two readers.
+_FEWER_COPIES = {"xla_cpu_copy_insertion_use_region_analysis": True}
+
+_programs: "weakref.WeakKeyDictionary[Any, Callable[..., Any]]" = weakref.WeakKeyDictionary()
+
+
+class Spares:
+    """XLA can't write to torch's memory, so each new value is copied there from XLA's buffer.
+
+    The buffers of one call are kept for the next to overwrite.
+    """
+
+    def __init__(self) -> None:
+        self._kept: dict[Any, list[jax.Array]] = {}
+
+    def take(self, operands: Sequence[Any]) -> list[jax.Array]:
+        """One for each of the `operands` that is worth it."""
+        kinds = [(x.shape, x.dtype) for x in operands if _is_worth_it(x)]
+        kept = {kind: self._kept.pop(kind, []) for kind in set(kinds)}
+        return [kept[kind].pop() if kept[kind] else _fresh(*kind) for kind in kinds]
+
+    def keep(self, results: Sequence[Any]) -> None:
+        kept = defaultdict(list)
+        for result in filter(_is_worth_it, results):
+            kept[result.shape, result.dtype].append(result)
+        self._kept = kept
+
+
+def run_in_place(
+    forward: Callable[..., Any],
+    roles: Roles,
+    arrays: list[Any],
+    donated: list[jax.Array],
+    seed: Any,
+    spares: Sequence[jax.Array] = (),
+) -> Any:
+    """What an executable's `forward` gives, in the `donated` buffers and the `spares`."""
+    if forward not in _programs:
+        _programs[forward] = _program(weakref.proxy(forward))
+    return _programs[forward](roles, arrays, donated, seed, spares)
+
+
+def _program(forward: Callable[..., Any]) -> Callable[..., Any]:
+    def in_place(roles: Roles, arrays: Any, donated: Any, seed: Any, spares: Any) -> Any:
+        return forward(roles, arrays, donated, seed)
+
+    return jax.jit(
+        in_place,
+        static_argnums=0,
+        donate_argnums=(2, 4),
+        keep_unused=True,
+        compiler_options=_options(),
+    )
+
+
+@cache
+def _options() -> dict[str, Any]:
+    """XLA doesn't promise to keep an option."""
+    try:
+        jax.jit(lambda: None, compiler_options=_FEWER_COPIES).lower().compile()
+    except jax.errors.JaxRuntimeError:
+        return {}
+    return _FEWER_COPIES
+
+
+def _is_worth_it(x: Any) -> bool:
+    return isinstance(x, jax.Array | np.ndarray) and x.nbytes >= _LEAST_SPARE
+
+
+def _fresh(shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    return jax.numpy.empty(shape, dtype)
