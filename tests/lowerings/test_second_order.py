@@ -13,7 +13,8 @@ HEADS = "(q := v.view(n, 2, 2).transpose(0, 1))"
 EXPRESSIONS = [
     f"F.relu({K}), F.leaky_relu(k), F.hardtanh(k), F.relu6(3 * k), k.abs(), k.clamp(-1, 1)",
     "F.layer_norm(v @ x.T, [8], x[:, 0], x[:, 1]).softmax(0)",
-    f"F.elu({K}), F.selu(k), F.celu(k, 2.0), F.prelu(k, x.data[0]), F.threshold(k, 1, 2)",
+    f"F.elu({K}), F.selu(k), F.celu(k, 2.0), F.threshold(k, 1, 2)",
+    # At exactly 0, eager differentiates the slope of the side that it did not take.
     "F.prelu(v, x[0])",
     f"F.gelu({K}), F.gelu(k, approximate='tanh'), F.silu(k), F.mish(k), F.glu(k)",
     f"F.softplus({K}), F.softplus(10 * k), F.softplus(k, 2, 3)",
