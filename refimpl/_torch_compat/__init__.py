@@ -4,6 +4,7 @@
 """
 
 # ruff: noqa: F403
+from refimpl._torch_compat.autograd import *
 from refimpl._torch_compat.modes import *
 from refimpl._torch_compat.modules import *
 from refimpl._torch_compat.names import *

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._functorch import eager_transforms
 from torch.fx.experimental.sym_node import SymNode
 from torch.utils import checkpoint
 
@@ -32,6 +33,9 @@ CHECK: Place = torch, "_check_with"
 ENCODER_FORWARD: Place = nn.TransformerEncoder, "forward"
 FAKE_TOLIST: Place = FakeTensor, "tolist"
 FLOAT_IN_BATCH_NORM: Place = nn.modules.batchnorm, "float"
+FUNC_GRAD: Place = eager_transforms, "grad_and_value_impl"
+FUNC_JVP: Place = eager_transforms, "_jvp_with_argnums"
+FUNC_VJP: Place = eager_transforms, "_vjp_with_argnums"
 INPUT_MASK: Place = masked_ops, "_input_mask"
 IS_COMPILING: Place = torch.compiler, "is_compiling"
 IS_EXPORTING: Place = torch.compiler, "is_exporting"
@@ -39,6 +43,7 @@ IS_INFERENCE_MODE: Place = torch, "is_inference_mode_enabled"
 MANUAL_SEED: Place = torch, "manual_seed"
 MODULE_CALL: Place = nn.Module, "_call_impl"
 MODULE_GETATTR: Place = nn.Module, "__getattr__"
+MODULE_HOOKS: Place = nn.modules.module, "BackwardHook"
 MODULE_INIT: Place = nn.Module, "__init__"
 MODULE_SETATTR: Place = nn.Module, "__setattr__"
 REENTRANT_CHECKPOINT: Place = checkpoint.CheckpointFunction, "apply"
@@ -103,24 +108,20 @@ def without_backward_hooks(module: nn.Module) -> Iterator[None]:
         yield
 
 
-def wrapping_custom_forwards(wrap: Callable[[type, Any], Any]) -> Any:
-    """On this thread, a `Function` applied with gradients on runs `wrap(function, forward)`.
+def applying_functions(apply: Callable[..., Any]) -> Any:
+    """On this thread, a `Function` is applied by `apply(original, function, *args)`.
 
-    It acts as `apply` looks `forward` up, since `apply` itself is often bound at import.
+    It takes the place of the base class's, since `Function.apply` is often bound at import.
     """
-    thread, grad_enabled = threading.get_ident(), True
+    base, thread = torch.autograd.function._SingleLevelFunction, threading.get_ident()
 
-    def look_up(function: type, name: str) -> Any:
-        nonlocal grad_enabled
-        found = type.__getattribute__(function, name)
+    def switch(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        original = super(base, function).apply
         if threading.get_ident() != thread:
-            return found
-        # `apply` asks for this first, then turns gradients off for the forward.
-        if name == "_backward_cls":
-            grad_enabled = torch.is_grad_enabled()
-        return wrap(function, found) if name == "forward" and grad_enabled else found
+            return original(*args, **kwargs)
+        return apply(original, function, *args, **kwargs)
 
-    return replaced((torch.autograd.function.FunctionMeta, "__getattribute__"), look_up)
+    return replaced((base, "apply"), classmethod(switch))
 
 
 def _call_directly(original: Any, function: Any, args: Any, kwargs: Any = None) -> Any:

@@ -22,11 +22,13 @@ from refimpl.runtime import scalars
 from refimpl.runtime.bounds import Bounds, Site
 from refimpl.runtime.capacities import Capacities
 from refimpl.runtime.checks import Check, Ledger, literal, located
+from refimpl.runtime.derivatives import with_derivatives
 from refimpl.runtime.expressions import ANYTHING, Interval, uses_floats
 from refimpl.runtime.node_call import NodeCall
 from refimpl.runtime.platforms import NodeScope
 from refimpl.runtime.sizes import SizeTable
 from refimpl.tracing.origin import as_traced, origin_of
+from refimpl.tracing.recording.derivative_ops import derivatives
 
 aten = torch.ops.aten
 
@@ -56,6 +58,9 @@ class Walk:
     placements: dict[Node, str] = field(default_factory=dict)
     # For a node of a repeated layer, the same node of the first.
     lowered_as: dict[Node, Node] = field(default_factory=dict)
+    # See `alarm.py`.
+    alarm: jax.Array | None = None
+    backward_may_fail: bool = False
 
     @property
     def shards(self) -> int:
@@ -118,7 +123,18 @@ class Frame:
         made = {symbol for node in module.graph.nodes for symbol in new_symbols(node)}
         passed = {s for node in module.graph.find_nodes(op="placeholder") for s in symbols_of(node)}
         inner = self.inner(key, self.sizes.fork(forgetting=frozenset(made - passed)))
-        return inner.run_module(module, operands), inner.ledger.status()
+        return inner.run_whole(module, operands)
+
+    def run_whole(
+        self, module: GraphModule, operands: Sequence[Any]
+    ) -> tuple[list[Any], jax.Array]:
+        """The results and the status. The frame is of no use afterwards."""
+
+        def run() -> tuple[list[Any], jax.Array]:
+            return self.run_module(module, operands), self.ledger.status()
+
+        takes_derivatives = module.graph.find_nodes(op="call_function", target=derivatives)
+        return with_derivatives(run) if takes_derivatives else run()
 
     def inner(self, key: jax.Array | None, sizes: SizeTable) -> "Frame":
         return Frame(self.walk, key, sizes)
@@ -159,7 +175,8 @@ class Frame:
         kwargs: Any = map_arg(node.kwargs, self.read)
         if target in GRAPH_OPS:
             return self._finish(node, traced, GRAPH_OPS[target](self, node, *args, **kwargs), False)
-        lowering = LOWERINGS[target]
+        if (lowering := LOWERINGS.get(target)) is None:
+            raise NotImplementedError(f"{target} has no lowering")
         with jax.named_scope(NodeScope.of(node)):
             result = lowering(NodeCall(self, node), *args, **kwargs)
             # A mask would hide from the loop that the result is a few rows among zeros.

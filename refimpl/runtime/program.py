@@ -21,7 +21,14 @@ from refimpl.padded import Padded, is_static, same_size
 from refimpl.planning import plan
 from refimpl.planning.nodes import is_random
 from refimpl.planning.symbols import expr_of
-from refimpl.runtime import control_flow, narrowing, plan_ops, scalars  # noqa: F401 (registers the graph ops)
+from refimpl.runtime import (  # noqa: F401 (registers the graph ops)
+    alarm,
+    control_flow,
+    gradient_ops,
+    narrowing,
+    plan_ops,
+    scalars,
+)
 from refimpl.runtime.bounds import Bounds
 from refimpl.runtime.checkpoints import with_checkpoints
 from refimpl.runtime.checks import Check
@@ -32,6 +39,7 @@ from refimpl.runtime.platforms import with_refusals
 from refimpl.runtime.repeats import SharingLayers
 from refimpl.runtime.survey import Survey
 from refimpl.tracing.origin import origin_of
+from refimpl.tracing.recording.backward_op import BACKWARD
 
 
 def lowering_table() -> dict[Any, Any]:
@@ -85,8 +93,9 @@ class Program:
         frame = Frame(Walk(self.options, bounds, planned, row_axes, SharingLayers()), key)
 
         def walk() -> tuple[list[Any], jax.Array]:
+            frame.walk.alarm = alarm.silent()
             self._check_inputs(frame, operands)
-            return frame.run_module(self.module, operands), frame.ledger.status()
+            return frame.run_whole(self.module, operands)
 
         results, status = _suited_to_hardware(walk, is_last_on_cpu)
         return Outcome(results, status, frame.walk)
@@ -152,7 +161,11 @@ def _reject_missing_ops(module: GraphModule) -> None:
     known = {*LOWERINGS, *GRAPH_OPS, *scalars.SCALAR_OPS, *scalars.SIZE_READERS}
     known |= {torch.ops.aten._assert_scalar.default, operator.getitem}
     missing: dict[str, dict[str, None]] = {}
-    for node in all_nodes(module):
+    # A backward pass is refused only once a gradient is asked for.
+    forward = (x for name, x in module.named_modules() if BACKWARD not in name)
+    for node in (
+        node for each in forward if isinstance(each, GraphModule) for node in each.graph.nodes
+    ):
         if node.op == "call_function" and node.target not in known:
             origin = origin_of(node)
             missing.setdefault(str(node.target), {})[f"  {origin.source}"] = None

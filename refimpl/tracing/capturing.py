@@ -18,6 +18,7 @@ from refimpl.decomps import decomposition_table
 from refimpl.decomps.registry import Rule
 from refimpl.errors import TraceError
 from refimpl.tracing import program, scope
+from refimpl.tracing.autograd import finishing
 from refimpl.tracing.calls import quantisers
 from refimpl.tracing.inputs import Inputs
 from refimpl.tracing.origin import is_library
@@ -156,6 +157,7 @@ def _capture(model: Any, effects: Effects) -> Capture:
     with effects.reads, scope.recording(recorder):
         results, spec = effects.finish(_run(recorder, model, effects))
         written = program.mutations(recorder, inputs)
+        written, results = finishing.with_last_gradients(recorder, written, results)
     # A frame would keep the variables of all its callers alive for as long as the program.
     recorder.outermost = None
     exported, state = program.export(recorder, inputs, written, results, spec)

@@ -119,7 +119,8 @@ class Inputs:
                 if carries_gradient(val):
                     recorder.graphs.differentiable.add(leaf.node)
                 if leaf.example.requires_grad:
-                    recorder.graphs.requiring_grad.add(leaf.node)
+                    recorder.graphs.requiring_grad[leaf.node] = val
+                recorder.examples[id(val)] = leaf.example
         for leaf in self.leaves:
             if isinstance(leaf.value, Tensor) and not leaf.example.is_contiguous():
                 # The graph's views expect a plain layout, and callers may pass this one again.

@@ -5,7 +5,6 @@ other thread, and is put back when the trace ends.
 """
 
 import builtins
-import functools
 import logging
 import math
 import queue
@@ -15,6 +14,7 @@ import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,12 +24,13 @@ from torch import SymBool, nn
 from refimpl._torch_compat import (
     below_autograd,
     fake_tensor_log,
-    has_backward_hooks,
+    has_old_backward_hooks,
     patches,
     weights_of,
 )
 from refimpl.decomps import broadcasting
-from refimpl.tracing.calls import checkpoints, gradients, layers
+from refimpl.tracing.autograd import functions, hooks, transforms
+from refimpl.tracing.calls import checkpoints, layers
 from refimpl.tracing.calls.functions import Functions
 from refimpl.tracing.numbers import arithmetic, methods
 from refimpl.tracing.origin import is_library
@@ -53,9 +54,7 @@ def recording(recorder: Recorder) -> Iterator[None]:
             stack.enter_context(patches.swapped(*swap))
         stack.enter_context(methods.as_pythons(recorder.sizes))
         stack.enter_context(patches.replaced(patches.FLOAT_IN_BATCH_NORM, layers.count_as_float))
-        if recorder.grad:
-            marking = functools.partial(gradients.marking_forward, recorder)
-            stack.enter_context(patches.wrapping_custom_forwards(marking))
+        stack.enter_context(patches.applying_functions(partial(functions.apply, recorder)))
         stack.enter_context(_quiet(fake_tensor_log))
         stack.enter_context(_without_autocast_cache())
         stack.enter_context(torch.set_grad_enabled(recorder.grad))
@@ -79,9 +78,9 @@ def _replacements(recorder: Recorder) -> list[patches.Swap]:
         weights.meet(module)
         weights.running.append(module)
         try:
-            if not has_backward_hooks(module):
+            if not has_old_backward_hooks(module):
                 return original(module, *args, **kwargs)
-            return gradients.call_hooked_module(recorder, original, module, args, kwargs)
+            return hooks.call_with_old_hooks(recorder, original, module, args, kwargs)
         finally:
             weights.running.pop()
 
@@ -142,6 +141,8 @@ def _replacements(recorder: Recorder) -> list[patches.Swap]:
         (patches.CHECK, check_with),
         *patches.corrections,
         *checkpoints.replacements(recorder),
+        *transforms.replacements(recorder),
+        (patches.MODULE_HOOKS, lambda original, *args: hooks.ModuleHooks(recorder, *args)),
         *((place, _broadcast_shapes) for place in patches.SHAPE_BROADCASTERS),
         # torch hands control flow to Dynamo, to find what a body closes over. We find it ourselves.
         *patches.control_flow_without_dynamo,

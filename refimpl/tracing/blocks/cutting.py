@@ -8,11 +8,10 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from refimpl._torch_compat import FAKE_MEMOS, without_dispatch_modes
+from refimpl.tracing.recording.edges import SKIPPED
 from refimpl.tracing.recording.fakes import SYMBOLIC
 from refimpl.tracing.recording.graphs import finish
 from refimpl.tracing.recording.recorder import Recorder
-
-SKIPPED = "skipped"
 
 
 class Cut:

@@ -62,6 +62,10 @@ class Merger(Chooser):
             raise Retrace from None
         self.blocks.twins.check_attributes()
 
+    def before_differentiating(self) -> None:
+        super().before_differentiating()
+        self.blocks.refuse_open("it takes or changes a gradient")
+
     def called(self, frame: FrameType) -> None:
         self.blocks.called(frame)
         super().called(frame)

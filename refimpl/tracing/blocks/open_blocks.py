@@ -80,6 +80,10 @@ class Blocks:
         if self._open and not self.memory.is_new(slot, self._open[-1].cut):
             self.refuse(self._open[-1].line, "it changes more of a tensor than its values")
 
+    def refuse_open(self, reason: str) -> None:
+        if self._open:
+            self.refuse(self._open[-1].line, reason)
+
     def may_merge(self, line: Line) -> bool:
         graphs = self._recorder.graphs
         has_room = graphs.body is graphs.root and len(self._open) < _DEEPEST

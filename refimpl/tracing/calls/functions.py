@@ -17,6 +17,7 @@ from refimpl._torch_compat import (
     redispatch_function,
 )
 from refimpl.decomps.registry import REPLACEMENTS
+from refimpl.tracing.autograd import engine, functions, hooks
 from refimpl.tracing.calls import encoder, gradients, indexing, literals
 from refimpl.tracing.calls.size_arguments import with_symbolic_sizes
 from refimpl.tracing.ragged.calls import SparseCalls
@@ -35,7 +36,6 @@ _MAY_COPY = ("contiguous", "flatten", "ravel", "reshape", "reshape_as")
 _LOGICAL = [
     getattr(Tensor, x) for op in ("and", "or", "xor") for x in (f"__{op}__", f"bitwise_{op}")
 ]
-_DIFFERENTIATE = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 
 class Functions(TorchFunctionMode):
@@ -51,16 +51,27 @@ class Functions(TorchFunctionMode):
             Tensor.data.__get__: partial(mutation.data_of, recorder),  # type: ignore[attr-defined]
             Tensor.data.__set__: partial(mutation.rebind, recorder),  # type: ignore[attr-defined]
             Tensor.new_tensor: literals.new_tensor,
-            Tensor.register_hook: partial(gradients.register_hook, recorder),
+            Tensor.register_hook: partial(hooks.register_hook, recorder),
             Tensor.requires_grad.__get__: partial(gradients.requires_grad, recorder),  # type: ignore[attr-defined]
             Tensor.requires_grad.__set__: partial(gradients.switch, recorder),  # type: ignore[attr-defined]
             Tensor.requires_grad_: partial(gradients.switch, recorder),
-            Tensor.retain_grad: lambda x: None,
+            Tensor.retain_grad: partial(gradients.retain_grad, recorder),
             Tensor.tolist: _tolist,
             **{op: partial(literals.logical, op) for op in _LOGICAL},
             torch.as_tensor: literals.tensor,
             torch.tensor: literals.tensor,
         }
+        # These run more of the model's code, so the mode stays on for them.
+        self._differentiating: dict[Any, Callable[..., Any]] = {
+            Tensor.backward: engine.tensor_backward,
+            torch.autograd.backward: engine.backward,
+            torch.autograd.grad: engine.grad,
+        }
+        recorder.custom_op = self._custom_op
+
+    def _custom_op(self, *call: Any) -> Any:
+        with self:
+            return functions.custom_op(self._recorder, *call)
 
     def __enter__(self) -> "Functions":
         self._entries.append(ExitStack())
@@ -90,11 +101,9 @@ class Functions(TorchFunctionMode):
                 f"{_LEAVE_THE_GRAPH[func]} needs a tensor's data, which a trace doesn't have",
                 "Use torch ops here, or move this step outside the traced function.",
             )
-        if func in _DIFFERENTIATE:
-            raise recorder.refusal(
-                f"{func.__name__}() differentiates inside the model, and a trace is forward only",
-                "Differentiate the compiled function from outside instead.",
-            )
+        if func in self._differentiating:
+            with self, recorder.calling(func.__name__):
+                return self._differentiating[func](recorder, *args, **kwargs)
         name = getattr(func, "__name__", "_")
         unnamed = name.startswith("__") or isinstance(func, OpOverload | OpOverloadPacket)
         with recorder.calling("" if unnamed else name):

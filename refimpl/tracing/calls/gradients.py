@@ -1,94 +1,38 @@
-"""Marks the places where eager's gradient isn't the derivative of the forward graph."""
+"""`requires_grad`, as autograd would have it had it run."""
 
-import functools
-from collections import OrderedDict
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.utils.checkpoint import CheckpointFunction
-from torch.utils.hooks import RemovableHandle
 
-from refimpl._torch_compat import patches, pytree
-from refimpl.tracing.recording import mutation
+from refimpl.tracing.recording.derivatives import new_leaf
 from refimpl.tracing.recording.graphs import carries_gradient
-from refimpl.tracing.recording.opaque import marked
 from refimpl.tracing.recording.recorder import Recorder
 
 
-def marking_forward(recorder: Recorder, function: type, forward: Callable[..., Any]) -> Any:
-    """The `forward` of a custom `autograd.Function`, with its results marked."""
-
-    @functools.wraps(forward)
-    def run(*args: Any, **kwargs: Any) -> Any:
-        if torch.is_grad_enabled():  # Called as a plain function, not by `apply`.
-            return forward(*args, **kwargs)
-        if any(torch.func.debug_unwrap(x) is not x for x in args if isinstance(x, Tensor)):
-            # `vmap` calls this from a function of its own, and that one gets marked.
-            return forward(*args, **kwargs)
-        if function is CheckpointFunction:
-            _, block, _, *inputs = args
-            with torch.enable_grad():
-                return block(*inputs)
-        aliases, tensors = recorder.aliases, [x for x in args if isinstance(x, Tensor)]
-        before = {id(x): aliases.node(x) for x in tensors}
-        roots = [aliases.slot(x).root for x in tensors]
-        outputs = forward(*args, **kwargs)
-
-        def mark(output: Tensor) -> Tensor:
-            result = marked(recorder, output, (args, kwargs), function.__name__)
-            if result is output:
-                return output
-            if id(output) in before and before[id(output)] is not aliases.node(output):
-                # It may be marked dirty, so it must come back itself. If not, `apply` takes a view.
-                mutation.store(recorder, output, result)
-                aliases.hand_on(output)
-                return output
-            if aliases.slot(output).root in roots:
-                aliases.rebind(result, output, aliases.node(result))
-            return result
-
-        with torch.enable_grad():
-            return pytree.tree_map_only(Tensor, mark, outputs)
-
-    return run
-
-
-def register_hook(recorder: Recorder, x: Tensor, hook: Callable[..., Any]) -> RemovableHandle:
-    name = f"the tensor hook {getattr(hook, '__name__', type(hook).__name__)}"
-    slot = recorder.aliases.slot(x)
-    if (hooked := marked(recorder, x, x, name)) is not x:
-        # Uses of `x` before this line reach the hook too.
-        old, new = recorder.aliases.read(slot), recorder.aliases.node(hooked)
-        if old.graph is new.graph:
-            max([old, *old.graph.find_nodes(op="placeholder")]).append(new)
-            old.replace_all_uses_with(new, lambda user: user is not new)
-        recorder.aliases.assign(x, recorder.aliases.slot(hooked))
-    return RemovableHandle(OrderedDict())
-
-
 def requires_grad(recorder: Recorder, x: Tensor) -> bool:
-    """What autograd would say, had it run: whether `x` descends from a tensor that does."""
+    """Whether `x` descends from a tensor that does."""
+    if torch.is_grad_enabled() and not recorder.grad:
+        recorder.sizes.guide.before_differentiating()
     if x.requires_grad or not recorder.fakes.is_our_fake(x):
         return x.requires_grad
-    return depends_on_trained(recorder, recorder.aliases.node(x))
+    return depends_on_trained(recorder, recorder.nodes(x))
 
 
-def switch(recorder: Recorder, x: Tensor, requires_grad: bool = True) -> Any:
-    """An input or a weight has a gradient from the uses while its flag is on. Torch sets that."""
-    aliases, graphs = recorder.aliases, recorder.graphs
-    if carries_gradient(x) and aliases.is_given(x):
-        recorder.flags[id(x)] = requires_grad
-        if requires_grad and not recorder.fakes.is_our_fake(x):
-            leaf = recorder.weights.lift(x, graphs)
-            if leaf not in graphs.requiring_grad:
-                with recorder:
-                    aliases.track(x, leaf)
-                graphs.requiring_grad.add(leaf)
-                recorder.unfrozen.add(leaf)
-    return NotImplemented
+def is_trained(recorder: Recorder, x: Tensor) -> bool:
+    return requires_grad(recorder, torch.func.debug_unwrap(x))
+
+
+def may_get_gradient(recorder: Recorder, x: object) -> bool:
+    """For the operand of an op. A graph that serves any flags may be asked for any gradient."""
+    if not (recorder.grad and torch.is_grad_enabled() and carries_gradient(x)):
+        return False
+    assert isinstance(x, Tensor)
+    node, graphs = recorder.nodes(torch.func.debug_unwrap(x)), recorder.graphs
+    if recorder.knows_flags and graphs.body is graphs.root:
+        return depends_on_trained(recorder, node)
+    return node in graphs.differentiable
 
 
 def depends_on_trained(recorder: Recorder, node: Node) -> bool:
@@ -100,15 +44,51 @@ def depends_on_trained(recorder: Recorder, node: Node) -> bool:
             if node in graphs.requiring_grad:
                 return True
             seen.add(node)
-            pending += reversed(node.all_input_nodes)
+            pending += [graphs.outer[node]] if node in graphs.outer else graphs.edges(node)[::-1]
     return False
 
 
-def call_hooked_module(
-    recorder: Recorder, call: Callable[..., Any], module: torch.nn.Module, args: Any, kwargs: Any
-) -> Any:
-    """Calls a module that has backward hooks, which torch would hang on autograd's nodes."""
-    with patches.without_backward_hooks(module):
-        outputs = call(module, *args, **kwargs)
-    name = f"the backward hook of {recorder.weights.path(module) or type(module).__name__}"
-    return marked(recorder, outputs, outputs, name)
+def leaf_node(recorder: Recorder, x: Tensor) -> Node:
+    """Where the gradient of `x` gathers. A leaf's place outlasts the writes under `no_grad`."""
+    node = recorder.aliases.node(x)
+    if node in recorder.graphs.requiring_grad:
+        return node
+    return next((at for at, leaf in recorder.graphs.requiring_grad.items() if leaf is x), node)
+
+
+def retain_grad(recorder: Recorder, x: Tensor) -> None:
+    recorder.retained[leaf_node(recorder, x)] = x
+
+
+def switch(recorder: Recorder, x: Tensor, requires_grad: bool = True) -> Any:
+    """An input or a weight has a gradient from the uses while its flag is on. Torch sets that."""
+    aliases, graphs = recorder.aliases, recorder.graphs
+    if not carries_gradient(x) or torch.func.debug_unwrap(x) is not x:
+        return NotImplemented
+    if not aliases.is_given(x):
+        return _switch_own(recorder, x, requires_grad)
+    recorder.flags[id(x)] = requires_grad
+    if requires_grad and recorder.fakes.is_our_fake(x):
+        inputs = graphs.root.graph.find_nodes(op="placeholder")
+        graphs.requiring_grad.update((node, x) for node in inputs if node.meta["val"] is x)
+    elif requires_grad and (leaf := recorder.weights.lift(x, graphs)) not in graphs.requiring_grad:
+        with recorder:
+            aliases.track(x, leaf)
+        graphs.requiring_grad[leaf] = x
+        recorder.unfrozen.add(leaf)
+    return NotImplemented
+
+
+def _switch_own(recorder: Recorder, x: Tensor, requires_grad: bool) -> Any:
+    """For a tensor that the model has made."""
+    graphs, slot = recorder.graphs, recorder.aliases.slot(x)
+    if graphs.requiring_grad.get(leaf_node(recorder, x)) is x:
+        recorder.flags[id(x)] = requires_grad
+    elif depends_on_trained(recorder, recorder.aliases.node(x)):
+        return x
+    elif requires_grad:
+        if recorder.grad:
+            recorder.sizes.guide.before_differentiating()
+        slot.node = new_leaf(recorder, x)
+        graphs.requiring_grad[slot.node] = x
+    return NotImplemented

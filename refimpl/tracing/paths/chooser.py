@@ -65,6 +65,7 @@ class Chooser(Watched):
     ) -> None:
         super().__init__(recorder)
         self.lessons, self.overflows = lessons, lessons.overflows
+        recorder.grad |= lessons.differentiates
         self.has_inputs, self.symbols = inputs is not None, symbols
         placeholders = self.graphs.root.graph.find_nodes(op="placeholder")
         self.oracle = Oracle(recorder, dict(zip(placeholders, inputs or (), strict=False)))
@@ -136,6 +137,11 @@ class Chooser(Watched):
         question = self._question(wants_value=False)
         side = self._answer(question, condition)
         return self._take(question, condition, side is None or bool(side), is_assumption=True)
+
+    def before_differentiating(self) -> None:
+        if not self.recorder.grad:
+            self.lessons.differentiates = True
+            self._abandon(Retrace())
 
     def notes(self) -> dict[str, Any]:
         return super().notes() | (self.doubt() if self.has_inputs and self._is_handled() else {})

@@ -93,7 +93,8 @@ class Lessons:
     The checks of a `failing` line are branches, since one has failed and Python goes on from
     there. So is the range of each int, once the model `overflows`. The bools of a `compared` line
     are plain ones, since the model applies `is` to them. Unless it `joins_handlers`, a failed
-    check is an error even where the model would catch it.
+    check is an error even where the model would catch it. One that `differentiates` has its
+    gradients followed even in a call under `no_grad`.
     """
 
     trusted: set[Line] = field(default_factory=set)
@@ -102,6 +103,7 @@ class Lessons:
     ends: dict[Line, int] = field(default_factory=dict)
     failing: set[Line] = field(default_factory=set)
     overflows: bool = False
+    differentiates: bool = False
     met_handler: bool = False
     joins_handlers: bool = True
     compared: set[Line] = field(default_factory=set)

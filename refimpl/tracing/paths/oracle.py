@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node, map_arg
 
+from refimpl.tracing.recording.derivative_ops import tracked
 from refimpl.tracing.recording.graphs import ancestors
 from refimpl.tracing.recording.recorder import Recorder
 
@@ -19,7 +20,8 @@ class Oracle:
 
     def __init__(self, recorder: Recorder, inputs: Mapping[Node, Any]) -> None:
         self._recorder = recorder
-        self._values = dict(inputs)
+        self._inputs, self._values = inputs, dict[Node, Any]()
+        self._sources: set[Node] = set()
 
     def value(self, node: Node) -> Any:
         """None if there is no telling: inside a `map`, say, or after an op that eager rejects."""
@@ -31,24 +33,26 @@ class Oracle:
 
     def _evaluate(self, wanted: Node) -> None:
         values, weights, graphs = self._values, self._recorder.weights, self._recorder.graphs
-        values |= graphs.literals
-        values |= {node: weights.states[name].tensor for name, node in weights.placeholders.items()}
-        with torch.no_grad(), torch.random.fork_rng([]):
+        given = {node: weights.states[name].tensor for name, node in weights.placeholders.items()}
+        given |= {**self._inputs, **graphs.literals}
+        # What ran before the model differentiated by it has no history.
+        if not (graphs.sources - self._sources).isdisjoint(values):
+            values.clear()
+        self._sources |= graphs.sources
+        with torch.set_grad_enabled(bool(graphs.sources)), torch.random.fork_rng([]):
             try:
                 for node in sorted(ancestors([wanted], short_of=values)):
-                    values[node] = self._run(node)
+                    value = as_plain(given[node]) if node in given else self._run(node)
+                    values[node] = tracked(value) if node in graphs.sources else value
             except (RuntimeError, IndexError, ValueError, ArithmeticError):
                 return
 
     def _run(self, node: Node) -> Any:
         if node.op == "get_attr":
             return self._recorder.graphs.root.children[str(node.target)]
-        args: Any = map_arg(node.args, self._read)
+        args: Any = map_arg(node.args, self._values.get)
         assert callable(node.target)
-        return node.target(*args, **map_arg(node.kwargs, self._read))
-
-    def _read(self, node: Node) -> Any:
-        return as_plain(self._values[node])
+        return node.target(*args, **map_arg(node.kwargs, self._values.get))
 
 
 def eagerly(function: Callable[..., Any], *args: Any) -> Any:

@@ -60,6 +60,7 @@ class Subgraph:
             for result in self.results:
                 nodes.append(self._output(result, nodes))
             self.body.graph.output(tuple(nodes))
+            recorder.attach_hooks(is_last=True)
         finish(self.body.graph)
 
     def _input(self, like: Any) -> Any:

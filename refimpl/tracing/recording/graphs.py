@@ -25,6 +25,8 @@ from refimpl._torch_compat import (
 from refimpl.decomps.checks import known
 from refimpl.tracing.origin import origin_of
 from refimpl.tracing.recording import spelling
+from refimpl.tracing.recording.backward_op import custom_backward
+from refimpl.tracing.recording.edges import Edges, mark_sources
 from refimpl.tracing.recording.fakes import SYMBOLIC, Fakes, is_symbolic
 from refimpl.tracing.recording.refusals import Refusals
 from refimpl.tracing.recording.sizes import Sizes
@@ -61,7 +63,13 @@ class Graphs:
         self.sizes, self.fakes, self._refusals, self._source = sizes, fakes, refusals, source
         self.root = self.body = Body()
         self.differentiable: set[Node] = set()
-        self.requiring_grad: set[Node] = set()
+        # The leaves of autograd, each with the tensor that the model holds.
+        self.requiring_grad: dict[Node, Tensor] = {}
+        # What the model has differentiated by.
+        self.sources: set[Node] = set()
+        self.edges = Edges()
+        # For each lifted placeholder, the node that it stands for.
+        self.outer: dict[Node, Node] = {}
         self.literals: dict[Node, Tensor] = {}
         self._constant: set[Node] = set()
         self._makers: dict[sympy.Symbol, tuple[Node, int | None]] = {}
@@ -124,9 +132,19 @@ class Graphs:
             val = outer.meta["val"]
             val = self.fakes.like(val) if isinstance(val, Tensor) else val
             body.lifted[outer] = body.placeholder(outer.name, val)
+            self.outer[body.lifted[outer]] = outer
             if outer in self.differentiable:
                 self.differentiable.add(body.lifted[outer])
         return body.lifted[outer]
+
+    def outermost(self, node: Node) -> Node:
+        return self.outermost(self.outer[node]) if node in self.outer else node
+
+    def reached_from(self, outputs: Iterable[Node]) -> set[Node]:
+        """All that the gradients of `outputs` reach, in their own body and in those around it."""
+        found = self.edges.reached_from(outputs)
+        lifted = [self.outer[node] for node in found if node in self.outer]
+        return found | self.reached_from(lifted) if lifted else found
 
     def detached(self, node: Node) -> Node:
         node = self.local(node)
@@ -230,10 +248,7 @@ class Graphs:
         node = self.body.graph.create_node("call_function", op, tuple(args), kwargs, name)
         node.meta.update(self._source(), val=val)
         inputs = node.all_input_nodes
-        passes_gradient = not (op is aten.detach.default or _reads_only_a_shape(op)) and (
-            isinstance(val, list | tuple) or carries_gradient(val)
-        )
-        if passes_gradient and not self.differentiable.isdisjoint(inputs):
+        if not self.differentiable.isdisjoint(self.edges(node)):
             self.differentiable.add(node)
         if self._constant.issuperset(inputs) and _is_deterministic(op):
             self._constant.add(node)
@@ -315,13 +330,13 @@ def finish(graph: Graph) -> None:
     for node in reversed(graph.nodes):
         if node.op in ("call_function", "get_attr") and not node.users and not _matters(node):
             graph.erase_node(node)
+    mark_sources(graph)
 
 
 def _matters(node: Node) -> bool:
     checks = isinstance(node.target, OpOverload) and not results_of(node.target)
-    return (
-        checks or isinstance(node.target, HigherOrderOperator) or "unbacked_bindings" in node.meta
-    )
+    runs_body = isinstance(node.target, HigherOrderOperator) and node.target is not custom_backward
+    return checks or runs_body or "unbacked_bindings" in node.meta
 
 
 def carries_gradient(val: object) -> bool:
@@ -337,10 +352,3 @@ def _is_deterministic(op: Any) -> bool:
     if not isinstance(op, OpOverload):
         return op is operator.getitem
     return op.namespace == "aten" and torch.Tag.nondeterministic_seeded not in op.tags
-
-
-def _reads_only_a_shape(op: Any) -> bool:
-    name = (
-        op.overloadpacket.__name__ if isinstance(op, OpOverload) and op.namespace == "aten" else ""
-    )
-    return name.endswith("_like") or name.startswith("new_")

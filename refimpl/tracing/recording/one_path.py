@@ -129,6 +129,9 @@ class OnePath:
     def check_operands(self, op: OpOverload, args: Any, kwargs: Any) -> None:
         """The op's lowering checks them."""
 
+    def before_differentiating(self) -> None:
+        """Such a trace has followed gradients from its start."""
+
     def notes(self) -> dict[str, Any]:
         return noting_checkpoints(self.checkpoints)
 

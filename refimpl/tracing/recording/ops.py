@@ -27,7 +27,7 @@ from refimpl.decomps.checks import check
 from refimpl.decomps.table import Decomposition, is_composite, must_decompose
 from refimpl.errors import RefimplError
 from refimpl.tracing.ragged import refusals
-from refimpl.tracing.recording import control_flow, mutation
+from refimpl.tracing.recording import control_flow, derivatives, mutation
 from refimpl.tracing.recording.fakes import is_symbolic
 from refimpl.tracing.recording.functional import by_name
 from refimpl.tracing.recording.graphs import broadcasts
@@ -76,6 +76,15 @@ class OpRecorder(Recorder):
                 return control_flow.record(self, func, args, kwargs)
         if func in _QUESTIONS or func.namespace == "profiler":
             return func(*args, **kwargs)
+        result = self._located(func, args, kwargs)
+        # An op that the graph keeps for torch to run has its backward pass already.
+        is_restated = func in self.table or func in getattr(self.table, "kept", ())
+        if func.namespace in ("aten", "refimpl") or not is_restated:
+            return result
+        with self:
+            return self.custom_op(func, args, kwargs, result)
+
+    def _located(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
         if self._source is not None:
             return self._record(func, args, kwargs)
         with self.calling(func.overloadpacket.__name__):
@@ -95,6 +104,8 @@ class OpRecorder(Recorder):
     def _record(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         if ragged := refusals.of_op(op, kwargs):
             raise self.refusal(*ragged)
+        if op in derivatives.HANDLERS:
+            return derivatives.HANDLERS[op](self, *args, **kwargs)
         if op is aten.lift_fresh.default:
             literal = self._literal(args[0])
             if literal is not args[0] and not args[0].untyped_storage().resizable():

@@ -49,6 +49,16 @@ class Recorder(DispatchMode):
         # By id, the `requires_grad` that the model has last given an input or a weight.
         self.flags: dict[int, bool] = {}
         self.unfrozen: set[Node] = set()
+        # By the id of its stand-in, the tensor that the caller gave.
+        self.examples: dict[int, Tensor] = {}
+        # The tensors that keep their gradient though they are no leaves.
+        self.retained: dict[Node, Tensor] = {}
+        # Each puts a tensor's hooks in the graph. It waits until a gradient may be taken.
+        self.hooks: dict[Node, Callable[[bool], Node]] = {}
+        # The nodes whose saved tensors a `backward()` would have freed.
+        self.freed: set[Node] = set()
+        # `custom_op(op, args, kwargs, result)` gives the result its registered backward pass.
+        self.custom_op: Callable[..., Any] = lambda op, args, kwargs, result: result
         # Whether the graph serves only calls with this one's `requires_grad` flags.
         self.knows_flags = False
         # What the graph has for a part of a sparse matrix: a stand-in, if its sizes vary.
@@ -84,6 +94,20 @@ class Recorder(DispatchMode):
             yield
         finally:
             self.called = outer
+
+    @contextmanager
+    def as_if_at(self, source: dict[str, Any] | None) -> Iterator[None]:
+        """Gives the nodes made inside that metadata, or with None, that of their own lines."""
+        outer, self._source = self._source, source
+        try:
+            yield
+        finally:
+            self._source = outer
+
+    def attach_hooks(self, is_last: bool = False) -> dict[Node, Node]:
+        """For each node that has hooks, the one whose gradient they are given."""
+        here = [pair for pair in self.hooks.items() if pair[0].graph is self.graphs.body.graph]
+        return {node: attach(is_last) for node, attach in here}
 
     def nodes(self, values: Any) -> Any:
         """`values`, with the node of its present value for each tensor."""

@@ -41,6 +41,9 @@ class Guide(Protocol):
     def check_operands(self, op: OpOverload, args: Any, kwargs: Any) -> None:
         """Called before each op is recorded, for a path on which eager rejects it."""
 
+    def before_differentiating(self) -> None:
+        """Called before the model takes a gradient, or says how one is to be taken."""
+
     def notes(self) -> dict[str, Any]:
         """Metadata for the nodes that are made now."""
 

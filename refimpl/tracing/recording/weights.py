@@ -138,7 +138,7 @@ class Weights:
             if trainable and carries_gradient(state.tensor):
                 graphs.differentiable.add(node)
             if state.tensor.requires_grad:
-                graphs.requiring_grad.add(node)
+                graphs.requiring_grad[node] = state.tensor
             self.placeholders[name] = node
         return self.placeholders[name]
 

@@ -1,4 +1,4 @@
-"""The graph's derivative is eager's gradient, or asking for it is refused by name."""
+"""The graph's derivative is eager's gradient."""
 
 import contextlib
 
@@ -110,20 +110,18 @@ def with_tensor_hook(x, keep):
 
 
 @pytest.mark.parametrize(
-    ("function", "name"),
+    "function",
     [
-        (lambda x, keep: reverse(x[keep]) * 2, "Reverse"),
-        (lambda x, keep: Fill.apply(torch.zeros(8, 4), x[keep].sum(0), False) + x, "Fill"),
-        (lambda x, keep: Fill.apply(torch.zeros(8, 4), x[keep].sum(0), True) + x, "Fill"),
-        (with_tensor_hook, "tensor hook neg"),
-        (lambda x, keep: hooked(x[keep]), "backward hook of 0"),
+        lambda x, keep: reverse(x[keep]) * 2,
+        lambda x, keep: Fill.apply(torch.zeros(8, 4), x[keep].sum(0), False) + x,
+        lambda x, keep: Fill.apply(torch.zeros(8, 4), x[keep].sum(0), True) + x,
+        with_tensor_hook,
+        lambda x, keep: hooked(x[keep]),
     ],
 )
-def test_a_gradient_written_in_python_is_refused_by_name(function, name):
+def test_a_gradient_written_in_python_is_kept(function):
     module = refimpl.trace(function, (rows(8, 4).requires_grad_(), first(3))).module()
-    assert_same(module(rows(8, 4), first(5)), function(rows(8, 4), first(5)))
-    with pytest.raises(refimpl.UnsupportedError, match=name):
-        gradient(module, 5)
+    assert_same(gradient(module, 5), gradient(function, 5))
 
 
 def test_a_custom_function_returns_the_memory_that_it_was_given():
@@ -163,7 +161,7 @@ def test_autocast_takes_effect_outside_and_inside(table):
     assert_same(program.module()(rows(8, 4), first(5)), expected)
 
 
-def test_a_custom_function_under_vmap_keeps_its_forward_and_refuses_its_gradient():
+def test_a_custom_function_under_vmap_keeps_its_gradient():
     class Doubled(torch.autograd.Function):
         generate_vmap_rule = True
         forward = staticmethod(lambda x: x * 2)
@@ -173,5 +171,5 @@ def test_a_custom_function_under_vmap_keeps_its_forward_and_refuses_its_gradient
     x = torch.randn(3, 4, requires_grad=True)
     doubled = refimpl.trace(torch.vmap(Doubled.apply), (x,)).module()(x)
     torch.testing.assert_close(doubled, x * 2)
-    with pytest.raises(refimpl.UnsupportedError, match="Doubled"):
-        doubled.sum().backward()
+    expected = torch.vmap(Doubled.apply)(x)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (doubled, expected)))

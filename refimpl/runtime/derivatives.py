@@ -1,0 +1,236 @@
+"""Runs a graph's `derivatives` nodes: JAX differentiates the equations that the walk has made.
+
+The walk leaves a mark at each source and a request at each such node. A pass over its jaxpr then
+replaces the equations between the two with their `jax.vjp`, so the forward pass runs once.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var
+from jax.interpreters import ad, batching, mlir
+
+from refimpl.padded import resized
+from refimpl.runtime.checkpoints import with_checkpoints
+
+_Result = TypeVar("_Result")
+
+# `mark(x)` is `x`. With a second operand, that one's tangent is added to its own.
+_mark_p = Primitive("refimpl_mark")
+_mark_p.def_abstract_eval(lambda x, *nudge, tag: x)
+_request_p = Primitive("refimpl_derivatives")
+_request_p.multiple_results = True
+_request_p.def_abstract_eval(lambda *operands, results, **_: list(results))
+
+
+def _mark_jvp(primals: Any, tangents: Any, tag: Hashable) -> tuple[Any, Any]:
+    change = tangents[0] if len(tangents) == 1 else ad.add_tangents(*tangents)
+    return _mark_p.bind(primals[0], tag=tag), change
+
+
+ad.primitive_jvps[_mark_p] = _mark_jvp
+# For those inside a checkpoint, which `finished` doesn't reach.
+batching.defvectorized(_mark_p)
+mlir.register_lowering(_mark_p, lambda context, x, *nudge, tag: [x])
+
+
+def mark(x: jax.Array, tag: Hashable) -> jax.Array:
+    return _mark_p.bind(x, tag=tag)
+
+
+def request(
+    outputs: Sequence[jax.Array],
+    sources: Sequence[tuple[Hashable, jax.Array]],
+    directions: Sequence[jax.Array],
+    alarm: jax.Array,
+    *,
+    forward: bool,
+    batch: int,
+    create_graph: bool,
+) -> list[jax.Array]:
+    """The products, and last the gradient of `alarm`. Each source comes with its mark's tag."""
+    leading = directions[0].shape[:batch]
+    ends = map(jax.typeof, outputs if forward else [x for _, x in sources])
+    results = [x.update(shape=(*leading, *x.shape)) for x in ends]
+    return _request_p.bind(
+        alarm,
+        *outputs,
+        *directions,
+        tags=tuple(tag for tag, _ in sources),
+        results=(*results, jax.typeof(alarm)),
+        forward=forward,
+        batch=batch,
+        create_graph=create_graph,
+    )
+
+
+def with_derivatives(function: Callable[[], _Result]) -> _Result:
+    """`function()`, with its requests answered."""
+    leaves: list[Any] = []
+    structure: Any = None
+
+    def arrays() -> list[jax.Array]:
+        nonlocal leaves, structure
+        leaves, structure = jax.tree.flatten(function())
+        return [x for x in leaves if isinstance(x, jax.Array)]
+
+    traced = jax.make_jaxpr(arrays)()
+    rewriting = _Rewriting(traced.jaxpr, traced.consts)
+    results = iter(jax.core.eval_jaxpr(rewriting.finished(), list(rewriting.constants.values())))
+    merged = [jnp.asarray(next(results)) if isinstance(x, jax.Array) else x for x in leaves]
+    return jax.tree.unflatten(structure, merged)
+
+
+class _Rewriting:
+    def __init__(self, jaxpr: Jaxpr, constants: Sequence[Any]) -> None:
+        self._jaxpr, self.constants = jaxpr, dict(zip(jaxpr.constvars, constants, strict=True))
+        self._done: list[JaxprEqn] = []
+        for equation in jaxpr.eqns:
+            if equation.primitive is _request_p:
+                self._answer(equation)
+            else:
+                self._done.append(equation)
+
+    def finished(self) -> Jaxpr:
+        """With no mark left."""
+        same: dict[Any, Any] = {}
+        equations = []
+        for equation in self._done:
+            if equation.primitive is _mark_p:
+                same[equation.outvars[0]] = _renamed(equation.invars, same)[0]
+            else:
+                equations.append(equation.replace(invars=_renamed(equation.invars, same)))
+        outvars = _renamed(self._jaxpr.outvars, same)
+        return self._jaxpr.replace(constvars=list(self.constants), eqns=equations, outvars=outvars)
+
+    def _answer(self, request: JaxprEqn) -> None:
+        options = request.params
+        count = len(options["results"]) - 1 if options["forward"] else len(request.invars) // 2
+        alarm, outputs = request.invars[0], request.invars[1 : 1 + count]
+        directions = request.invars[1 + count :]
+        span = self._between(outputs, set(options["tags"]))
+        made = [x for equation in span for x in equation.outvars]
+        read = _variables([*(x for equation in span for x in equation.invars), *outputs])
+        others = {*made, alarm}
+        given = [x for x in dict.fromkeys(read) if x not in others]
+        part, nudged = self._as_jaxpr(span, [alarm, *given], [*outputs, *made], options["tags"])
+        operands = [alarm, *given, *directions]
+        answer = jax.make_jaxpr(partial(_products, part, nudged, count, options))
+        traced = answer(*(x.aval for x in operands))
+        inner = traced.jaxpr
+        self.constants.update(zip(inner.constvars, traced.consts, strict=True))
+        outer = dict(zip(inner.invars, operands, strict=True))
+        equations = [x.replace(invars=_renamed(x.invars, outer)) for x in inner.eqns]
+        equations += [
+            request.replace(primitive=_mark_p, params={"tag": None}, invars=[x], outvars=[y])
+            for x, y in zip(_renamed(inner.outvars, outer), [*request.outvars, *made], strict=True)
+        ]
+        # A direction may be computed from what the span makes.
+        inside = set(map(id, span))
+        early, late = _split([x for x in self._done if id(x) not in inside], made)
+        forward, backward = _split(equations, [*made, *(x for each in late for x in each.outvars)])
+        self._done = [*early, *forward, *late, *backward]
+
+    def _between(self, outputs: Sequence[Any], tags: set[Hashable]) -> list[JaxprEqn]:
+        needed, leading = set(_variables(outputs)), []
+        for equation in reversed(self._done):
+            if not needed.isdisjoint(equation.outvars):
+                needed.update(_variables(equation.invars))
+                leading.append(equation)
+        moving: set[Var] = set()
+        span = []
+        for equation in reversed(leading):
+            if _tag(equation) in tags or not moving.isdisjoint(_variables(equation.invars)):
+                moving.update(equation.outvars)
+                span.append(equation)
+        return span
+
+    def _as_jaxpr(
+        self, span: list[JaxprEqn], given: list[Any], results: list[Any], tags: Sequence[Hashable]
+    ) -> tuple[Jaxpr, dict[Hashable, Var]]:
+        """It takes a nudge for each mark that has one of the `tags`, and then `given`."""
+        wanted = set(tags)
+        nudged = {_tag(x): Var(x.outvars[0].aval) for x in span if _tag(x) in wanted}
+        equations = [
+            x.replace(invars=[*x.invars, nudged[_tag(x)]]) if _tag(x) in nudged else x for x in span
+        ]
+        part = self._jaxpr.replace(
+            constvars=[],
+            invars=[*nudged.values(), *given],
+            eqns=equations,
+            outvars=results,
+            debug_info=self._jaxpr.debug_info.with_unknown_names(),
+        )
+        return with_checkpoints(part), nudged
+
+
+def _products(
+    part: Jaxpr, nudged: dict[Hashable, Var], count: int, options: Any, *operands: jax.Array
+) -> list[jax.Array]:
+    """The results of a request, and then the value of each variable that `part` makes."""
+    split = len(part.invars) - len(nudged)
+    (alarm, *given), directions = operands[:split], list(operands[split:])
+    zeros = [ad.zeros_like_aval(x.aval) for x in nudged.values()]
+
+    def run(nudges: list[jax.Array], alarm: jax.Array) -> tuple[list[Any], list[Any]]:
+        results = jax.core.eval_jaxpr(part, [], *nudges, alarm, *given)
+        return results[:count], results[count:]
+
+    outputs, linear, made = jax.vjp(run, zeros, alarm, has_aux=True)
+    if not options["create_graph"]:
+        linear, directions = lax.stop_gradient((linear, directions))
+
+    def push(vectors: list[jax.Array]) -> tuple[list[jax.Array], jax.Array]:
+        """The transpose of `pull`, since JAX has no forward mode through a `custom_vjp`."""
+        by_tag = dict(zip(options["tags"], vectors, strict=True))
+        changes = [resized(by_tag[tag], x.aval.shape) for tag, x in nudged.items()]
+        _, transposed = jax.vjp(lambda x: linear(x)[0], list(map(jnp.zeros_like, outputs)))
+        return transposed(changes)[0], jnp.zeros_like(alarm)
+
+    def pull(vectors: list[jax.Array]) -> tuple[list[jax.Array | None], jax.Array]:
+        # PyTorch's complex gradients are the conjugates of JAX's.
+        pairs = zip(vectors, outputs, strict=True)
+        found, rung = linear([resized(jnp.conj(x), like.shape) for x, like in pairs])
+        by_tag = dict(zip(nudged, map(jnp.conj, found), strict=True))
+        return list(map(by_tag.get, options["tags"])), rung
+
+    product: Any = push if options["forward"] else pull
+    for _ in range(options["batch"]):
+        product = jax.vmap(product)
+    found, rung = product(directions)
+    results = [
+        ad.zeros_like_aval(like) if x is None else resized(x, like.shape)
+        for x, like in zip(found, options["results"], strict=False)
+    ]
+    return [*results, rung.sum(tuple(range(options["batch"]))), *made]
+
+
+def _split(
+    equations: Sequence[JaxprEqn], awaited: Sequence[Var]
+) -> tuple[list[JaxprEqn], list[JaxprEqn]]:
+    """Those that can run before the `awaited` variables are made, and the others."""
+    waiting = set(awaited)
+    early, late = [], []
+    for equation in equations:
+        if waiting.isdisjoint(_variables(equation.invars)):
+            early.append(equation)
+        else:
+            waiting.update(equation.outvars)
+            late.append(equation)
+    return early, late
+
+
+def _tag(equation: JaxprEqn) -> Hashable:
+    return equation.params["tag"] if equation.primitive is _mark_p else None
+
+
+def _renamed(atoms: Sequence[Any], names: dict[Any, Any]) -> list[Any]:
+    return [x if isinstance(x, Literal) else names.get(x, x) for x in atoms]
+
+
+def _variables(atoms: Sequence[Any]) -> list[Var]:
+    return [x for x in atoms if not isinstance(x, Literal)]

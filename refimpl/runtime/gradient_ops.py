@@ -1,0 +1,134 @@
+"""Runs the nodes that take a derivative, and those that hold a backward pass."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr
+from jax.interpreters.partial_eval import dce_jaxpr
+from torch.fx import GraphModule, Node
+
+from refimpl.errors import RefimplError
+from refimpl.padded import Padded, filled, resized
+from refimpl.runtime import alarm, narrowing
+from refimpl.runtime.derivatives import mark, request
+from refimpl.runtime.frame import GRAPH_OPS, Frame
+from refimpl.tracing.origin import as_traced
+from refimpl.tracing.recording.backward_op import Operands, custom_backward
+from refimpl.tracing.recording.derivative_ops import derivatives, tracked
+
+Arrays = list[jax.Array]
+
+
+def _tracked(frame: Frame, node: Node, x: Padded) -> jax.Array:
+    source = as_traced(node)
+    return mark(x.data, source) if any(x.target is derivatives for x in source.users) else x.data
+
+
+def _derivatives(
+    frame: Frame,
+    node: Node,
+    outputs: Sequence[Padded],
+    sources: Sequence[Padded],
+    directions: Sequence[Padded],
+    forward: bool,
+    batch: int,
+    create_graph: bool,
+) -> Arrays:
+    tags: Any = as_traced(node).args[1]
+    *found, rung = request(
+        [x.data for x in outputs],
+        [(tag, x.data) for tag, x in zip(tags, sources, strict=True)],
+        [filled(x, 0).data for x in directions],
+        _alarm(frame),
+        forward=forward,
+        batch=batch,
+        create_graph=create_graph,
+    )
+    if frame.walk.backward_may_fail:
+        frame.ledger.include(alarm.heard(rung))
+    return found
+
+
+def _alarm(frame: Frame) -> jax.Array:
+    return alarm.silent() if frame.walk.alarm is None else frame.walk.alarm
+
+
+def _custom_backward(frame: Frame, node: Node, body: GraphModule, *arguments: Any) -> Arrays:
+    values, inputs, saved = Operands.of(body, *arguments)
+    key, buffers, checks = frame.draw_key(), [x.data for x in values], len(frame.walk.checks)
+
+    def walk(gradients: Arrays, results: Arrays) -> tuple[Arrays, jax.Array]:
+        pairs = zip([*gradients, *results], [*values, *values], strict=True)
+        operands = [*(Padded(data, x.sizes) for data, x in pairs), *saved]
+        found, status = frame.run_inner(body, operands, key)
+        return [resized(g.data, x.shape) for g, x in zip(found, inputs, strict=True)], status
+
+    run, captured = _staged(walk, buffers)
+    may_fail = len(frame.walk.checks) > checks
+    frame.walk.backward_may_fail |= may_fail
+
+    def forward(*operands: Any) -> tuple[Arrays, Arrays]:
+        # Through the rule again, since a second derivative differentiates these results too.
+        results = identity(*operands)
+        return results, run.residuals(operands[2], results)
+
+    def backward(residuals: Arrays, gradients: Arrays) -> tuple[Any, ...]:
+        *found, status = run(residuals, gradients)
+        if not may_fail:
+            return None, found, None, None
+        # Under `jax.grad` nothing listens to the alarm.
+        return (
+            None,
+            [jnp.where(status[0] == 0, x, jnp.nan) for x in found],
+            None,
+            alarm.rung(status),
+        )
+
+    identity = jax.custom_vjp(lambda values, inputs, captured, bell: values)
+    identity.defvjp(forward, backward)
+    return identity(
+        buffers, [x.data for x in inputs], captured, _alarm(frame) if may_fail else None
+    )
+
+
+class _Staged:
+    """A backward pass as a jaxpr, which saves only what it reads. It may be just an error."""
+
+    def __init__(self, program: ClosedJaxpr | RefimplError, reads: Sequence[bool] = ()) -> None:
+        self._program, self._reads = program, reads
+
+    def residuals(self, captured: Arrays, results: Arrays) -> Arrays:
+        return [
+            *captured,
+            *(x for x, is_read in zip(results, self._reads, strict=False) if is_read),
+        ]
+
+    def __call__(self, residuals: Arrays, gradients: Arrays) -> Arrays:
+        if isinstance(self._program, RefimplError):
+            raise self._program
+        return narrowing.evaluate(self._program, *residuals, *gradients)
+
+
+def _staged(walk: Callable[[Arrays, Arrays], Any], buffers: Arrays) -> tuple[_Staged, Arrays]:
+    """It is walked now, while the sizes are at hand, and refused only if a gradient is asked."""
+    try:
+        traced = jax.make_jaxpr(lambda results, gradients: walk(gradients, results))(
+            buffers, buffers
+        )
+    except RefimplError as error:
+        return _Staged(error), []
+    jaxpr, count = traced.jaxpr, len(traced.consts)
+    jaxpr = jaxpr.replace(
+        constvars=[],
+        invars=[*jaxpr.constvars, *jaxpr.invars],
+        debug_info=jaxpr.debug_info.with_unknown_names(),
+    )
+    kept = [False] * (count + len(buffers)) + [True] * len(buffers)
+    live, reads = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), kept)
+    captured = [jnp.asarray(x) for x, is_read in zip(traced.consts, reads, strict=False) if is_read]
+    return _Staged(ClosedJaxpr(live, []), reads[count : count + len(buffers)]), captured
+
+
+GRAPH_OPS.update({tracked: _tracked, derivatives: _derivatives, custom_backward: _custom_backward})
