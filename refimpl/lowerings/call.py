@@ -1,5 +1,6 @@
 """What a lowering may ask of the runtime."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, NoReturn, Protocol
 
@@ -65,6 +66,14 @@ class Call(Protocol):
 
     def is_expanded(self, argument: str, dim: int) -> bool:
         """Whether the graph shows that a tensor argument only repeats itself along `dim`."""
+
+    def is_transposed(self, argument: str) -> bool:
+        """Whether eager stores a tensor argument's matrices by columns, as it does `weight.mT`."""
+
+    def summed(
+        self, steps: Sequence[Callable[[jax.Array], jax.Array]], counts: jax.Array, onto: jax.Array
+    ) -> jax.Array:
+        """`onto + step(0) + ... + step(count - 1)` for each step and its run-time count."""
 
     def widened_from(self) -> jnp.dtype | None:
         """The half dtype from which this op's own transcription has just widened its operands."""

@@ -1,5 +1,7 @@
 """Grouped matrix products. `ends` cuts one dimension into runs, and each run has its own matrix."""
 
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import jax
@@ -7,14 +9,17 @@ import jax.numpy as jnp
 import torch
 from jax import lax
 
+from refimpl.kernels._dispatch import vary_together
 from refimpl.lowerings.call import Call
 from refimpl.lowerings.contractions import product
 from refimpl.lowerings.registry import lowers
-from refimpl.padded import Padded, live_mask, resized
+from refimpl.padded import Padded, live_mask, positions, resized
 
 aten = torch.ops.aten
 
-_SHORTEST_TILE, _LONGEST_TILE = 8, 512
+# Tiles come in so many sizes, evenly spaced up to twice a mean group. Each is compiled.
+_SIZES = 4
+_UNIT, _LONGEST_TILE = 8, 512
 
 
 @lowers(aten._grouped_mm.default, padding="zero")
@@ -36,49 +41,60 @@ def grouped_mm(
     in_order = jnp.all((offs.data >= starts) | ~live_mask(offs))
     call.check(in_order, "grouped_mm: offs must not decrease")
     if a.ndim == 3:
-        return _by_rows(call, b.data.T, a.data.mT, starts, ends).T
+        return _by_rows(call, b.data.T, a.data.mT, starts, ends, not call.is_transposed("self")).T
     if b.ndim == 3:
-        return _by_rows(call, a.data, b.data, starts, ends)
+        return _by_rows(call, a.data, b.data, starts, ends, call.is_transposed("mat2"))
     right = resized(b.data, (a.shape[1], b.shape[1]))
     inner = jnp.arange(a.shape[1])[:, None]
     member = (starts[:, None, None] <= inner) & (inner < ends[:, None, None])
-    return _times(call, jnp.where(member.mT, a.data, 0), jnp.where(member, right, 0))
+    masked = jnp.where(member.mT, a.data, 0), jnp.where(member, right, 0)
+    return product(call, *map(Padded, masked)).data
 
 
 def _by_rows(
-    call: Call, rows: jax.Array, matrices: jax.Array, starts: jax.Array, ends: jax.Array
+    call: Call,
+    rows: jax.Array,
+    matrices: jax.Array,
+    starts: jax.Array,
+    ends: jax.Array,
+    is_transposed: bool,
 ) -> jax.Array:
-    """Starts each group on a tile of its own, so that a tile needs just one matrix.
+    """Gives each group tiles of its own, so that a tile needs just one matrix.
 
-    A tile is about half a group, so the work is at most about 1.5 times eager's, where a masked
-    product would multiply it by the number of groups.
+    A tile reads its matrix, and in the backward pass adds to its gradient, however few its rows.
+    So a group takes the largest tiles while they are full, and then one that holds the rest.
     """
-    count, groups = len(rows), len(ends)
-    tile = min(max(1 << (count // groups // 2).bit_length() >> 1, _SHORTEST_TILE), _LONGEST_TILE)
-    tiles_of = -((starts - ends) // tile)
-    last_tile = jnp.cumsum(tiles_of)
-    # How far each group's rows move to reach its first tile.
-    shift = (last_tile - tiles_of) * tile - starts
+    # XLA cancels this against the model's own transpose, and reads the weights where they lie.
+    stored = matrices.mT if is_transposed else matrices
+    rows, stored, starts, ends = vary_together((rows, stored, starts, ends))
+    count = len(rows)
+    unit = min(max(count // len(ends) // 2 // _UNIT, 1) * _UNIT, _LONGEST_TILE // _SIZES)
+    rooms = sorted({min(unit * (1 + size), count) for size in range(_SIZES)})
+    whole, rest = jnp.divmod(ends - starts, rooms[-1])
+    tiles = [(rest > below) & (rest <= room) for below, room in pairwise([0, *rooms])]
+    tiles = [each.astype(jnp.int32) for each in tiles]
+    tiles[-1] += whole
+    last_tiles = jnp.cumsum(jnp.stack(tiles), 1, jnp.int32)
+    shape = count, matrices.shape[-1]
 
-    tiles = jnp.arange(min(count, count // tile + groups))
-    owner = _run_of(tiles, last_tile)
-    source = tiles[:, None] * tile + jnp.arange(tile) - shift[owner, None]
-    used = (source < ends[owner, None])[..., None]
-    packed = jnp.where(used, jnp.take(rows, source, axis=0, mode="clip"), 0)
+    def step(size: int, number: jax.Array) -> jax.Array:
+        room, group = rooms[size], (number >= last_tiles[size, :-1]).sum(dtype=jnp.int32)
+        before = number - (last_tiles[size] - tiles[size]) if room == rooms[-1] else whole
+        start = _entry(starts + before * rooms[-1], group)
+        # A tile that would overhang the buffer starts earlier, among the rows of another.
+        first = jnp.minimum(start, count - room)
+        row = first + positions((room, 1), 0)
+        is_own = (start <= row) & (row < _entry(ends, group))
+        tile = lax.dynamic_slice_in_dim(rows, first, room, allow_negative_indices=False)
+        operands = Padded(jnp.where(is_own, tile, 0)), Padded(_entry(stored, group))
+        result = jnp.where(is_own, product(call, *operands, transpose_b=is_transposed).data, 0)
+        return lax.dynamic_update_slice_in_dim(
+            jnp.zeros(shape, rows.dtype), result, first, 0, allow_negative_indices=False
+        )
 
-    def multiply(operands: tuple[jax.Array, jax.Array]) -> jax.Array:
-        tile_rows, group = operands
-        return _times(call, tile_rows, lax.dynamic_index_in_dim(matrices, group, keepdims=False))
-
-    results = lax.map(multiply, (packed, owner)).reshape(-1, matrices.shape[-1])
-    row = jnp.arange(count)
-    unpacked = jnp.take(results, row + shift[_run_of(row, ends)], axis=0, mode="clip")
-    return jnp.where((row < ends[-1])[:, None], unpacked, 0)
+    steps = [partial(step, size) for size in range(len(rooms))]
+    return call.summed(steps, last_tiles[:, -1], jnp.zeros(shape, rows.dtype))
 
 
-def _run_of(positions: jax.Array, ends: jax.Array) -> jax.Array:
-    return (positions[:, None] >= ends[:-1]).sum(1)
-
-
-def _times(call: Call, a: jax.Array, b: jax.Array) -> jax.Array:
-    return product(call, Padded(a), Padded(b)).data
+def _entry(x: jax.Array, place: jax.Array) -> jax.Array:
+    return lax.dynamic_index_in_dim(x, place, keepdims=False, allow_negative_indices=False)

@@ -1,6 +1,6 @@
 """The runtime's side of `Call`: what a lowering learns of its node."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Any, NoReturn, Protocol
 
@@ -20,6 +20,7 @@ from refimpl.planning.symbols import SYMBOLIC, TENSORS, expr_of, traced_values
 from refimpl.runtime.capacities import Capacities
 from refimpl.runtime.checks import Check, Ledger, located
 from refimpl.runtime.sizes import SizeTable
+from refimpl.runtime.tile_sum import tile_sum
 from refimpl.tracing.origin import as_traced, origin_of
 
 _EXPANSIONS = (torch.ops.aten.expand.default, torch.ops.aten.repeat.default)
@@ -122,6 +123,15 @@ class NodeCall:
         source, result = (x.meta["val"] for x in (operand.args[0], operand))
         size = (*[1] * (result.ndim - source.ndim), *source.shape)[dim]
         return is_static(size) and size == 1
+
+    def is_transposed(self, argument: str) -> bool:
+        x = arguments(as_traced(self._node))[argument].meta["val"]
+        return isinstance(x, torch.Tensor) and is_static(step := x.stride(-2)) and step == 1
+
+    def summed(
+        self, steps: Sequence[Callable[[jax.Array], jax.Array]], counts: jax.Array, onto: jax.Array
+    ) -> jax.Array:
+        return tile_sum([lambda i, step=step: [step(i)] for step in steps], counts, [onto])[0]
 
     def widened_from(self) -> jnp.dtype | None:
         sources = set()

@@ -59,3 +59,13 @@ def test_offsets_that_decrease_fail_a_check():
     rows, weights, _ = calls("rows")[0]
     with pytest.raises(refimpl.CheckError, match="must not decrease"):
         refimpl.compile(product)(rows, weights, torch.tensor([12, 8, 20]).int())
+
+
+@pytest.mark.sweep
+def test_transposed_weights_in_tiles_of_every_size():
+    """The tiles have 8 to 32 rows."""
+    sizes = torch.tensor([[7, 16, 17, 32, 8], [0, 75, 0, 4, 1], [0, 0, 0, 0, 80]])
+    rows, weights = torch.randn(80, 4), torch.randn(5, 8, 4)
+    given = [(rows, weights, each.cumsum(0).int()) for each in sizes]
+    assert_trains_like_eager(lambda a, b, offs: product(a, b.mT, offs), *given)
+    assert_trains_like_eager(lambda a, b, offs: product(b, a.T, offs), *given)

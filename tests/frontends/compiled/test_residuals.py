@@ -54,6 +54,7 @@ WIDER = {
     "long Llama": lambda: transformer("llama", length=512),
     "deep Llama": lambda: transformer("llama", layers=5),
     "BERT": lambda: transformer("bert"),
+    "Mixtral": lambda: transformer("mixtral", num_local_experts=4),
     "ReLU": lambda: mlp(nn.ReLU),
     "tanh": lambda: mlp(nn.Tanh),
     "GCN": lambda: (Gcn(), *graph(500)[:2]),
