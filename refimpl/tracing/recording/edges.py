@@ -29,6 +29,8 @@ _LINEAR = {
 # Where the two factors are among the arguments. The gradient of each reads only the other.
 _PRODUCTS = dict.fromkeys([aten.mul, aten.mm, aten.bmm, aten.linear, aten.convolution], (0, 1))
 _PRODUCTS |= dict.fromkeys([aten.addmm, aten.baddbmm], (1, 2))
+# Where the bias is, which only adds to the result.
+_NORMS = {aten.native_layer_norm: 3, aten._native_batch_norm_legit_functional: 2}
 
 
 def may_have_gradient(op: object, val: object) -> bool:
@@ -92,6 +94,8 @@ def read_by_gradient(node: Node, is_wanted: Callable[[Node], bool]) -> list[Node
     is_scaling = packet is aten.div and not (isinstance(args[1], Node) and is_wanted(args[1]))
     if packet in _LINEAR or node.target is operator.getitem:
         return []
+    if packet in _NORMS:
+        return [x for x in node.all_input_nodes if x is not args[_NORMS[packet]]]
     if packet not in _PRODUCTS and not is_scaling:
         return node.all_input_nodes
     a, b = (args[place] for place in _PRODUCTS.get(packet, (0, 1)))
