@@ -23,6 +23,7 @@ from refimpl.decomps import (  # noqa: F401
     losses,
     normalisation,
     norms,
+    optimisers,
     padding,
     patches,
     pooling,

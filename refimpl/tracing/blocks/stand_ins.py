@@ -21,7 +21,8 @@ from refimpl.tracing.paths.stand_ins import StandIns
 from refimpl.tracing.ragged.matrices import is_ragged
 
 _Tensor: Any = Tensor
-_CHANGE_THE_OBJECT = {Tensor.requires_grad_, _Tensor.requires_grad.__set__, _Tensor.grad.__set__}
+_SET_GRADIENT = {_Tensor.grad.__set__, _Tensor.grad.__delete__}
+_CHANGE_THE_OBJECT = {Tensor.requires_grad_, _Tensor.requires_grad.__set__}
 _LOCATE = {
     *(Tensor.as_strided, Tensor.as_strided_, torch.as_strided, Tensor.storage_offset),
     *(Tensor.data_ptr, Tensor.untyped_storage, Tensor.is_set_to),
@@ -48,6 +49,8 @@ class MergingStandIns(StandIns):
         if joins and type(args[0]) is SomeOf:
             return args[0].joined(func, *args[1:], **kwargs)
         settle([*args, *kwargs.values()])
+        if func in _SET_GRADIENT:
+            self.chooser.blocks.changing(args[0])
         # Torch's own Python uses these only to choose between routes with the same result.
         if func in _BEYOND_VALUES and not is_library(sys._getframe(2).f_code.co_filename):
             self._look_beyond_values(func, args)

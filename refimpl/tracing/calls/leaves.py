@@ -10,14 +10,15 @@ from refimpl.tracing.recording.recorder import Recorder
 def accumulate(recorder: Recorder, leaf: Tensor, gradient: Tensor, reached: bool | SymBool) -> None:
     """`gradient` is all zeros unless it has `reached` the leaf. No path is taken either way."""
     held = recorder.aliases.gradients
-    with torch.no_grad(), held.without_asking():
+    with held.without_asking():
         old = leaf.grad
-        was_there = old is not None and held.is_there(leaf)
-        if old is not None and was_there is True:
-            old += gradient
-            return
-        if old is not None:
-            gradient = old.copy_(torch.where(as_tensor(was_there), old + gradient, gradient))
-        leaf.grad = gradient
-    if reached is not True:
-        held.put(leaf, gradient, reached if was_there is False else reached | was_there)
+    was_there = old is not None and held.is_there(leaf)
+    total = gradient.clone() if old is None else old + gradient
+    if isinstance(was_there, SymBool):
+        total = torch.where(as_tensor(was_there), total, gradient)
+    # With `create_graph`, eager leaves the old gradient's tensor as it is.
+    if old is not None and not torch.is_grad_enabled():
+        total = old.copy_(total)
+    leaf.grad = total
+    if reached is not True and was_there is not True:
+        held.put(leaf, total, reached if was_there is False else reached | was_there)

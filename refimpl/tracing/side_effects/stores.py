@@ -21,6 +21,7 @@ from refimpl.tracing.side_effects.held import HeldTensors
 from refimpl.tracing.side_effects.objects import Parts, is_traced
 from refimpl.tracing.side_effects.reads import Spy, spy_on
 from refimpl.tracing.side_effects.replay import StatePacker, Writes, each_once
+from refimpl.tracing.side_effects.schedules import Schedules
 from refimpl.tracing.state.habits import Habits, Learnt, Variables, is_countable, unboxed
 from refimpl.tracing.state.heap import Change, Found, Reading
 from refimpl.tracing.state.holders import MISSING, Globals, same
@@ -55,6 +56,7 @@ class Stores(Effects):
         self._unread = list(filter(habits.is_unread, self.heap.objects))
         self._spies: list[tuple[Found, Spy, int]] = []
         self._replaced: list[tuple[Reading, Any, Any]] = []
+        self._schedules = Schedules(recorder, habits, self._abandon)
         self._is_abandoned = False
 
     def begin(self) -> tuple[Any, Any]:
@@ -85,17 +87,20 @@ class Stores(Effects):
     @contextmanager
     def around_model(self) -> Iterator[None]:
         held = self._held_tensors if self._held else nullcontext()
-        with self._habits.idle.tested(self.heap, self._abandon), super().around_model(), held:
+        idle = self._habits.idle.tested(self.heap, self._abandon)
+        with idle, super().around_model(), self._schedules.put_off(), held:
             yield
 
     def finish(self, outputs: Any) -> tuple[list[Any], Any]:
         if self._is_abandoned:
             raise Learnt
+        self._schedules.reject_if_returned(outputs)
         changes = self.changes()
         logs = [(spy.original, spy.appended) for _, spy, _ in self._spies if spy.appended]
         stored = [*(change.new for change in changes), *(items for _, items in logs)]
         gradients = self._gradients.changed()
         stored += [x.value for x in gradients.values()]
+        stored += self._schedules.steps
         has_stores = bool(stored)
         packer = StatePacker(self.recorder, self._objects, self.inputs.leaves, stored)
         packed = packer.pack(outputs)
@@ -107,6 +112,8 @@ class Stores(Effects):
             packed = Parts([packed, edits, appended], Writes(holders))
         if gradients:
             packed = with_gradients(packed, list(gradients.values()), packer)
+        if self._schedules.steps:
+            packed = self._schedules.after(packed, packer)
         leaves, spec = each_once(*pytree.tree_flatten(packed))
         results = self.results(self._held_tensors.swapped(leaves))
         self._reject_real_sizes()

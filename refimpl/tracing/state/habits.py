@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
 
 from refimpl._torch_compat import global_forward_hooks
 from refimpl.tracing.state.heap import Found, Heap, Reading
@@ -82,6 +83,12 @@ class Habits:
             return is_likely and found.name not in self.fixed
         return found.name in self.unread and isinstance(value, Tensor)
 
+    def is_put_off(self, found: Found) -> bool:
+        """One of torch's schedulers goes unwatched, for as long as the model only steps it."""
+        kind = type(found.value)
+        is_torchs = issubclass(kind, LRScheduler) and kind.__module__.startswith("torch.")
+        return is_torchs and found.name not in self.fixed
+
     def counters_in(self, readings: Sequence[Reading]) -> list[tuple[Reading, Any]]:
         numbers = countable_in(readings) if self.counters else ()
         return [(reading, key) for reading, key in numbers if reading.name(key) in self.counters]
@@ -104,6 +111,8 @@ class Habits:
             return (holders_of if self.is_unread(found) else holders_with_flags)(found.value)
         if self.is_unread(found):
             self.unread.add(found.name)
+            return ()
+        if self.is_put_off(found):
             return ()
         if type(found.value) is Whole:
             return [_Box(found.value)]
