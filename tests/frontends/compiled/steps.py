@@ -29,6 +29,24 @@ def batch(number):
     return x, scattered(6 + number % 9, of=ROWS), labels
 
 
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.shared = nn.Parameter(torch.randn(WIDTH))
+        self.experts = nn.ModuleList(nn.Linear(WIDTH, WIDTH, bias=not e) for e in range(3))
+
+    def forward(self, x, choice):
+        out = x * self.shared
+        for e in F.one_hot(choice, 3).any(0).nonzero():
+            (rows,) = torch.where(choice == e)
+            out.index_add_(0, rows, self.experts[e](x[rows]))
+        return out.square().mean()
+
+
+def routed(hit):
+    return batch(sum(hit))[0], torch.tensor(hit)[torch.arange(ROWS) % len(hit)]
+
+
 def whole_step(run):
     model, optimiser = run.model, run.optimiser
 
