@@ -74,10 +74,12 @@ def embedding_bag(
     valid = (offsets <= count) & ((positions(offsets.shape[0], offsets) > 0) | (offsets == 0))
     check_values(valid, "embedding_bag: offsets must start at 0 and stay within the input")
     bag = (_segment_numbers(offsets, count) - 1).clamp(min=0)
+    left_out = -1
     if padding_idx is not None:
-        is_padding = indices == padding_idx + (weight.shape[0] if padding_idx < 0 else 0)
-        bag = torch.where(is_padding, bags, bag)
-    rows = aten.embedding(weight, indices, -1, scale_grad_by_freq)
+        padding = padding_idx + (weight.shape[0] if padding_idx < 0 else 0)
+        bag = torch.where(indices == padding, bags, bag)
+        left_out = padding if sparse else -1
+    rows = aten.embedding(weight, indices, left_out, scale_grad_by_freq, sparse)
     if per_sample_weights is not None:
         check(
             per_sample_weights.numel() == count, "embedding_bag: expected a weight for each index"

@@ -18,6 +18,7 @@ from refimpl.frontends.compiled.executable import Executable, buffer_of
 from refimpl.frontends.compiled.forms import Form
 from refimpl.frontends.compiled.operands import Operands, Outcome
 from refimpl.frontends.compiled.steps import Sources, Step, Tensors
+from refimpl.frontends.compiled.tables import as_sparse, sparse_rows
 
 
 class Overwritten(RefimplError, RuntimeError):
@@ -32,8 +33,8 @@ class Again:
     ) -> None:
         self._executable, self._report, self._home = executable, outcome.report, operands.home
         self._wanted, mutated = operands.roles.wanted, executable.lowered.mutated
-        lost = executable.lost(operands.roles)
-        buffers = dict(zip(lost, outcome.saved[len(outcome.saved) - len(lost) :], strict=True))
+        layout = executable.layout(self._wanted)
+        buffers = dict(zip(layout.lost, layout.parts(outcome.saved)[2], strict=True))
         self._tensors = tensors = dict(zip(self._wanted, tracked, strict=True))
         for position, tensor in tensors.items():
             if position in buffers:
@@ -76,10 +77,12 @@ class Again:
             self._held,
             renumbered(self._executable.reach.curved, self._wanted),
         )
-        tensors = list(self._tensors.values())
+        tables = self._executable.lookups.sparse
+        tensors = [sparse_rows(x) if i in tables else x for i, x in self._tensors.items()]
         given = list(map(cotangents.get, range(len(sources))))
         found = step.gradients(tensors, given, [True] * len(tensors), known)
-        return found[: len(self._wanted)]
+        pairs = zip(self._wanted, found, strict=False)
+        return [as_sparse(x) if position in tables else x for position, x in pairs]
 
     def _reject_writes(self) -> None:
         for (position, tensor), version in zip(self._tensors.items(), self._versions, strict=True):

@@ -1,5 +1,7 @@
 """Joins a compiled call's results to PyTorch's autograd."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -14,6 +16,7 @@ from refimpl.frontends.compiled.executable import Executable, buffer_of
 from refimpl.frontends.compiled.forms import Form
 from refimpl.frontends.compiled.operands import Operands, Outcome
 from refimpl.frontends.compiled.steps import Tensors, is_plain
+from refimpl.frontends.compiled.tables import as_sparse, joined, rows_of
 from refimpl.frontends.device import views
 from refimpl.frontends.device.tensor import DeviceTensor
 from refimpl.frontends.device.values import compute_waiting
@@ -46,11 +49,14 @@ class _Backward:
             self._home is not None and all(i in operands.values for i in self._report.reads)
         )
         self.outputs = reach.results_of(wanted)
-        self._sources = reach.sources(outcome.values[len(outcome.values) - reach.conditions :])
+        self._conditions = outcome.values[len(outcome.values) - reach.conditions :]
+        self._sources = reach.sources(self._conditions)
         self._rooms = [buffer_of(outcome.results[i]).shape for i in self.outputs]
+        self._layout = layout = executable.layout(wanted)
         self._forms = [
-            Form.of_gradient(operands.tensors[i], operands.values.get(i)) for i in wanted
+            Form.of_gradient(operands.tensors[i], operands.values.get(i)) for i in layout.dense
         ]
+        self._shapes = {x.table: operands.tensors[x.table].shape for x in layout.lookups}
 
     def __call__(self, cotangents: Tensors) -> Tensors:
         given = {slot: x for slot, x in enumerate(cotangents) if x is not None}
@@ -77,10 +83,22 @@ class _Backward:
             if not (self._may_run_ahead and self._report in has_run):
                 jax.block_until_ready(gradients)
                 has_run.add(self._report)
-            return [
-                form.tensor(array, self._home) if position in reached else None
-                for position, array, form in zip(self._wanted, gradients, self._forms, strict=True)
-            ]
+            dense = zip(self._layout.dense, gradients, self._forms, strict=False)
+            found = {i: form.tensor(x, self._home) for i, x, form in dense if i in reached}
+            if tables := self._executable.lookups.sparse:
+                found |= {i: as_sparse(x) for i, x in found.items() if i in tables}
+            if self._layout.lookups:
+                found |= self._of_lookups(gradients[len(self._forms) :], given)
+            return list(map(found.get, self._wanted))
+
+    def _of_lookups(self, probes: list[jax.Array], given: Iterable[int]) -> dict[int, Tensor]:
+        """A lookup that no cotangent reaches adds no rows, for `SparseAdam` would step them."""
+        lookups, (_, saved, _) = self._layout.lookups, self._layout.parts(self._saved)
+        passed = self._executable.reach.passed([x.node for x in lookups], self._conditions)
+        rows = defaultdict(list)
+        for i in sorted(frozenset().union(*(passed[self.outputs[slot]] for slot in given))):
+            rows[lookups[i].table].append(rows_of(lookups[i], probes[i], *saved[2 * i : 2 * i + 2]))
+        return {table: joined(each, self._shapes[table]) for table, each in rows.items()}
 
     def _handed_over(self, cotangent: Tensor, room: tuple[int, ...]) -> Any:
         if type(cotangent) is DeviceTensor and self._home is not None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import starmap, zip_longest
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from torch.fx import Node
 from refimpl.frontends.boundary import constrained, default_device, own_settings
 from refimpl.frontends.compiled.derived import Whole
 from refimpl.frontends.compiled.growth import Growth
+from refimpl.frontends.compiled.lookups import Lookup, Lookups, probe_for
 from refimpl.frontends.compiled.reach import Reach
 from refimpl.frontends.compiled.report import Constant, Report
 from refimpl.frontends.compiled.residuals import Linear, linearised, pull_back
@@ -45,11 +47,29 @@ class Roles(NamedTuple):
     is_whole: bool = False
 
 
+class Layout(NamedTuple):
+    """What is differentiated for some wanted operands: the `dense` ones, and then the `lookups`.
+
+    A call saves its residuals, then each lookup's indices and their sizes, and then the operands
+    that running it again would need and that are `lost`: those that it overwrites, and the seed,
+    which counts as the last.
+    """
+
+    dense: tuple[int, ...]
+    lookups: list[Lookup]
+    lost: list[int]
+
+    def parts(self, saved: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
+        end = len(saved) - len(self.lost)
+        middle = end - 2 * len(self.lookups)
+        return saved[:middle], saved[middle:end], saved[end:]
+
+
 class Executable:
     """`forward(roles, arrays, donated, seed)` gives results, status, report and residuals.
 
     `backward(report, shardings, residuals, weights, cotangents)` gives the gradients. XLA's
-    programs for both last as long as this does. The residuals end with the `lost` operands.
+    programs for both last as long as this does.
     """
 
     def __init__(
@@ -60,6 +80,8 @@ class Executable:
         checks = map(decision_checked_by, all_nodes(lowered.program.module))
         self._is_only_path = all(index is None for index in checks)
         self.reach = Reach(lowered.exported.graph_module)
+        self.lookups = Lookups(lowered)
+        self._layouts: dict[tuple[int, ...], Layout] = {}
         self.rooms = Rooms(lowered.exported.graph)
         # For each operand that may be donated, the result that takes over its buffer.
         self.slots = {position: x.slot for position, x in self.rooms.appends.items()}
@@ -81,11 +103,15 @@ class Executable:
         self._outgrown = f"{bounds_key(check.node)} needs {observed[0]}, and had {observed[1]}"
         self._jit()
 
-    def lost(self, roles: Roles) -> list[int]:
-        """The operands that running a call again would need, and that are gone after it: those
-        that it overwrites, and the seed, which counts as the last."""
-        seed = [len(self.lowered.placeholders)] * self.lowered.program.is_random
-        return [i for i in self.lowered.mutated if i in self.reach.needed] + seed
+    def layout(self, wanted: tuple[int, ...]) -> Layout:
+        if wanted not in self._layouts:
+            lookups, lowered = self.lookups.direct(wanted), self.lowered
+            tables = {lookup.table for lookup in lookups}
+            lost = [i for i in lowered.mutated if i in self.reach.needed]
+            lost += [len(lowered.placeholders)] * lowered.program.is_random
+            dense = tuple(i for i in wanted if i not in tables)
+            self._layouts[wanted] = Layout(dense, lookups, lost)
+        return self._layouts[wanted]
 
     def whole(self, roles: Roles, arrays: Sequence[Any], seed: Any) -> Whole:
         traced = self.forward.trace(roles, arrays, [], seed)
@@ -153,13 +179,17 @@ class Executable:
         """Each gradient is split over the devices as its tensor is."""
         roles, arrays, donated, _ = report.given
         given = dict(enumerate(arrays)) | dict(zip(roles.donated, donated, strict=True))
-        layouts = [(x.shape, x.dtype) for x in (buffer_of(given[i]) for i in roles.wanted)]
+        layout = self.layout(roles.wanted)
 
         def run(saved: Any, weights: Any, cotangents: dict[int, jax.Array]) -> list[jax.Array]:
-            residuals = saved[: len(saved) - len(self.lost(roles))]
+            residuals, indices, _ = layout.parts(saved)
+            varied = [buffer_of(given[i]) for i in layout.dense]
+            varied += map(probe_for, layout.lookups, indices[::2])
+            layouts = [(x.shape, x.dtype) for x in varied]
             return pull_back(self._linear(report)(residuals, weights), layouts, cotangents)
 
-        return list(map(constrained, self._stored.backward(run, report, *operands), shardings))
+        gradients = self._stored.backward(run, report, *operands)
+        return list(starmap(constrained, zip_longest(gradients, shardings)))
 
     def _linear(self, report: Report) -> Linear:
         if report.linear is None:
@@ -191,9 +221,12 @@ class Executable:
         arrays, walks = _with_donated(roles, arrays, donated), []
         is_last_on_cpu = not (roles.wanted or roles.is_whole) and jax.default_backend() == "cpu"
 
-        def run(operands: list[Any], *varied: jax.Array) -> Any:
-            operands = with_buffers(operands, dict(zip(roles.wanted, varied, strict=True)))
-            outcome = self.lowered.run(operands, key, bounds, roles.row_axes, is_last_on_cpu)
+        dense, lookups, lost = self.layout(roles.wanted)
+
+        def run(operands: list[Any], *varied: jax.Array | None) -> Any:
+            operands = with_buffers(operands, dict(zip(dense, varied, strict=False)))
+            with self.lookups.probed(lookups, varied[len(dense) :]) as lowered:
+                outcome = lowered.run(operands, key, bounds, roles.row_axes, is_last_on_cpu)
             walks.append(outcome.walk)
             results = list(map(_returnable, outcome.results))
             buffers = [buffer_of(results[i]) for i in self.reach.results_of(roles.wanted)]
@@ -201,7 +234,15 @@ class Executable:
 
         def with_derivative(weights: dict[int, jax.Array]) -> Any:
             operands = with_buffers(arrays, weights)
-            varied = [buffer_of(operands[i]) for i in roles.wanted]
+            varied = [buffer_of(operands[i]) for i in dense]
+            if lookups:
+                # Only a walk can tell the capacity of the indices.
+                _, (results, _) = jax.eval_shape(
+                    lambda: run(operands, *varied, *[None] * len(lookups))
+                )
+                probes = map(probe_for, lookups, results[-len(lookups) :])
+                # Adding the negative zero changes no number.
+                varied += [jnp.full(x.shape, -0.0, x.dtype) for x in probes]
             _, linear, rest = jax.linearize(partial(run, operands), *varied, has_aux=True)
             return rest, linear
 
@@ -209,7 +250,11 @@ class Executable:
         if roles.wanted:
             weights = {i: arrays[i] for i in roles.weights}
             (results, status), linear, saved = linearised(with_derivative, weights)
-            saved += [jnp.copy(buffer_of([*arrays, seed][i])) for i in self.lost(roles)]
+            count = len(results) - len(lookups)
+            for x in results[count:]:
+                saved += [jnp.copy(buffer_of(x)), jnp.array(getattr(x, "sizes", x.shape), int)]
+            saved += [jnp.copy(buffer_of([*arrays, seed][i])) for i in lost]
+            results = results[:count]
         else:
             results, status = run(arrays)[1]
         for position, old in zip(roles.donated, donated, strict=True):
@@ -217,7 +262,7 @@ class Executable:
             new = resized(buffer_of(results[slot]), old.shape)
             new = new if status is None else jnp.where(status[0] == 0, new, old)
             results = with_buffers(results, {slot: new})
-        (walk,) = walks
+        walk = walks[-1]
         if self._is_only_path:
             self._bounds.reject_unused_keys({site.key for site in walk.sites})
         return (
@@ -250,7 +295,7 @@ def buffer_of(x: Any) -> Any:
     return x.data if isinstance(x, Padded) else x
 
 
-def with_buffers(values: Sequence[Any], buffers: dict[int, jax.Array]) -> list[Any]:
+def with_buffers(values: Sequence[Any], buffers: dict[int, Any]) -> list[Any]:
     changed = list(values)
     for place, data in buffers.items():
         old = values[place]

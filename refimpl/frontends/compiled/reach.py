@@ -53,6 +53,7 @@ class Reach:
             output.args = ((*own, *(node.args[0] for node in self._read_when_skipped)),)
         self._sources = _sources(module, {})
         self.operands = sorted(frozenset().union(*self._sources))
+        self._passed: dict[tuple[Node, ...], list[frozenset[int]]] = {}
         self.conditions = len(self._read_when_skipped)
 
     def results_of(self, operands: Sequence[int]) -> list[int]:
@@ -60,9 +61,20 @@ class Reach:
 
     def sources(self, conditions: Sequence[Any]) -> list[frozenset[int]]:
         """Those of each result, in a call that ran only the blocks whose condition is true."""
-        blocks = zip(self._read_when_skipped.items(), conditions, strict=True)
-        read = {node: operands for (node, operands), ran in blocks if not ran}
+        read = self._read_if(conditions)
         return _sources(self._module, read) if read else self._sources
+
+    def passed(self, nodes: Sequence[Node], conditions: Sequence[Any]) -> list[frozenset[int]]:
+        """For each result, the places among `nodes` of those that its gradient passes."""
+        if read := self._read_if(conditions):
+            return _sources(self._module, read, nodes)
+        if (key := tuple(nodes)) not in self._passed:
+            self._passed[key] = _sources(self._module, {}, nodes)
+        return self._passed[key]
+
+    def _read_if(self, conditions: Sequence[Any]) -> dict[Node, list[Node]]:
+        blocks = zip(self._read_when_skipped.items(), conditions, strict=True)
+        return {node: operands for (node, operands), ran in blocks if not ran}
 
     @cached_property
     def curved(self) -> frozenset[int]:
@@ -95,19 +107,29 @@ class Reach:
         return read
 
 
-def _sources(module: GraphModule, read: Mapping[Node, list[Node]]) -> list[frozenset[int]]:
-    """For each result, the positions of the placeholders that its gradient can reach."""
-    reached = _reached(module, read)
+def passes_gradient(node: Node) -> bool:
+    return any(map(_is_differentiable, traced_values(node))) and node.target not in _NO_GRADIENT
+
+
+def _sources(
+    module: GraphModule, read: Mapping[Node, list[Node]], nodes: Sequence[Node] = ()
+) -> list[frozenset[int]]:
+    """For each result, the places of the `nodes`, or placeholders, that its gradient can reach."""
+    reached = _reached(module, read, nodes)
     return [_positions([reached.get(result, 0)]) for result in _results(module)]
 
 
-def _reached(module: GraphModule, read: Mapping[Node, list[Node]]) -> dict[Any, int]:
+def _reached(
+    module: GraphModule, read: Mapping[Node, list[Node]], nodes: Sequence[Node] = ()
+) -> dict[Any, int]:
     """Those of each node, as bits. `read` overrides the operands of some nodes."""
-    bits = {node: 1 << i for i, node in enumerate(module.graph.find_nodes(op="placeholder"))}
+    bits = {
+        node: 1 << i for i, node in enumerate(nodes or module.graph.find_nodes(op="placeholder"))
+    }
     reached: dict[Node, int] = {}
     for node in module.graph.nodes:
         reached[node] = 0
-        if any(map(_is_differentiable, traced_values(node))) and node.target not in _NO_GRADIENT:
+        if passes_gradient(node):
             reached[node] = bits.get(node, 0)
             for operand in read.get(node, node.all_input_nodes):
                 reached[node] |= reached[operand]

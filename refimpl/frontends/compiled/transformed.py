@@ -35,6 +35,7 @@ from refimpl.frontends.compiled.forms import Form
 from refimpl.frontends.compiled.operands import Operands, Outcome
 from refimpl.frontends.compiled.report import Constant
 from refimpl.frontends.compiled.steps import Sources, Step
+from refimpl.frontends.compiled.tables import sparse_rows
 from refimpl.padded import is_static
 from refimpl.runtime.checks import located
 from refimpl.tracing.paths.decisions import decision_checked_by
@@ -75,7 +76,9 @@ class Transformed:
             if isinstance(x, Tensor)
         }  # fmt: skip
         for position in operands.roles.wanted:
-            tensors[position] = sparse.tracked(tensors[position], call.watch.heap)
+            if not is_func_wrapper(tensor := sparse.tracked(tensors[position], call.watch.heap)):
+                is_table = position in executable.lookups.sparse
+                tensors[position] = sparse_rows(tensor) if is_table else tensor
         executable.growth.operands, has_raised = operands.tensors, True
         try:
             with boundary.own_settings():
