@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from torch.fx import Graph
 
+from refimpl.planning.backward_passes import detach_totals
 from refimpl.planning.machines import is_enabled
 from refimpl.planning.masks import apply_masks
 from refimpl.planning.nodes import copy_of
@@ -20,6 +21,7 @@ def plan(graph: Graph, surveyed: Callable[[Graph], Survey], shards: int = 1) -> 
     if not (is_enabled() and any(map(run_time_sizes, graph.nodes))):
         return graph
     planned = copy_of(graph)
+    detach_totals(planned)
     selections = Selections(planned)
     survey = surveyed(planned)
     apply_masks(planned, selections, survey)

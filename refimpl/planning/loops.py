@@ -9,6 +9,7 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from refimpl.lowerings.reductions import EXTREMES
+from refimpl.planning.backward_passes import body_in_loop
 from refimpl.planning.nodes import (
     Builder,
     changed,
@@ -28,6 +29,7 @@ from refimpl.planning.rows import Place, dropped_dims
 from refimpl.planning.schedules import Schedule
 from refimpl.planning.sinks import Sinks
 from refimpl.planning.symbols import Shaped, tensors_of, traced_values
+from refimpl.tracing.recording.backward_op import custom_backward
 
 aten = torch.ops.aten
 
@@ -177,6 +179,8 @@ class _Extraction:
         build = Builder(self._output, node, placement=self._placement())
         made = build.add(node.meta["val"], node.target, *given, *args, **kwargs)
         made.name = node.name
+        if node.target is custom_backward:
+            made.meta["body"] = body_in_loop(node)
         return made
 
     def _inside(self, node: Node) -> Node:
@@ -201,6 +205,11 @@ class _Extraction:
     def _sink(self, node: Node, role: str) -> None:
         if role in EXTREMES:
             return self._extreme(node, role)
+        if node.target is custom_backward:
+            zeros = self._copy(node)
+            for item, index in items_of(node).items():
+                self._end(End("sum"), item, Builder(self._output, zeros).item(zeros, index))
+            return None
         x = tensor_of(node)
         summed = Shaped(x.shape, _summable(x.dtype, repeats=not node.meta.get("distinct")))
         if role in ("sum", "mean"):

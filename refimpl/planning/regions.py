@@ -8,6 +8,7 @@ from torch.fx import Node
 
 from refimpl.lowerings.registry import LOWERINGS
 from refimpl.planning import work
+from refimpl.planning.backward_passes import makes_no_size
 from refimpl.planning.nodes import facts_of, is_random, items_of, onwards, tensor_operands
 from refimpl.planning.rows import APART, Rows
 from refimpl.planning.selections import READS
@@ -15,6 +16,7 @@ from refimpl.planning.sinks import Sinks
 from refimpl.planning.survey import Survey
 from refimpl.planning.symbols import run_time_sizes, tensors_of
 from refimpl.tracing.paths.decisions import line_doubted_by
+from refimpl.tracing.recording.backward_op import custom_backward
 
 aten = torch.ops.aten
 
@@ -96,7 +98,8 @@ class Region:
         return line_doubted_by(node) is not None and self._survey.checks(node)
 
     def _join(self, node: Node) -> bool:
-        if node.target not in LOWERINGS or not tensors_of(node) or node.meta.get("stays"):
+        is_op = makes_no_size(node) if node.target is custom_backward else node.target in LOWERINGS
+        if not is_op or not tensors_of(node) or node.meta.get("stays"):
             return False
         inside = [x for x in node.all_input_nodes if x in self.members]
         if not self.rows.touch(node):

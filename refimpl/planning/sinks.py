@@ -7,6 +7,7 @@ import torch
 from torch.fx import Node
 
 from refimpl.lowerings.reductions import EXTREMES
+from refimpl.planning import backward_passes
 from refimpl.planning.nodes import (
     Builder,
     arguments,
@@ -18,6 +19,7 @@ from refimpl.planning.nodes import (
 from refimpl.planning.rows import APART, Rows
 from refimpl.planning.selections import WRITES, Selections
 from refimpl.planning.symbols import traced_values
+from refimpl.tracing.recording.backward_op import custom_backward
 
 aten = torch.ops.aten
 
@@ -30,6 +32,8 @@ class Sinks:
 
     def role(self, node: Node, rows: Rows, is_inside: Callable[[Node], bool]) -> str | None:
         """As `Rows.role`, but None where a loop can't combine the op's results."""
+        if node.target is custom_backward:
+            return backward_passes.role(node, rows)
         role = self._masked_role(node, rows) or rows.role(node)
         if role == APART:
             return role

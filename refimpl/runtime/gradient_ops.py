@@ -1,6 +1,7 @@
 """Runs the nodes that take a derivative, and those that hold a backward pass."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -58,11 +59,15 @@ def _alarm(frame: Frame) -> jax.Array:
 def _custom_backward(frame: Frame, node: Node, body: GraphModule, *arguments: Any) -> Arrays:
     values, inputs, saved = Operands.of(body, *arguments)
     key, buffers, checks = frame.draw_key(), [x.data for x in values], len(frame.walk.checks)
+    outer = frame
+    if "body" in node.meta:
+        # The node is in a loop, which has made the plan.
+        outer = Frame(replace(frame.walk, planned=lambda *_: node.meta["body"]), key, frame.sizes)
 
     def walk(gradients: Arrays, results: Arrays) -> tuple[Arrays, jax.Array]:
         pairs = zip([*gradients, *results], [*values, *values], strict=True)
         operands = [*(Padded(data, x.sizes) for data, x in pairs), *saved]
-        found, status = frame.run_inner(body, operands, key)
+        found, status = outer.run_inner(body, operands, key)
         return [resized(g.data, x.shape) for g, x in zip(found, inputs, strict=True)], status
 
     run, captured = _staged(walk, buffers)

@@ -147,7 +147,7 @@ def test_forces_need_no_compilation_for_each_size_and_train():
         for args in calls:
             torch.testing.assert_close(fast(*args), model(*args))
     assert fast.compilations == len({reach.dtype for _, reach in calls})
-    assert_matches_eager(model, *calls)
+    assert_matches_eager(model, *((beads, reach.float()) for beads, reach in calls))
     assert_trains_like_eager(model.train(), *calls[:4])
 
 
