@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
-from refimpl.frontends.compiled.reach import passes_gradient
 from refimpl.frontends.lowered import Lowered
 from refimpl.lowerings.dtypes import jax_dtype
 from refimpl.padded import Padded, resized
@@ -22,6 +21,7 @@ from refimpl.planning.nodes import Builder, arguments, copy_of
 from refimpl.planning.symbols import expr_of, tensors_of
 from refimpl.runtime.frame import GRAPH_OPS, Frame
 from refimpl.runtime.program import all_nodes
+from refimpl.tracing.recording.edges import may_have_gradient
 
 aten = torch.ops.aten
 
@@ -130,7 +130,7 @@ def _uses(table: Node, written: int = 0) -> Iterator[Node | None]:
                 yield from [None] * (value in results[written:])
             elif _is_sparse(user):
                 yield user
-            elif not passes_gradient(user) or user in seen:
+            elif user in seen or not may_have_gradient(user.target, user.meta.get("val")):
                 continue
             elif _keeps_rows(user, value):
                 seen.add(user)

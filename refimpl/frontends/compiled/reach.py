@@ -12,27 +12,17 @@ import torch
 from torch.fx import GraphModule, Node
 
 from refimpl.planning.nodes import arguments, is_random
-from refimpl.planning.symbols import new_symbols, traced_values
-from refimpl.tracing.blocks.cutting import SKIPPED
+from refimpl.planning.symbols import new_symbols
+from refimpl.tracing.recording.edges import (
+    Edges,
+    may_have_gradient,
+    read_by_gradient,
+    read_when_skipped,
+)
 
 aten = torch.ops.aten
 
-# These read only the shape of their first operand.
-_NO_GRADIENT = {aten.detach.default, aten.full_like.default, aten.empty_like.default}
-_NO_GRADIENT |= {aten.rand_like.default, aten.randn_like.default}
-
-# The slope of these doesn't change with their operands' values, nor that of the others with a bias.
-_LINEAR = {
-    *(aten.add, aten.sub, aten.neg, aten.sum, aten.mean, aten.cumsum, aten.where, aten.cat),
-    *(aten.view, aten.permute, aten.squeeze, aten.unsqueeze, aten.expand, aten.alias, aten.clone),
-    *(aten._to_copy, aten.select, aten.slice, aten.index, aten.index_select, aten.index_put),
-    *(aten.gather, aten.embedding, getitem),
-}
 _BATCH_NORM = aten._native_batch_norm_legit_functional
-_BIASES = dict.fromkeys(
-    (aten.linear, aten.convolution, aten.native_layer_norm, _BATCH_NORM), "bias"
-)
-_BIASES |= {aten.addmm: "self"}
 
 
 class Reach:
@@ -40,13 +30,9 @@ class Reach:
 
     def __init__(self, module: GraphModule) -> None:
         self._module = module
-        self._read_when_skipped: dict[Node, list[Node]] = {}
-        for node in module.graph.find_nodes(op="call_function", target=torch.ops.higher_order.cond):
-            _, _, other_side, operands = node.args
-            if other_side.target.startswith(SKIPPED):
-                inputs = getattr(module, other_side.target).graph.find_nodes(op="placeholder")
-                pairs = zip(operands, inputs, strict=True)
-                self._read_when_skipped[node] = [outer for outer, inner in pairs if inner.users]
+        bodies = dict(module.named_children())
+        read = ((node, read_when_skipped(node, bodies)) for node in module.graph.nodes)
+        self._read_when_skipped = {node: each for node, each in read if each is not None}
         if self._read_when_skipped:
             output = module.graph.output_node()
             own: Any = output.args[0]
@@ -81,7 +67,8 @@ class Reach:
         """The operands that a gradient may change with. A last layer's bias is not among them."""
         reached = _reached(self._module, {})
         ops = (node for node, mask in reached.items() if mask and node.op == "call_function")
-        return _positions(reached[operand] for node in ops for operand in _bent_by(node))
+        read = (x for node in ops for x in read_by_gradient(node, lambda x: bool(reached[x])))
+        return _positions(reached[operand] for operand in read)
 
     @cached_property
     def reads(self) -> list[frozenset[int]]:
@@ -107,10 +94,6 @@ class Reach:
         return read
 
 
-def passes_gradient(node: Node) -> bool:
-    return any(map(_is_differentiable, traced_values(node))) and node.target not in _NO_GRADIENT
-
-
 def _sources(
     module: GraphModule, read: Mapping[Node, list[Node]], nodes: Sequence[Node] = ()
 ) -> list[frozenset[int]]:
@@ -123,15 +106,14 @@ def _reached(
     module: GraphModule, read: Mapping[Node, list[Node]], nodes: Sequence[Node] = ()
 ) -> dict[Any, int]:
     """Those of each node, as bits. `read` overrides the operands of some nodes."""
-    bits = {
-        node: 1 << i for i, node in enumerate(nodes or module.graph.find_nodes(op="placeholder"))
-    }
-    reached: dict[Node, int] = {}
+    marked = nodes or module.graph.find_nodes(op="placeholder")
+    bits = {node: 1 << i for i, node in enumerate(marked)}
+    reached, edges = dict[Node, int](), Edges()
     for node in module.graph.nodes:
         reached[node] = 0
-        if passes_gradient(node):
+        if may_have_gradient(node.target, node.meta.get("val")):
             reached[node] = bits.get(node, 0)
-            for operand in read.get(node, node.all_input_nodes):
+            for operand in read.get(node, edges(node)):
                 reached[node] |= reached[operand]
     return reached
 
@@ -154,15 +136,3 @@ def _read_by(node: Node) -> list[Node]:
         if given["training"]:
             return [given[name] for name in ("input", "weight", "bias") if given[name]]
     return node.all_input_nodes
-
-
-def _bent_by(node: Node) -> list[Node]:
-    """The operands whose values the slope of an op may depend on."""
-    op = getattr(node.target, "overloadpacket", node.target)
-    if op in _BIASES:
-        return [x for k, x in arguments(node).items() if isinstance(x, Node) and k != _BIASES[op]]
-    return [] if op in _LINEAR else node.all_input_nodes
-
-
-def _is_differentiable(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
