@@ -23,8 +23,11 @@ def _bring_inside(at: Tensor, size: Size, padding: int, align_corners: bool) -> 
     if padding == REFLECTION:
         edge, span = (0.0, size - 1) if align_corners else (-0.5, size)
         span = torch.sym_max(span, 1)
-        at = span - ((at - edge).abs() % (2 * span) - span).abs() + edge
-    return at.clamp(0, size - 1)
+        # Both steps are exact, so a point lands just where eager's does.
+        distance = (at - edge).abs() % (2 * span)
+        at = torch.where(distance < span, distance, 2 * span - distance) + edge
+    # On the border itself, eager gives the point no gradient.
+    return torch.where((at > 0) & (at < size - 1), at, at.detach().clamp(0, size - 1))
 
 
 def _taps(

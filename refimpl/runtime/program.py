@@ -13,7 +13,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
-from refimpl.decomps import decomposition_table
+from refimpl.decomps.table import with_backward_ops
 from refimpl.errors import UnsupportedError
 from refimpl.lowerings.call import Options
 from refimpl.lowerings.registry import LOWERINGS
@@ -44,7 +44,7 @@ from refimpl.tracing.recording.backward_op import BACKWARD
 
 def lowering_table() -> dict[Any, Any]:
     """The decompositions to trace with: everything but the ops that have a lowering."""
-    return decomposition_table(keep=list(LOWERINGS))
+    return with_backward_ops(keep=list(LOWERINGS))
 
 
 def all_nodes(module: GraphModule) -> Iterator[Node]:

@@ -7,6 +7,7 @@ from torch.export import ExportedProgram
 
 from refimpl.errors import TraceError
 from refimpl.tracing.adopting import adopt
+from refimpl.tracing.autograd import backward_ops  # noqa: F401 (registers its transcriptions)
 from refimpl.tracing.capturing import Capture, capture, release
 from refimpl.tracing.driving import on_the_only_path
 from refimpl.tracing.recording.sizes import Sizes

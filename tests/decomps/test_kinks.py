@@ -35,3 +35,13 @@ def test_functions_of_two_arguments(function):
 def test_a_saturated_probability():
     p, target = torch.cartesian_prod(torch.tensor([0, 1e-20, 0.3, 1]), torch.tensor([0, 0.3, 1])).T
     assert_trains_like_eager(lambda p: F.binary_cross_entropy(p, target), (p,))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("padding", ["border", "reflection"])
+def test_a_grid_on_the_border_of_its_image(padding):
+    def sampled(image, grid):
+        return F.grid_sample(image, grid, padding_mode=padding, align_corners=True)
+
+    grid = torch.stack(PAIRS, -1).view(1, 5, 5, 2)
+    assert_trains_like_eager(sampled, (torch.randn(1, 2, 4, 4), grid))

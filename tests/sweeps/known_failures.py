@@ -3,11 +3,12 @@
 _RESULTS_VARY = "chunk split unbind unbind_copy unsafe_chunk unsafe_split"
 _RANK_VARIES = "corrcoef cov squeeze squeeze_copy"
 _NO_LOWERING = "hash_tensor"
+_IGNORED_SIZE = {"with no repeats, eager ignores a wrong output_size": "repeat_interleave"}
 _ONE_GRAPH_CANT = {
     "the number of results depends on the size": _RESULTS_VARY,
     "the result loses a dimension at size 1": _RANK_VARIES,
     "only a tall matrix has residuals": "linalg.lstsq linalg.lstsq.grad_oriented",
-    "with no repeats, eager ignores a wrong output_size": "repeat_interleave",
+    **_IGNORED_SIZE,
 }
 _JAX_CANT = {"it has no lowering": _NO_LOWERING, "JAX has no complex32": "chalf"}
 _NO_GRADIENT = {
@@ -33,7 +34,7 @@ CAUSES = {
     },
     "static": _JAX_CANT,
     "unbacked": _ONE_GRAPH_CANT | _JAX_CANT,
-    "gradients": _NO_GRADIENT,
+    "gradients": _NO_GRADIENT | _IGNORED_SIZE,
     "second_order": _NO_GRADIENT,
     "dtypes": {
         "it has no lowering": _NO_LOWERING,

@@ -1,6 +1,5 @@
 """Backward ops that a short formula gives, or that read what the forward op has saved."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -118,7 +117,8 @@ def _register_max_pool(rank: int, *ops: Any) -> None:
         indices, first = settings[-1], x.ndim - rank
         check_same_shape(grad.shape, indices.shape, "max_pool_backward: one index for each value")
         check_same_shape(grad.shape[:first], x.shape[:first], "max_pool_backward: batches differ")
-        flat = grad.new_zeros([*x.shape[:first], math.prod(x.shape[first:])])
+        # Eager tracks the result through `x` too, with a gradient of zero.
+        flat = torch.where(as_tensor(False, x, torch.bool), merge(x, first), 0)
         return flat.scatter_add(-1, merge(indices, first), merge(grad, first)).reshape(x.shape)
 
 
