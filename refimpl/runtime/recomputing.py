@@ -52,9 +52,9 @@ def worth_saving(jaxpr: Jaxpr, residuals: Sequence[Any], free: Collection[Any]) 
     """The variables to save, in order, if the backward pass is given the `free` ones anyway."""
     recipes = _recipes(jaxpr, set(free), outermost=True)
     involved = _ancestors(_variables(residuals), recipes)
-    for x in [x for x in involved if x in recipes and recipes[x].jumps]:
+    for jump in [recipes[x] for x in involved if x in recipes and recipes[x].jumps]:
         # The gradient of a maximum looks for the element that equals it, and must find one.
-        exact = _ancestors(recipes[x].sources, recipes, through_rounding=False)
+        exact = _ancestors(jump.sources, recipes, through_rounding=False)
         for source in exact:
             if source in recipes and recipes[source].rounds:
                 del recipes[source]
