@@ -13,3 +13,4 @@ from refimpl._torch_compat.quantisers import *
 from refimpl._torch_compat.sizes import *
 from refimpl._torch_compat.sparse import *
 from refimpl._torch_compat.tensors import *
+from refimpl._torch_compat.transforms import *

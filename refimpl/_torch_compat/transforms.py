@@ -12,7 +12,6 @@ from torch.autograd import forward_ad
 _OLD_LEVELS = 64
 
 is_func_wrapper = _functorch.is_functorch_wrapped_tensor
-is_old_batch = _functorch.is_legacy_batchedtensor
 # Untyped, as torch's stubs have no class for a layer.
 _pop_layer = getattr(_functorch, "pop_dynamic_layer_stack")  # noqa: B009
 _push_layer = getattr(_functorch, "push_dynamic_layer_stack")  # noqa: B009
@@ -30,6 +29,13 @@ def is_transformed() -> bool:
 def is_functionalized() -> bool:
     kind = _functorch.TransformType.Functionalize
     return any(each.key() == kind for each in _functorch.get_interpreter_stack() or ())
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """By either `vmap`, at any level."""
+    while is_func_wrapper(tensor) and not _functorch.is_batchedtensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return is_func_wrapper(tensor) or _functorch.is_legacy_batchedtensor(tensor)
 
 
 def first_example(tensor: Tensor) -> tuple[Tensor, bool]:
@@ -66,7 +72,7 @@ class Suspension:
 
 def old_batch_level(tensor: Tensor) -> int:
     """The innermost at which `is_grads_batched` has batched it, or 0."""
-    levels = reversed(range(1, _OLD_LEVELS)) if is_old_batch(tensor) else ()
+    levels = reversed(range(1, _OLD_LEVELS)) if _functorch.is_legacy_batchedtensor(tensor) else ()
     return next((x for x in levels if torch._remove_batch_dim(tensor, x, 0, 0).shape[0]), 0)
 
 

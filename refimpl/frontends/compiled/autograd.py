@@ -8,14 +8,14 @@ import jax
 import torch
 from torch import Tensor
 
-from refimpl._torch_compat.transforms import is_transformed
+from refimpl._torch_compat import is_batched, is_transformed
 from refimpl.frontends import boundary
 from refimpl.frontends.compiled import sparse
 from refimpl.frontends.compiled.again import Again
 from refimpl.frontends.compiled.executable import Executable, buffer_of
 from refimpl.frontends.compiled.forms import Form
 from refimpl.frontends.compiled.operands import Operands, Outcome
-from refimpl.frontends.compiled.steps import Tensors, is_plain
+from refimpl.frontends.compiled.steps import Tensors
 from refimpl.frontends.compiled.tables import as_sparse, joined, rows_of
 from refimpl.frontends.device import views
 from refimpl.frontends.device.tensor import DeviceTensor
@@ -63,7 +63,7 @@ class _Backward:
         if not given:
             return [None] * len(self._wanted)
         known = None
-        if not is_transformed() and all(map(is_plain, given.values())):
+        if not is_transformed() and not any(map(is_batched, given.values())):
             known = self._from_residuals(given)
             if not torch.is_grad_enabled():
                 return known

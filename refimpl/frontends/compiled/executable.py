@@ -79,7 +79,7 @@ class Executable:
         # A key of `bounds` that this path doesn't use may be meant for another.
         checks = map(decision_checked_by, all_nodes(lowered.program.module))
         self._is_only_path = all(index is None for index in checks)
-        self.reach = Reach(lowered.exported.graph_module)
+        self.reach = Reach(lowered.exported.graph_module, len(lowered.mutated))
         self.lookups = Lookups(lowered)
         self._layouts: dict[tuple[int, ...], Layout] = {}
         self.rooms = Rooms(lowered.exported.graph)

@@ -9,7 +9,7 @@ import jax
 import torch
 from torch import nn
 
-from refimpl._torch_compat.transforms import is_transformed
+from refimpl._torch_compat import is_transformed
 from refimpl.frontends.compiled import verification
 from refimpl.frontends.compiled.cache import Cache
 from refimpl.frontends.compiled.calls import Call

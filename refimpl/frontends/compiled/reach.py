@@ -12,7 +12,8 @@ import torch
 from torch.fx import GraphModule, Node
 
 from refimpl.planning.nodes import arguments, is_random
-from refimpl.planning.symbols import new_symbols
+from refimpl.planning.symbols import new_symbols, tensors_of
+from refimpl.runtime.program import all_nodes
 from refimpl.tracing.recording.edges import (
     Edges,
     may_have_gradient,
@@ -26,10 +27,13 @@ _BATCH_NORM = aten._native_batch_norm_legit_functional
 
 
 class Reach:
-    """Adds the condition of each outermost block to the results of `module`, after its own."""
+    """Adds the condition of each outermost block to the results of `module`, after its own.
 
-    def __init__(self, module: GraphModule) -> None:
-        self._module = module
+    The first results are the new values of the operands that are `written` to.
+    """
+
+    def __init__(self, module: GraphModule, written: int) -> None:
+        self._module, self._written = module, written
         bodies = dict(module.named_children())
         read = ((node, read_when_skipped(node, bodies)) for node in module.graph.nodes)
         self._read_when_skipped = {node: each for node, each in read if each is not None}
@@ -69,6 +73,19 @@ class Reach:
         ops = (node for node, mask in reached.items() if mask and node.op == "call_function")
         read = (x for node in ops for x in read_by_gradient(node, lambda x: bool(reached[x])))
         return _positions(reached[operand] for operand in read)
+
+    @cached_property
+    def unrecorded(self) -> dict[int, Node]:
+        """The operands that reach a result through `no_grad`, which tangents ignore, and where."""
+        graph, found = self._module.graph, dict[Node, Node | None]()
+        found |= dict.fromkeys(filter(None, _results(self._module)[self._written :]))
+        for node in reversed(graph.nodes):
+            mark = _under_no_grad(node, self._module) if node in found else None
+            if mark or (node in found and may_have_gradient(node.target, node.meta.get("val"))):
+                for operand in node.all_input_nodes:
+                    found[operand] = found.get(operand) or found[node] or mark
+        inputs = enumerate(graph.find_nodes(op="placeholder"))
+        return {i: mark for i, x in inputs if (mark := found.get(x)) and tensors_of(x)}
 
     @cached_property
     def reads(self) -> list[frozenset[int]]:
@@ -126,6 +143,13 @@ def _results(module: GraphModule) -> list[Node | None]:
 def _positions(masks: Iterable[int]) -> frozenset[int]:
     mask = reduce(or_, masks, 0)
     return frozenset(i for i in range(mask.bit_length()) if mask >> i & 1)
+
+
+def _under_no_grad(node: Node, module: GraphModule) -> Node | None:
+    """The `detach` that stands for a `no_grad`, if `node` is one or has one in its bodies."""
+    bodies = (getattr(module, str(x.target)) for x in node.all_input_nodes if x.op == "get_attr")
+    nodes = (node, *(x for body in bodies for x in all_nodes(body)))
+    return next((x for x in nodes if x.meta.get("no_grad")), None)
 
 
 def _read_by(node: Node) -> list[Node]:

@@ -1,6 +1,6 @@
 """A derived function as a torch op, whose gradient, tangent and batched form are such ops again."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,15 +8,15 @@ import jax
 import torch
 from jax.sharding import Sharding
 from torch import Tensor
+from torch.fx import Node
 
-from refimpl._torch_compat.transforms import (
+from refimpl._torch_compat import (
     is_forward_mode,
-    is_func_wrapper,
-    is_old_batch,
     old_batch_level,
     with_old_batch,
     without_old_batch,
 )
+from refimpl.errors import UnsupportedError
 from refimpl.frontends import boundary
 from refimpl.frontends.compiled.derived import Derived, Fixed, Notes
 from refimpl.frontends.compiled.forms import Form
@@ -24,6 +24,7 @@ from refimpl.frontends.device import views
 from refimpl.frontends.device.tensor import DeviceTensor
 from refimpl.frontends.device.values import compute_waiting
 from refimpl.frontends.failures import naming_buffers
+from refimpl.runtime.checks import located
 
 Room = tuple[int, ...]
 Sources = Sequence[frozenset[int]]
@@ -37,6 +38,7 @@ class Step:
     `forms(notes)` describes the results, or raises. After that, `sources()` gives for each result
     the tensors that its gradient reaches. Those outside `curved` have a constant slope. `reads`
     are all the tensors that each result depends on, if that is known. `held` keeps `fixed` intact.
+    `unrecorded()` gives a node under `no_grad` for each tensor whose tangent would meet one.
     """
 
     derived: Derived
@@ -48,6 +50,7 @@ class Step:
     held: object = None
     curved: frozenset[int] | None = None
     reads: Sources | None = None
+    unrecorded: Callable[[], Mapping[int, Node]] = dict
     known: list[Tensor | None] | None = None
 
     def __call__(self, tensors: Sequence[Tensor]) -> Tensors:
@@ -95,6 +98,10 @@ class Step:
         """One for each result that has a derivative."""
         sources, (rooms, results) = self.sources(), self.rooms
         given = {i: x for i, x in enumerate(changes) if x is not None}
+        for node in (node for i, node in self.unrecorded().items() if i in given):
+            what = "forward-mode differentiation can't pass through code under no_grad"
+            way_out = "Use torch.func.vjp or jacrev, or detach the tensors that enter it."
+            raise UnsupportedError(located(node, what, way_out))
         wanted = tuple(i for i, each in enumerate(sources) if each)
         places = {position: len(tensors) + i for i, position in enumerate(given)}
         step = self._then(
@@ -118,6 +125,7 @@ class Step:
             # They will hold this step through their `grad_fn`.
             self.known = None
             return known
+        tensors = [x.to_dense() if x.is_sparse else x for x in tensors]
         compute_waiting()
         homes = (views.read(x).sharding for x in tensors if type(x) is DeviceTensor)
         home = self.home or next(map(boundary.replicated, homes), None)
@@ -142,13 +150,8 @@ class Step:
     def _then(
         self, derived: Derived, rooms: Any, forms: Sequence[Form | None], sources: Sources
     ) -> "Step":
-        return Step(
-            derived, self.fixed, rooms, lambda _: forms, lambda: sources, self.home, self.held
-        )
-
-
-def is_plain(tensor: Tensor) -> bool:
-    return not (is_func_wrapper(tensor) or is_old_batch(tensor))
+        own: Any = {"rooms": rooms, "forms": lambda _: forms, "sources": lambda: sources}
+        return replace(self, derived=derived, curved=None, reads=None, **own)
 
 
 def _gradient_form(tensor: Tensor) -> Form:
@@ -163,7 +166,6 @@ def _array(tensor: Tensor, room: Room) -> Any:
     room = (*tensor.shape[: tensor.ndim - len(room)], *room)
     if type(tensor) is DeviceTensor:
         return views.read(tensor, room).array()
-    tensor = tensor.to_dense()
     # NumPy's view would pin a weight's storage, and each later call would then have to copy it.
     shared = boundary.share(tensor) if room == tensor.shape else None
     return boundary.to_argument(tensor, room) if shared is None else shared

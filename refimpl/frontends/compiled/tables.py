@@ -7,9 +7,9 @@ import jax
 import torch
 from torch import Tensor
 
+from refimpl._torch_compat import is_batched
 from refimpl.frontends import boundary
 from refimpl.frontends.compiled.lookups import Lookup
-from refimpl.frontends.compiled.steps import is_plain
 from refimpl.frontends.device import views
 from refimpl.frontends.device.tensor import DeviceTensor
 
@@ -41,7 +41,7 @@ def joined(rows: Sequence[tuple[Tensor, Tensor]], shape: torch.Size) -> Tensor:
 
 def as_sparse(gradient: Any) -> Any:
     """The rows that aren't zero, of a gradient that JAX gave for the whole table."""
-    if gradient is None or gradient.is_sparse or not is_plain(gradient):
+    if gradient is None or gradient.is_sparse or is_batched(gradient):
         return gradient
     is_there = type(gradient) is DeviceTensor and not gradient.requires_grad
     return (views.host_copy(gradient) if is_there else gradient).to_sparse(1)

@@ -15,12 +15,13 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from refimpl._torch_compat import attributes_of, pytree
-from refimpl._torch_compat.transforms import (
+from refimpl._torch_compat import (
     Suspension,
+    attributes_of,
     first_example,
     is_func_wrapper,
     is_functionalized,
+    pytree,
 )
 from refimpl.effects import STATUS_LENGTH
 from refimpl.errors import UnsupportedError
@@ -76,9 +77,7 @@ class Transformed:
             if isinstance(x, Tensor)
         }  # fmt: skip
         for position in operands.roles.wanted:
-            if not is_func_wrapper(tensor := sparse.tracked(tensors[position], call.watch.heap)):
-                is_table = position in executable.lookups.sparse
-                tensors[position] = sparse_rows(tensor) if is_table else tensor
+            tensors[position] = sparse.tracked(tensors[position], call.watch.heap)
         executable.growth.operands, has_raised = operands.tensors, True
         try:
             with boundary.own_settings():
@@ -87,6 +86,7 @@ class Transformed:
             with self._suspension.lifted():
                 # What is saved for a gradient must outlast the call's own writes.
                 tensors |= {position: tensors[position].clone() for position in mutated}
+                tensors |= {i: sparse_rows(tensors[i]) for i in executable.lookups.sparse}
                 if is_random:
                     tensors[len(operands.tensors)] = self._drawn_seed()
                 outcome = _attempt(entry, whole, operands, tensors)
@@ -99,7 +99,8 @@ class Transformed:
         lowered, values = entry.lowered, outcome.values
         spec, heap = lowered.exported.call_spec.out_spec, call.watch.heap
         self._swaps.close()
-        if not spec.is_leaf():
+        # What is stored or returned mustn't be a stand-in, nor a tuple of them.
+        if entry.path.capture.stores or len(self._stand_ins) > len(self._wrappers):
             heap = self._describer.describe(*self._given).watch.heap
         with self._suspension.lifted():
             for position, value in zip(lowered.mutated, values, strict=False):
@@ -179,6 +180,7 @@ def _attempt(
         operands.home,
         curved=renumbered(reach.curved, places),
         reads=[renumbered(each, places) for each in reach.reads],
+        unrecorded=lambda: {places.index(i): node for i, node in reach.unrecorded.items()},
     )
     try:
         results = step(list(tensors.values()))

@@ -54,7 +54,7 @@ def cond(net, x, keep):
 
 
 def merged_block(net, x, keep):
-    total = x.sin().sum()
+    total = x.sin().sum() * net.last.bias.sum()
     if keep.any():
         total = total + net.score(x[keep]).sum()
     return total

@@ -197,3 +197,23 @@ def test_under_to_jax_the_gradient_is_dense():
     found = jax.grad(lambda w: net.apply(w, {}, *harness.to_jax_args(given))[0].sum())(net.params)
     model(*given).sum().backward()
     harness.assert_close(found["table.weight"], model.table.weight.grad.to_dense())
+
+
+@pytest.mark.sweep
+def test_a_sparse_gradient_is_differentiated_again():
+    model, found = Net(summed), []
+    for each in (model, refimpl.compile(copy.deepcopy(model))):
+        (slope,) = torch.autograd.grad(each(*inputs(4)), each.table.weight, create_graph=True)
+        second = torch.autograd.grad(slope.to_dense().square().sum(), list(each.parameters()))
+        found.append([(x.is_sparse, x.to_dense()) for x in (slope, *second)])
+    assert_close(*found)
+
+
+@pytest.mark.sweep
+def test_under_torch_func():
+    model, given = Net(summed), inputs(4)
+    expected, found = (
+        torch.func.grad(partial(torch.func.functional_call, each, args=given))(model.state_dict())
+        for each in (model, refimpl.compile(model))
+    )
+    assert_close(found["table.weight"].coalesce(), expected["table.weight"].coalesce())
