@@ -72,17 +72,13 @@ class Tracer:
     def _note_gradients(self, call: Call) -> None:
         """Two sets are those before and after a backward pass. A third shows that data decides."""
         pairs = zip(call.watch.leaves, call.gradients, strict=True)
-        self._with_gradients.add(frozenset(found.name for found, x in pairs if x is not None))
-        if len(self._with_gradients) >= _VALUES_OF_A_RESTLESS_NUMBER:
-            sets, self._with_gradients = self._with_gradients, set()
-            if (
-                new := frozenset.union(*sets)
-                - frozenset.intersection(*sets)
-                - self._habits.uncertain
-            ):
-                self._habits.uncertain |= new
-                self._describer.forget()
-                raise Learnt
+        now = frozenset(found.name for found, x in pairs if x is not None)
+        sets = {each - self._habits.uncertain for each in (*self._with_gradients, now)}
+        self._with_gradients = sets
+        if len(sets) >= _VALUES_OF_A_RESTLESS_NUMBER:
+            self._habits.uncertain |= frozenset.union(*sets) - frozenset.intersection(*sets)
+            self._describer.forget()
+            raise Learnt
 
     def trace(self, call: Call, dims: Dims, known: Answers) -> Path:
         """Raises `Learnt` if the call must be looked up again, by the model's new habits."""

@@ -69,6 +69,10 @@ class Watch:
         leaves = habits.leaves_in(objects)
         self.leaves: list[Found] = base.leaves + leaves if base else leaves
         self.uncertain = [found.name in habits.uncertain for found in self.leaves]
+        self.values += [
+            (f"whether {found.name} has a gradient", found.name in habits.uncertain)
+            for found in leaves
+        ]
         self.optimisers = [x.value for x in heap.objects if issubclass(type(x.value), Optimizer)]
         self.tensors: list[Tensor] = base.tensors + self._tensors if base else self._tensors
         self.shapes: tuple[Any, ...] = (*(base.shapes if base else ()), *self._shapes)

@@ -10,6 +10,11 @@ from refimpl.tracing.recording.recorder import Recorder
 def accumulate(recorder: Recorder, leaf: Tensor, gradient: Tensor, reached: bool | SymBool) -> None:
     """`gradient` is all zeros unless it has `reached` the leaf. No path is taken either way."""
     held = recorder.aliases.gradients
+    if id(leaf) in held.sparse:
+        raise recorder.refusal(
+            "backward() reaches a table with sparse=True, and a graph can't make a sparse gradient",
+            "Leave sparse=True out, or compile only the model and call backward() outside.",
+        )
     with held.without_asking():
         old = leaf.grad
     was_there = old is not None and held.is_there(leaf)

@@ -16,7 +16,10 @@ class Gradient(NamedTuple):
 
 
 class HeldGradients:
+    """`sparse` has the ids of the tables that were read with `sparse=True`."""
+
     def __init__(self) -> None:
+        self.sparse: set[int] = set()
         self.by_leaf: dict[int, Gradient] = {}
         self.is_asking = True
 

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -14,6 +15,8 @@ from refimpl.tracing.recording.held_gradients import HeldGradients
 
 _GRADIENT: Any = Tensor.grad
 _WRITE_GRADIENT = (_GRADIENT.__set__, _GRADIENT.__delete__)
+# Where `sparse` is among the arguments.
+_LOOKUPS = {torch.embedding: 4, torch.embedding_bag: 5}
 _NOT_READS = {"__new__", "__init__", "__getattribute__", "__class_getitem__", "__doc__", "__hash__"}
 
 
@@ -85,11 +88,17 @@ class Reads(TorchFunctionMode):
             self.tensors.update(
                 map(id, argument if isinstance(argument, list | tuple) else [argument])
             )
+        if func in _LOOKUPS and torch.is_grad_enabled():
+            self._note_lookup(_LOOKUPS[func], args, kwargs)
         if func in _WRITE_GRADIENT:
             return self._set_gradient(*args)
         if func == _GRADIENT.__get__:
             return self._gradient(args[0])
         return func(*args, **kwargs)
+
+    def _note_lookup(self, place: int, args: Any, kwargs: dict[str, Any]) -> None:
+        if args[place] if len(args) > place else kwargs.get("sparse"):
+            self._held.sparse.add(id(args[0] if args else kwargs["weight"]))
 
     def _gradient(self, leaf: Tensor) -> Tensor | None:
         if id(leaf) not in self._held.by_leaf:

@@ -300,8 +300,14 @@ def _may_be_trained(found: Found) -> bool:
 
 
 def _is_loose_tensor(found: Found) -> bool:
-    """A graph has an input for every parameter and buffer, used or not."""
+    """A graph has an input for every parameter and buffer, used or not.
+
+    An optimiser's state that one path leaves alone is read on another.
+    """
     if not isinstance(found.value, Tensor) or found.parent is None:
+        return False
+    way = Change(found.parent, found.key, None).way
+    if any(issubclass(type(reading.of.value), torch.optim.Optimizer) for reading, _ in way):
         return False
     owner = found.parent.of.value
     is_registered = isinstance(owner, nn.Module) and found.key not in vars(owner)
