@@ -51,7 +51,11 @@ def _zeta(x: jax.Array, q: jax.Array) -> jax.Array:
     return jnp.where(q > 0, plain, jnp.where(x < 1, jnp.nan, at_poles))
 
 
-_zeta.defjvps(None, lambda change, result, x, q: -change * x * _zeta(x + 1, q))
+# The exponent's zero must be an op, or no gradient would arrive to be refused.
+_zeta.defjvps(
+    lambda change, result, x, q: 0 * change,
+    lambda change, result, x, q: -change * x * _zeta(x + 1, q),
+)
 
 
 @lowers(aten.special_zeta, padding="pointwise")

@@ -51,3 +51,15 @@ def test_info_says_where_a_factorisation_failed():
         return linalg.cholesky_ex(a).info, linalg.inv_ex(a).info
 
     harness.assert_matches_eager(infos, ((1 - torch.eye(6, 5)).diag_embed(),))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_the_unread_triangle_of_a_cholesky_factor_has_eagers_gradient(dtype):
+    def solve(a, b):
+        factor = (a.tril(-1) + 3 * torch.eye(3)).to(dtype) + (a - a.detach())
+        factor = factor + 1j * b.tril(-1) if dtype.is_complex else factor
+        solution = torch.cholesky_solve(b.to(dtype), factor.mH, upper=True)
+        return solution, torch.cholesky_inverse(factor)
+
+    harness.assert_trains_like_eager(solve, (randn(2, 3, 3), randn(2, 3, 3).cos()))

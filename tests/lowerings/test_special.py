@@ -45,3 +45,10 @@ def test_poles_and_edges(dtype, tolerance):
     torch.testing.assert_close(
         refimpl.compile(functions)(x), functions(x), rtol=tolerance, atol=tolerance, equal_nan=True
     )
+
+
+@pytest.mark.sweep
+def test_zeta_has_no_gradient_by_its_exponent():
+    fast = refimpl.compile(lambda x: torch.special.zeta(x, 2.0))
+    with pytest.raises(refimpl.UnsupportedError, match=r"zeta.*exponent"):
+        fast(torch.full([2], 3.0, requires_grad=True)).sum().backward()
