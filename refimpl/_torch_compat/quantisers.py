@@ -21,6 +21,7 @@ _FUNCTIONS = {
     "channel_min_max": ("observer", "PerChannelMinMaxObserver", "forward"),
     "channel_moving": ("observer", "MovingAveragePerChannelMinMaxObserver", "forward"),
     "fixed": ("observer", "FixedQParamsObserver", "forward"),
+    "histogram": ("observer", "HistogramObserver", "forward"),
     "parameters": ("observer", "UniformQuantizationObserverBase", "_calculate_qparams"),
     "is_valid": ("observer", None, "check_min_max_valid"),
 }

@@ -65,11 +65,24 @@ def _structure(path: Path) -> tuple[Any, str]:
     return spec, kinds if spec.is_leaf() else f"a {spec.type.__name__} of ({kinds})"
 
 
+def _reject_resized_state(path: Path) -> None:
+    """Each path would have a buffer of its own, as only those that resize it know its shape."""
+    for state in path.capture.state.values():
+        own = getattr(state.owner, state.attribute or "", None)
+        if isinstance(own, torch.Tensor) and own.shape != state.tensor.shape:
+            raise TraceError(
+                f"{state.name} gets its shape when its module first runs, and the model branches "
+                "on its data. Call the model eagerly until that module has run, and then trace it."
+            )
+
+
 class JoinedPaths(Lowered):
     """Takes the state that any of the paths reads, and returns what any of them writes."""
 
     def __init__(self, tree: Tree, kernels: str) -> None:
         self._trees = list(tree)
+        for each in self._trees:
+            _reject_resized_state(each.path)
         self._returning = [each for each in self._trees if each.path.raises is None]
         self._raising = [each for each in self._trees if each.path.raises is not None]
         if not self._returning:

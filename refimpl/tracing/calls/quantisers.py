@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -69,6 +69,7 @@ class _Quantisers:
             "fake_quantize": self._fake_quantize,
             "fused": self._fused,
             "learnable": self._learnable,
+            "histogram": self._histogram,
             "parameters": _parameters,
             "is_valid": lambda original, least, greatest: (
                 _count(least) or original(least, greatest)
@@ -80,6 +81,12 @@ class _Quantisers:
         if not how.by_channel or self._has_room(module, x_orig, on):
             _observe(module, how, x_orig, on)
         return x_orig
+
+    def _histogram(self, original: Forward, module: Any, x_orig: Tensor) -> NoReturn:
+        raise self._recorder.refusal(
+            "HistogramObserver searches its bins in Python, which needs their values",
+            "Calibrate the model eagerly, or train with MovingAverageMinMaxObserver.",
+        )
 
     def _fake_quantize(self, original: Forward, module: Any, X: Tensor) -> Tensor:
         observes, observer = module.observer_enabled[0] == 1, module.activation_post_process
@@ -136,7 +143,7 @@ class _Quantisers:
     def _observed(self, observer: Any, x: Tensor, on: Tensor) -> bool:
         """Shows `x` to the observer where `on` holds. False if only its own Python can do that."""
         forward = getattr(observer.forward, "__func__", None)
-        kinds = [key for key, place in self._places.items() if getattr(*place) is forward]
+        kinds = [key for key in (*_OBSERVERS, "fixed") if getattr(*self._places[key]) is forward]
         if has_forward_hooks(observer) or not kinds:
             return False
         if (how := _OBSERVERS.get(kinds[0])) is not None:

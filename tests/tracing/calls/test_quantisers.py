@@ -189,3 +189,32 @@ def test_a_buffer_that_is_read_before_it_is_resized_is_refused():
     with pytest.raises(refimpl.TraceError, match="Call the model once"):
         refimpl.trace(lambda x: quantiser(x * quantiser.scale), (torch.randn(3, 3),))
     assert quantiser.activation_post_process.min_val.shape == (0,)
+
+
+@pytest.mark.sweep
+def test_to_jax_needs_sized_buffers_where_the_model_branches():
+    quantiser = tq.default_per_channel_weight_fake_quant()
+
+    def function(x):
+        return quantiser(x) if x.sum() > 0 else quantiser(3 * x)
+
+    x = torch.rand(3, 4)
+    with pytest.raises(refimpl.TraceError, match="Call the model eagerly"):
+        refimpl.to_jax(function, (x,))
+    function(x)
+    net = refimpl.to_jax(function, (x,))
+    buffers = net.buffers
+    for each in (-x, 2 * x):
+        y, effects = net.apply(net.params, buffers, each.numpy())
+        buffers = effects.buffers
+        assert_close([y, buffers["scale"]], [function(each), quantiser.scale])
+
+
+@pytest.mark.sweep
+def test_a_histogram_is_refused_until_its_observer_is_off():
+    quantiser, x = tq.default_histogram_fake_quant(), torch.randn(20)
+    with pytest.raises(refimpl.TraceError, match="HistogramObserver"):
+        refimpl.compile(quantiser)(x)
+    quantiser(x)
+    quantiser.disable_observer()
+    torch.testing.assert_close(refimpl.compile(quantiser)(x), quantiser(x))
