@@ -87,7 +87,7 @@ class Call(Protocol):
     def check(self, ok: jax.Array | bool, message: str, *observed: Extent) -> None:
         """Fails the call, as eager would, unless `ok`. `message` formats two integers at most."""
 
-    def refuse(self, reason: str) -> NoReturn:
+    def refuse(self, reason: str, way_out: str = "") -> NoReturn:
         """Raises an UnsupportedError at the user's line."""
 
     def key(self) -> jax.Array:

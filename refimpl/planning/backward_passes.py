@@ -37,8 +37,10 @@ def detach_totals(graph: Graph) -> None:
         zeros = [Builder(node).full(x.shape, -0.0, x.dtype) for x in like]
         node.args = (*node.args[:4], *zeros, *node.args[4 + len(values) :])
         for item, index in items_of(node).items():
+            users = list(item.users)
             total = Builder(item.next, item).like(item, aten.add.Tensor, values[index], item)
-            item.replace_all_uses_with(total, lambda user, total=total: user is not total)
+            for user in users:
+                user.replace_input_with(item, total)
 
 
 def role(node: Node, rows: Rows) -> str | None:

@@ -6,16 +6,20 @@ replaces the equations between the two with their `jax.vjp`, so the forward pass
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var
 from jax.interpreters import ad, batching, mlir
+from torch.fx import Node
 
+from refimpl.errors import UnsupportedError
 from refimpl.padded import resized
 from refimpl.runtime.checkpoints import with_checkpoints
+from refimpl.runtime.checks import located
+from refimpl.tracing.recording.opaque import WAY_OUT
 
 _Result = TypeVar("_Result")
 
@@ -36,6 +40,12 @@ ad.primitive_jvps[_mark_p] = _mark_jvp
 # For those inside a checkpoint, which `finished` doesn't reach.
 batching.defvectorized(_mark_p)
 mlir.register_lowering(_mark_p, lambda context, x, *nudge, tag: [x])
+
+
+class Tap(NamedTuple):
+    """The tag of a mark that outlasts the walk, for `with_taps`. The alarm's has no node."""
+
+    node: Node | None
 
 
 def mark(x: jax.Array, tag: Hashable) -> jax.Array:
@@ -85,6 +95,47 @@ def with_derivatives(function: Callable[[], _Result]) -> _Result:
     return jax.tree.unflatten(structure, merged)
 
 
+def with_taps(
+    function: Callable[..., _Result], operands: Sequence[jax.Array], taps: Sequence[Tap]
+) -> tuple[Callable[..., _Result], list[jax.Array]]:
+    """`function`, with one more operand for each of the taps that it has, and zeros for those.
+
+    The gradient of such an operand is the tap's.
+    """
+    if not taps:
+        return function, []
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)(*operands)
+    equations, nudges = _nudged(traced.jaxpr.eqns, set(taps))
+    added = [nudges[tap] for tap in taps if tap in nudges]
+    jaxpr = traced.jaxpr.replace(
+        invars=[*traced.jaxpr.invars, *added],
+        eqns=equations,
+        debug_info=traced.jaxpr.debug_info.with_unknown_names(),
+    )
+    for tap in taps:
+        if tap.node is not None and tap not in nudges:
+            what = f"a gradient is asked of {tap.node.args[2]}"
+            raise UnsupportedError(located(tap.node, what, WAY_OUT))
+
+    def run(*arrays: jax.Array) -> _Result:
+        results = jax.core.eval_jaxpr(jaxpr, traced.consts, *arrays)
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return run, [ad.zeros_like_aval(x.aval) for x in added]
+
+
+def _nudged(
+    equations: Sequence[JaxprEqn], tags: set[Any]
+) -> tuple[list[JaxprEqn], dict[Hashable, Var]]:
+    """With a new variable as the second operand of each mark that has one of the `tags`."""
+    nudges = {_tag(x): Var(x.outvars[0].aval) for x in equations if _tag(x) in tags}
+    changed = [
+        x.replace(invars=[*x.invars, nudges[_tag(x)]]) if _tag(x) in nudges else x
+        for x in equations
+    ]
+    return changed, nudges
+
+
 class _Rewriting:
     def __init__(self, jaxpr: Jaxpr, constants: Sequence[Any]) -> None:
         self._jaxpr, self.constants = jaxpr, dict(zip(jaxpr.constvars, constants, strict=True))
@@ -96,11 +147,11 @@ class _Rewriting:
                 self._done.append(equation)
 
     def finished(self) -> Jaxpr:
-        """With no mark left."""
+        """With no marks left but the taps."""
         same: dict[Any, Any] = {}
         equations = []
         for equation in self._done:
-            if equation.primitive is _mark_p:
+            if equation.primitive is _mark_p and not isinstance(_tag(equation), Tap):
                 same[equation.outvars[0]] = _renamed(equation.invars, same)[0]
             else:
                 equations.append(equation.replace(invars=_renamed(equation.invars, same)))
@@ -153,11 +204,7 @@ class _Rewriting:
         self, span: list[JaxprEqn], given: list[Any], results: list[Any], tags: Sequence[Hashable]
     ) -> tuple[Jaxpr, dict[Hashable, Var]]:
         """It takes a nudge for each mark that has one of the `tags`, and then `given`."""
-        wanted = set(tags)
-        nudged = {_tag(x): Var(x.outvars[0].aval) for x in span if _tag(x) in wanted}
-        equations = [
-            x.replace(invars=[*x.invars, nudged[_tag(x)]]) if _tag(x) in nudged else x for x in span
-        ]
+        equations, nudged = _nudged(span, set(tags))
         part = self._jaxpr.replace(
             constvars=[],
             invars=[*nudged.values(), *given],
@@ -187,7 +234,7 @@ def _products(
     def push(vectors: list[jax.Array]) -> tuple[list[jax.Array], jax.Array]:
         """The transpose of `pull`, since JAX has no forward mode through a `custom_vjp`."""
         by_tag = dict(zip(options["tags"], vectors, strict=True))
-        changes = [resized(by_tag[tag], x.aval.shape) for tag, x in nudged.items()]
+        changes = [resized(by_tag[tag], x.shape) for tag, x in zip(nudged, zeros, strict=True)]
         _, transposed = jax.vjp(lambda x: linear(x)[0], list(map(jnp.zeros_like, outputs)))
         return transposed(changes)[0], jnp.zeros_like(alarm)
 

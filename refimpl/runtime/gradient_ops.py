@@ -13,11 +13,11 @@ from torch.fx import GraphModule, Node
 from refimpl.errors import RefimplError
 from refimpl.padded import Padded, filled, resized
 from refimpl.runtime import alarm, narrowing
-from refimpl.runtime.derivatives import mark, request
+from refimpl.runtime.derivatives import Tap, mark, request
 from refimpl.runtime.frame import GRAPH_OPS, Frame
 from refimpl.tracing.origin import as_traced
 from refimpl.tracing.recording.backward_op import Operands, custom_backward
-from refimpl.tracing.recording.derivative_ops import derivatives, tracked
+from refimpl.tracing.recording.derivative_ops import derivatives, tap, tracked
 
 Arrays = list[jax.Array]
 
@@ -25,6 +25,10 @@ Arrays = list[jax.Array]
 def _tracked(frame: Frame, node: Node, x: Padded) -> jax.Array:
     source = as_traced(node)
     return mark(x.data, source) if any(x.target is derivatives for x in source.users) else x.data
+
+
+def _tap(frame: Frame, node: Node, x: Padded, *_: object) -> jax.Array:
+    return mark(x.data, Tap(as_traced(node)))
 
 
 def _derivatives(
@@ -40,7 +44,10 @@ def _derivatives(
     tags: Any = as_traced(node).args[1]
     *found, rung = request(
         [x.data for x in outputs],
-        [(tag, x.data) for tag, x in zip(tags, sources, strict=True)],
+        [
+            (Tap(tag) if tag.target is tap else tag, x.data)
+            for tag, x in zip(tags, sources, strict=True)
+        ],
         [filled(x, 0).data for x in directions],
         _alarm(frame),
         forward=forward,
@@ -136,4 +143,6 @@ def _staged(walk: Callable[[Arrays, Arrays], Any], buffers: Arrays) -> tuple[_St
     return _Staged(ClosedJaxpr(live, []), reads[count : count + len(buffers)]), captured
 
 
-GRAPH_OPS.update({tracked: _tracked, derivatives: _derivatives, custom_backward: _custom_backward})
+GRAPH_OPS.update(
+    {tracked: _tracked, tap: _tap, derivatives: _derivatives, custom_backward: _custom_backward}
+)

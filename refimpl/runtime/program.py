@@ -32,6 +32,7 @@ from refimpl.runtime import (  # noqa: F401 (registers the graph ops)
 from refimpl.runtime.bounds import Bounds
 from refimpl.runtime.checkpoints import with_checkpoints
 from refimpl.runtime.checks import Check
+from refimpl.runtime.derivatives import Tap, mark
 from refimpl.runtime.expressions import Interval
 from refimpl.runtime.frame import GRAPH_OPS, Frame, RowAxes, Walk
 from refimpl.runtime.layer_loops import with_layers_in_loops
@@ -93,7 +94,7 @@ class Program:
         frame = Frame(Walk(self.options, bounds, planned, row_axes, SharingLayers()), key)
 
         def walk() -> tuple[list[Any], jax.Array]:
-            frame.walk.alarm = alarm.silent()
+            frame.walk.alarm = mark(alarm.silent(), Tap(None))
             self._check_inputs(frame, operands)
             return frame.run_whole(self.module, operands)
 

@@ -155,7 +155,9 @@ def _capture(model: Any, effects: Effects) -> Capture:
     recorder.outermost = sys._getframe()
     inputs.add_to(recorder)
     with effects.reads, scope.recording(recorder):
-        results, spec = effects.finish(_run(recorder, model, effects))
+        outputs = _run(recorder, model, effects)
+        recorder.attach_hooks(is_last=True)
+        results, spec = effects.finish(outputs)
         written = program.mutations(recorder, inputs)
         written, results = finishing.with_last_gradients(recorder, written, results)
     # A frame would keep the variables of all its callers alive for as long as the program.

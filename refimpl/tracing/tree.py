@@ -44,10 +44,13 @@ def all_paths(
             if (tree := _explore(capture, max_paths, admit, lessons)) is not None:
                 return tree
         except TraceError:
-            # A handler that can't be joined must not cost the model its usual path.
-            if not (lessons.met_handler and lessons.joins_handlers):
+            # Neither a backward pass nor a handler may cost the model its usual path.
+            if lessons.met_backward:
+                lessons = Lessons(joins_handlers=lessons.joins_handlers, serves_backward=False)
+            elif lessons.met_handler and lessons.joins_handlers:
+                lessons = Lessons(joins_handlers=False, serves_backward=lessons.serves_backward)
+            else:
                 raise
-            lessons = Lessons(joins_handlers=False)
 
 
 def _explore(

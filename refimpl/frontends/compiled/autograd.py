@@ -1,7 +1,8 @@
 """Joins a compiled call's results to PyTorch's autograd."""
 
+import weakref
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -12,22 +13,24 @@ from refimpl._torch_compat import is_batched, is_transformed
 from refimpl.frontends import boundary
 from refimpl.frontends.compiled import sparse
 from refimpl.frontends.compiled.again import Again
+from refimpl.frontends.compiled.calls import Call
 from refimpl.frontends.compiled.executable import Executable, buffer_of
 from refimpl.frontends.compiled.forms import Form
 from refimpl.frontends.compiled.operands import Operands, Outcome
 from refimpl.frontends.compiled.steps import Tensors
 from refimpl.frontends.compiled.tables import as_sparse, joined, rows_of
+from refimpl.frontends.compiled.taps import DeferredPasses, Read, reject_failure
 from refimpl.frontends.device import views
 from refimpl.frontends.device.tensor import DeviceTensor
 from refimpl.frontends.device.values import compute_waiting
 from refimpl.frontends.failures import naming_buffers
-from refimpl.tracing.state.heap import Heap
 
 
-def record(executable: Executable, operands: Operands, outcome: Outcome, heap: Heap) -> None:
+def record(executable: Executable, operands: Operands, outcome: Outcome, call: Call) -> None:
     """Replaces those of the values that have a gradient by tensors that autograd tracks."""
-    sources = [sparse.tracked(operands.tensors[i], heap) for i in operands.roles.wanted]
+    sources = [sparse.tracked(operands.tensors[i], call.watch.heap) for i in operands.roles.wanted]
     values, pass_back = outcome.values, _Backward(executable, operands, outcome, sources)
+    pass_back.deferred = DeferredPasses(executable.taps, pass_back.outputs, call.run_backward)
     tracked = _CompiledCall.apply(pass_back, [values[i] for i in pass_back.outputs], *sources)
     for position, value in zip(pass_back.outputs, tracked, strict=True):
         values[position] = value
@@ -35,6 +38,8 @@ def record(executable: Executable, operands: Operands, outcome: Outcome, heap: H
 
 class _Backward:
     """Holds the residuals of one call, and the weights as that call read them."""
+
+    deferred: DeferredPasses
 
     def __init__(
         self, executable: Executable, operands: Operands, outcome: Outcome, sources: list[Tensor]
@@ -62,15 +67,17 @@ class _Backward:
         given = {slot: x for slot, x in enumerate(cotangents) if x is not None}
         if not given:
             return [None] * len(self._wanted)
-        known = None
-        if not is_transformed() and not any(map(is_batched, given.values())):
-            known = self._from_residuals(given)
+        known, is_direct = None, not is_transformed() and not any(map(is_batched, given.values()))
+        if torch.is_grad_enabled() or not is_direct:
+            self._executable.taps.reject("create_graph=True, or a batched gradient,")
+        if is_direct:
+            known = self.deferred.around(self._from_residuals, given)
             if not torch.is_grad_enabled():
                 return known
         by_result = {self.outputs[slot]: x for slot, x in given.items()}
         return self._again.gradients(self._sources, by_result, known)
 
-    def _from_residuals(self, cotangents: dict[int, Tensor]) -> Tensors:
+    def _from_residuals(self, cotangents: Mapping[int, Tensor]) -> tuple[Tensors, Read]:
         compute_waiting()
         given = {slot: self._handed_over(x, self._rooms[slot]) for slot, x in cotangents.items()}
         reached = frozenset().union(*(self._sources[self.outputs[slot]] for slot in given))
@@ -83,13 +90,21 @@ class _Backward:
             if not (self._may_run_ahead and self._report in has_run):
                 jax.block_until_ready(gradients)
                 has_run.add(self._report)
+            tapped = gradients[len(self._forms) + len(self._layout.lookups) :]
+            for rung in tapped[self._executable.taps.count :]:
+                reject_failure(rung, self._report.checks)
             dense = zip(self._layout.dense, gradients, self._forms, strict=False)
             found = {i: form.tensor(x, self._home) for i, x, form in dense if i in reached}
             if tables := self._executable.lookups.sparse:
                 found |= {i: as_sparse(x) for i, x in found.items() if i in tables}
             if self._layout.lookups:
                 found |= self._of_lookups(gradients[len(self._forms) :], given)
-            return list(map(found.get, self._wanted))
+
+        def read(number: int, like: Tensor) -> Tensor:
+            with boundary.own_settings():
+                return Form.of(like).tensor(tapped[number], self._home)
+
+        return list(map(found.get, self._wanted)), read
 
     def _of_lookups(self, probes: list[jax.Array], given: Iterable[int]) -> dict[int, Tensor]:
         """A lookup that no cotangent reaches adds no rows, for `SparseAdam` would step them."""
@@ -119,6 +134,7 @@ class _CompiledCall(torch.autograd.Function):
         ticket = torch.empty(0)
         ticket.backward_pass = backward  # type: ignore[attr-defined]
         ctx.save_for_backward(ticket)
+        ctx.defer = weakref.proxy(backward.deferred)
         return tuple(results)
 
     @staticmethod

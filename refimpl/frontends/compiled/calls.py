@@ -58,6 +58,8 @@ class Call:
     counted: Sequence[int] = ()
     gradients: Sequence[Tensor | None] = ()
     watch: Watch
+    # Compiles and runs a backward pass that the trace has deferred.
+    run_backward: Callable[..., Any]
     progress: Literal["begun", "failed a check", "passed"] = "begun"
 
     def __init__(

@@ -140,7 +140,7 @@ class Entry:
         # The model switches these on before it uses them. Its stores say how it leaves them.
         unfrozen = [operands.tensors[i].requires_grad_() for i in self._unfrozen]
         if operands.roles.wanted:
-            autograd.record(self.executable, operands, outcome, call.watch.heap)
+            autograd.record(self.executable, operands, outcome, call)
         for slot, position in enumerate(mutated):
             _write_back(operands.tensors[position], values[slot], position in self._outdated)
         for tensor in unfrozen:

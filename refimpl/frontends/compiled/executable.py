@@ -20,11 +20,13 @@ from refimpl.frontends.compiled.report import Constant, Report
 from refimpl.frontends.compiled.residuals import Linear, linearised, pull_back
 from refimpl.frontends.compiled.rooms import Rooms
 from refimpl.frontends.compiled.stored import Grow, Stored, reject_if_lowered_otherwise
+from refimpl.frontends.compiled.taps import Taps
 from refimpl.frontends.explain import explain_program
 from refimpl.frontends.lowered import Lowered, logger
 from refimpl.padded import Padded, padded_dims, resized
 from refimpl.runtime.bounds import Bounds, bounds_key
 from refimpl.runtime.checks import Check
+from refimpl.runtime.derivatives import with_taps
 from refimpl.runtime.frame import RowAxes
 from refimpl.runtime.layouts import has_images_on_cpu, with_lazy_transposes
 from refimpl.runtime.program import all_nodes
@@ -82,6 +84,7 @@ class Executable:
         self.reach = Reach(lowered.exported.graph_module, len(lowered.mutated))
         self.lookups = Lookups(lowered)
         self._layouts: dict[tuple[int, ...], Layout] = {}
+        self.taps = Taps(lowered.exported.graph_module)
         self.rooms = Rooms(lowered.exported.graph)
         # For each operand that may be donated, the result that takes over its buffer.
         self.slots = {position: x.slot for position, x in self.rooms.appends.items()}
@@ -186,7 +189,8 @@ class Executable:
             varied = [buffer_of(given[i]) for i in layout.dense]
             varied += map(probe_for, layout.lookups, indices[::2])
             layouts = [(x.shape, x.dtype) for x in varied]
-            return pull_back(self._linear(report)(residuals, weights), layouts, cotangents)
+            linear, of_taps = self._linear(report)(residuals, weights)
+            return pull_back(linear, [*layouts, *of_taps.value], cotangents)
 
         gradients = self._stored.backward(run, report, *operands)
         return list(starmap(constrained, zip_longest(gradients, shardings)))
@@ -243,8 +247,9 @@ class Executable:
                 probes = map(probe_for, lookups, results[-len(lookups) :])
                 # Adding the negative zero changes no number.
                 varied += [jnp.full(x.shape, -0.0, x.dtype) for x in probes]
-            _, linear, rest = jax.linearize(partial(run, operands), *varied, has_aux=True)
-            return rest, linear
+            function, zeros = with_taps(partial(run, operands), varied, self.taps.tags)
+            _, linear, rest = jax.linearize(function, *varied, *zeros, has_aux=True)
+            return rest, (linear, Constant(tuple((x.shape, x.dtype) for x in zeros)))
 
         linear, saved = None, None
         if roles.wanted:

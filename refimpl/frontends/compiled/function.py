@@ -3,6 +3,7 @@
 import functools
 import types
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from refimpl.frontends.compiled.calls import Call
 from refimpl.frontends.compiled.entry import Entry, Failed
 from refimpl.frontends.compiled.executable import Report
 from refimpl.frontends.compiled.paths import Search
+from refimpl.frontends.compiled.taps import run_backward
 from refimpl.frontends.compiled.transformed import Transformed
 from refimpl.frontends.compiled.variation import Undo
 from refimpl.frontends.explain import explain_compiled
@@ -102,6 +104,7 @@ class CompiledFunction(Wrapper):
         with jax.enable_x64(True):
             while True:
                 call = cache.describer.describe(args, kwargs)
+                call.run_backward = self._run_backward
                 try:
                     return self._attempt(call, verified, transformed)
                 except Learnt:
@@ -125,6 +128,8 @@ class CompiledFunction(Wrapper):
                 operands = entry.hand_over(call)
                 if operands.roles.wanted:
                     reject_opaque_gradients(entry.path.capture.program.graph_module)
+                if transformed is not None and torch.is_grad_enabled():
+                    entry.executable.taps.reject("a torch.func transform")
                 if transformed is None:
                     outcome = entry.run(operands, call, donates=verified is None)
                 else:
@@ -149,6 +154,14 @@ class CompiledFunction(Wrapper):
             search.note(entry, outcome)
             call.progress = "begun"
             entry = paths.best_for(search) or cache.trace_path(call, paths, search)
+
+    def _run_backward(self, *args: Any) -> Any:
+        return self._backward_passes(*args)
+
+    @functools.cached_property
+    def _backward_passes(self) -> "CompiledFunction":
+        bounds, _, kernels, max_paths = self._options
+        return CompiledFunction(run_backward, replace(bounds, given=None), None, kernels, max_paths)
 
     def _verify(self, args: tuple[Any, ...], kwargs: Any, entry: Entry) -> None:
         def unverified(*args: Any, **kwargs: Any) -> Any:

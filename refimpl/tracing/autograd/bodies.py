@@ -2,51 +2,43 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
+import sympy
 import torch
 from torch import SymBool, Tensor
 from torch.fx import GraphModule
 from torch.fx.experimental.sym_node import SymNode
 
+from refimpl.tracing.autograd.deferring import deferred
 from refimpl.tracing.autograd.effects import Untouched
 from refimpl.tracing.recording import control_flow
 from refimpl.tracing.recording.backward_op import BACKWARD, Operands, custom_backward
 from refimpl.tracing.recording.control_flow import Subgraph
-from refimpl.tracing.recording.one_path import OnePath
-from refimpl.tracing.recording.opaque import opaque_backward
+from refimpl.tracing.recording.one_path import OnePath, equals
+from refimpl.tracing.recording.opaque import marked
 from refimpl.tracing.recording.recorder import Recorder
+from refimpl.tracing.recording.tape import Backward
 from refimpl.tracing.side_effects.changes import short_name
+from refimpl.tracing.state.holders import MISSING
 
-Gradients = Sequence[Tensor | None]
-
-
-class Backward(NamedTuple):
-    """`run(gradients, values)` gives the inputs' gradients. It `reaches` the user's objects."""
-
-    name: str
-    run: Callable[[Sequence[Tensor], Sequence[Tensor]], Gradients]
-    reaches: Sequence[object] = ()
+_Answer = TypeVar("_Answer", bound=bool | int | float)
 
 
 class Untraceable(Exception):
     """Says why, as the end of a sentence about the backward pass."""
 
+    only_observes = False
+
 
 def with_backward(
     recorder: Recorder, values: Sequence[Tensor], inputs: Sequence[Tensor], backward: Backward
 ) -> list[Tensor]:
-    """`values`, whose gradients go to `inputs` by `backward`, or are refused if asked for."""
+    """`values`, whose gradients go to `inputs` by `backward`."""
     try:
         return Body(recorder, values, inputs, backward).attached(values)
     except Untraceable as error:
-        return refused(recorder, values, inputs, f"{backward.name}, {error}")
-
-
-def refused(
-    recorder: Recorder, values: Sequence[Tensor], inputs: Sequence[Tensor], what: str
-) -> list[Tensor]:
-    return [opaque_backward(x.detach(), inputs, what) for x in values]
+        return deferred(recorder, values, inputs, backward, str(error), error.only_observes)
 
 
 class Body:
@@ -61,17 +53,33 @@ class Body:
     ) -> None:
         self._recorder, self._name = recorder, backward.name
         self._inputs: list[Tensor] = []
+        self.only_observes = False
 
         def run(*given: Tensor) -> list[Tensor]:
+            recorder.graphs.body.hoisted = {}
             # Eager's are its own to write to.
             gradients = [x.clone() for x in given[: len(values)]]
+            before = recorder.nodes(gradients)
             found = backward.run(gradients, given[len(values) :])
+            self.only_observes = all(
+                x is value and gradient is own and recorder.nodes(own) is node
+                for x, value, gradient, own, node in zip(
+                    inputs, values, found, gradients, before, strict=False
+                )
+            )
+            if backward.is_once_differentiable:
+                what = f"the gradient of {backward.name}, which is once_differentiable"
+                found = marked(recorder, list(found), gradients, what)
             pairs = [pair for pair in zip(inputs, found, strict=True) if pair[1] is not None]
             self._inputs = [x for x, _ in pairs]
-            return [as_gradient_of(x, gradient, backward.name) for x, gradient in pairs]
+            return [backward.fitted(gradient, x) for x, gradient in pairs]
 
-        with _tracing_backward(recorder, backward):
-            self.subgraph = Subgraph(recorder, run, [*values, *values], ())
+        try:
+            with _tracing_backward(recorder, backward):
+                self.subgraph = Subgraph(recorder, run, [*values, *values], ())
+        except Untraceable as error:
+            error.only_observes = self.only_observes
+            raise
 
     def reads(self, place: int) -> bool:
         """Whether it uses the gradient of one of the values."""
@@ -94,20 +102,12 @@ class Body:
         return [None if x is None else next(results) for x in given]
 
 
-def as_gradient_of(x: Tensor, gradient: object, name: str) -> Tensor:
-    """Eager sums a gradient over the dimensions that its tensor was broadcast along."""
-    if not isinstance(gradient, Tensor):
-        raise TypeError(f"{name} returns a {type(gradient).__name__} as a tensor's gradient")
-    gradient = gradient.real if gradient.is_complex() and not x.is_complex() else gradient
-    return gradient.sum_to_size(x.shape).to(x.dtype)
-
-
 @contextmanager
 def _tracing_backward(recorder: Recorder, backward: Backward) -> Iterator[None]:
     """With gradients on, so that the body has derivatives of its own."""
     guide, undecided = recorder.sizes.guide, recorder.refusals.undecided
-    state = Untouched(recorder.weights.heap, backward.reaches)
-    recorder.sizes.guide = _InBackward(recorder)
+    state = Untouched(recorder.weights.heap, [backward.run])
+    recorder.sizes.guide = inner = _InBackward(recorder)
     try:
         with (
             recorder.as_if_at(None),
@@ -123,28 +123,55 @@ def _tracing_backward(recorder: Recorder, backward: Backward) -> Iterator[None]:
     finally:
         recorder.sizes.guide, recorder.refusals.undecided = guide, undecided
         changes = state.restore()
+        for fact in inner.facts:
+            recorder.sizes.learn(fact, "a backward pass asked")
     if changes:
+        lists = (
+            x.reading.of for x in changes if x.old is MISSING and type(x.reading.of.value) is list
+        )
+        recorder.tape.logs.update(x.name for x in lists if recorder.weights.heap.find(x.value) is x)
         raise Untraceable(f"whose backward pass changes {short_name(changes[0])}")
 
 
 class _InBackward(OnePath):
-    """A body has one path. A question about the forward pass's sizes is put to that pass."""
+    """A body has one path. A question about the forward pass's values is put to that pass.
+
+    `facts` are the answers, which hold beyond the body.
+    """
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
         self._guide, self._body = recorder.sizes.guide, recorder.graphs.body
+        self._earlier = set(recorder.sizes.var_to_range)
+        self.facts: list[sympy.Basic] = []
 
     def decide(self, sym_node: SymNode) -> bool | int | float:
-        with self.graphs.inside(self._body):
-            if self.graphs.can_name(sym_node.expr):
-                return self._guide.answer(sym_node)
-        return super().decide(sym_node)
+        if not self._is_for_forward(sym_node):
+            return super().decide(sym_node)
+        return self._noted(sym_node, lambda: self._guide.answer(sym_node))
 
     def assume(self, condition: SymBool, message: str) -> bool:
+        is_open = self.sizes.static_value(condition.node.expr) is None
+        if not (is_open and self._is_for_forward(condition.node)):
+            return super().assume(condition, message)
+        return self._noted(condition.node, lambda: self._guide.assume(condition, message))
+
+    def _is_for_forward(self, sym_node: SymNode) -> bool:
+        """Where the backward pass can be deferred, its many ways needn't be the model's paths."""
         with self.graphs.inside(self._body):
-            if self.graphs.can_name(condition.node.expr):
-                return self._guide.assume(condition, message)
-        return super().assume(condition, message)
+            if not self.graphs.can_name(sym_node.expr):
+                return False
+        is_cheap = sym_node.pytype is bool and sym_node.expr.free_symbols <= self._earlier
+        is_worth = is_cheap or not self.recorder.knows_flags
+        return sym_node.hint is not None or (is_worth and self._guide.serves_backward())
+
+    def _noted(self, sym_node: SymNode, ask: Callable[[], _Answer]) -> _Answer:
+        expr = sym_node.expr
+        with self.graphs.inside(self._body):
+            answer = ask()
+        if all(symbol.is_integer for symbol in expr.free_symbols):
+            self.facts.append(equals(expr, answer))
+        return answer
 
 
 def _traced_again(recorder: Recorder, body: GraphModule, name: str, *flat: Any) -> list[Tensor]:

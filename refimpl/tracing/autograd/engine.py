@@ -1,6 +1,7 @@
 """`torch.autograd.grad` and `backward()` inside a model, each as one `derivatives` node."""
 
 from collections.abc import Sequence
+from operator import or_
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from refimpl.tracing.calls.gradients import is_trained, leaf_node
 from refimpl.tracing.recording.derivative_ops import derivatives
 from refimpl.tracing.recording.edges import read_when_skipped
 from refimpl.tracing.recording.recorder import Recorder
+from refimpl.tracing.recording.tape import Deferred
 
 Truth = bool | SymBool
 Tensors = Tensor | Sequence[Tensor]
@@ -64,13 +66,13 @@ def backward(
         )
     outputs, vectors = _with_vectors(recorder, tensors, grad_tensors, batch=0)
     passed = graphs.edges.reached_from(recorder.nodes(outputs))
-    kept = {**graphs.requiring_grad, **recorder.retained}
+    kept = {**graphs.requiring_grad, **recorder.tape.retained}
     inputs = _listed(inputs) if inputs else [x for node, x in kept.items() if node in passed]
     for x in inputs:
         _reject_history(recorder, x)
     found = _pull(recorder, outputs, vectors, inputs, 0, create_graph) if inputs else []
     if not (create_graph if retain_graph is None else retain_graph):
-        recorder.freed |= passed
+        recorder.tape.freed |= passed
     with torch.set_grad_enabled(create_graph):
         for x, (gradient, reached) in zip(inputs, found, strict=True):
             if reached is not False:
@@ -131,13 +133,43 @@ def _pull(
     for node, unhooked in recorder.attach_hooks().items():
         # Eager's `grad` reads a tensor's gradient before its hooks, if it has to go on past them.
         goes_on = node in nodes and len(recorder.graphs.reached_from([node]) & {*nodes}) > 1
-        if goes_on and node not in recorder.retained:
+        if goes_on and node not in recorder.tape.retained:
             nodes = [unhooked if x is node else x for x in nodes]
     sources = [recorder.aliases.tensor(node) for node in nodes]
-    found = derivatives(outputs, sources, vectors, False, batch, create_graph)
-    local = recorder.graphs.local
-    reached = _reached(recorder, [local(node) for node in recorder.nodes(outputs)])
-    return [(x, reached.get(local(node), False)) for x, node in zip(found, nodes, strict=True)]
+    graphs, passes = recorder.graphs, _deferred_between(recorder, outputs, nodes)
+    reached = _reached(recorder, [graphs.local(node) for node in recorder.nodes(outputs)])
+    sources += [x for each in passes for x in each.taps]
+    if passes and batch:
+        raise recorder.refusal(
+            f"is_grads_batched can't pass through {passes[0].backward.name}", "Loop over the rows."
+        )
+
+    def pull() -> dict[int, Tensor]:
+        found = derivatives(outputs, sources, vectors, False, batch, create_graph)
+        return dict(zip(map(id, sources), found, strict=True))
+
+    found = pull()
+    for backward, _, taps, own in passes:
+        with torch.set_grad_enabled(create_graph):
+            given = backward.run([found[id(x)].clone() for x in taps], taps)
+            pairs = [(x, g) for x, g in zip(own, given, strict=False) if g is not None]
+            vectors = vectors + [backward.fitted(gradient, x) for x, gradient in pairs]
+        outputs = outputs + [x for x, _ in pairs]
+        found = pull() if pairs else found
+    return [
+        (found[id(x)], reached.get(graphs.local(node), False))
+        for x, node in zip(sources, nodes, strict=False)
+    ]
+
+
+def _deferred_between(
+    recorder: Recorder, outputs: list[Tensor], sources: list[Node]
+) -> list[Deferred]:
+    if not recorder.tape.deferred:
+        return []
+    span = set(recorder.graphs.edges.between(recorder.nodes(outputs), set(sources)))
+    passes = (each for _, each in recorder.tape.in_backward_order())
+    return [each for each in passes if not span.isdisjoint(recorder.nodes(list(each.taps)))]
 
 
 def _reached(recorder: Recorder, outputs: list[Node]) -> dict[Node, Truth]:
@@ -152,7 +184,7 @@ def _reached(recorder: Recorder, outputs: list[Node]) -> dict[Node, Truth]:
                 ran = node.all_input_nodes[0].meta["val"]
                 way = ran if way is True else way & ran
             is_settled = way is True or earlier is False or earlier is way
-            reached[operand] = way if is_settled else earlier is True or earlier | way
+            reached[operand] = way if is_settled else earlier is True or or_(earlier, way)
     return reached
 
 

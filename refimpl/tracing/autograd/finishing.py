@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from refimpl.tracing.autograd.bodies import refused
+from refimpl.tracing.autograd.deferring import refused
 from refimpl.tracing.program import Mutation
 from refimpl.tracing.recording.edges import read_by_gradient
 from refimpl.tracing.recording.recorder import Recorder
@@ -21,8 +21,8 @@ def with_last_gradients(
     output = graph.output(([each.value for each in written], list(results)))
     with graph.inserting_before(output), torch.enable_grad():
         recorder.attach_hooks(is_last=True)
-        values, results = output.args[0]  # type: ignore[misc]
-        if recorder.freed and recorder.knows_flags:
+        values, results = output.args[0]
+        if recorder.tape.freed and recorder.knows_flags:
             results = [_unless_freed(recorder, x) if isinstance(x, Node) else x for x in results]
     graph.erase_node(output)
     pairs = zip(written, values, strict=True)
@@ -34,7 +34,7 @@ def _unless_freed(recorder: Recorder, result: Node) -> Node:
     graphs, tensor = recorder.graphs, recorder.aliases.tensor
     reached = graphs.edges.reached_from([result]) & graphs.differentiable
     leaves = [node for node in graphs.requiring_grad if node in reached]
-    needs_saved = (read_by_gradient(x, reached.__contains__) for x in reached & recorder.freed)
+    needs_saved = (read_by_gradient(x, reached.__contains__) for x in reached & recorder.tape.freed)
     if not (leaves and any(needs_saved)):
         return result
-    return recorder.nodes(refused(recorder, [tensor(result)], [tensor(leaves[0])], _FREED)[0])
+    return recorder.nodes(refused([tensor(result)], [tensor(leaves[0])], _FREED)[0])

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from copy import copy
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,21 +17,21 @@ from refimpl._torch_compat import (
     pytree,
     registered_backward,
 )
-from refimpl.tracing.autograd.bodies import Backward, Body, Gradients, Untraceable, with_backward
+from refimpl.tracing.autograd.bodies import Body, Untraceable, with_backward
 from refimpl.tracing.calls.gradients import may_get_gradient
 from refimpl.tracing.recording import mutation
 from refimpl.tracing.recording.functional import by_name
 from refimpl.tracing.recording.graphs import carries_gradient
-from refimpl.tracing.recording.opaque import marked
 from refimpl.tracing.recording.recorder import Recorder
+from refimpl.tracing.recording.tape import Backward, Gradients
 
 
 class Context(FunctionCtx):
     """Stands for `ctx`. Torch's base class fills these attributes."""
 
-    to_save: Sequence[Tensor | None] = ()
-    dirty_tensors: Sequence[Tensor] = ()
-    non_differentiable: Sequence[Tensor] = ()
+    to_save: tuple[Any, ...] = ()
+    dirty_tensors: tuple[Tensor, ...] = ()
+    non_differentiable: tuple[Tensor, ...] = ()
     materialize_grads = True
 
     def __init__(self, needs_input_grad: Sequence[Any]) -> None:
@@ -62,12 +62,14 @@ def apply(
         if not takes_context:
             function.setup_context(context, args, result)
     outputs = list(result) if isinstance(result, tuple) else [result]
-    call = _Call(recorder, function.__name__, backward_of(function), context, outputs)
-    if not call.places:
+    if not (places := _with_gradient(context, outputs)):
         return result
-    tracked = with_backward(recorder, call.values, inputs, call.backward(needs))
+    written = backward_of(function)
+    run = _prepared(recorder, written, context, outputs, needs)
+    backward = Backward(function.__name__, run, is_once_differentiable(written))
+    tracked = with_backward(recorder, [outputs[place] for place in places], inputs, backward)
     roots = [aliases.slot(x).root for x in args if isinstance(x, Tensor)]
-    for place, new in zip(call.places, tracked, strict=True):
+    for place, new in zip(places, tracked, strict=True):
         old = outputs[place]
         if any(old is x for x in context.dirty_tensors):
             mutation.store(recorder, old, new)
@@ -108,17 +110,21 @@ def custom_op(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any, result
         return tuple(x for each in lists for x in each)
 
     widths = [child.num_leaves for child in spec.children()]
-    call = _Call(recorder, op.name(), flat, context, outputs)
+    places, run = (
+        _with_gradient(context, outputs),
+        _prepared(recorder, flat, context, outputs, needs),
+    )
+    values = [outputs[place] for place in places]
     inputs = [x for x, need in zip(leaves, needs, strict=True) if need]
     try:
-        body = Body(recorder, call.values, inputs, call.backward(needs))
+        body = Body(recorder, values, inputs, Backward(op.name(), run))
     except Untraceable:
         return result
     used = (node.target for node in body.subgraph.body.graph.nodes)
     foreign = {x for x in used if getattr(x, "namespace", "aten") not in ("aten", "refimpl")}
-    if not (call.places and foreign <= set(getattr(recorder.table, "kept", ()))):
+    if not (places and foreign <= set(getattr(recorder.table, "kept", ()))):
         return result
-    for place, new in zip(call.places, body.attached(call.values), strict=True):
+    for place, new in zip(places, body.attached(values), strict=True):
         outputs[place] = new
     return pytree.tree_unflatten(outputs, of_outputs)
 
@@ -127,61 +133,60 @@ def _is_not_tensors(value: object) -> bool:
     return isinstance(value, list) and not any(isinstance(x, Tensor) for x in value)
 
 
-class _Call:
-    """A forward pass that has run. `places` are those of its outputs that have a gradient."""
+def _with_gradient(context: Context, outputs: Sequence[Any]) -> list[int]:
+    return [
+        place
+        for place, x in enumerate(outputs)
+        if carries_gradient(x) and not any(x is y for y in context.non_differentiable)
+    ]
 
-    def __init__(
-        self,
-        recorder: Recorder,
-        name: str,
-        backward: Callable[..., Any],
-        context: Context,
-        outputs: Sequence[Any],
-    ) -> None:
-        self._recorder, self._name, self._backward = recorder, name, backward
-        self._context, self._outputs = context, list(outputs)
-        self.places = [
-            place
-            for place, x in enumerate(outputs)
-            if carries_gradient(x) and not any(x is y for y in context.non_differentiable)
-        ]
-        self.values = [outputs[place] for place in self.places]
 
-    def backward(self, needs: Sequence[bool]) -> Backward:
-        def run(gradients: Sequence[Tensor], values: Sequence[Tensor]) -> Gradients:
-            found = self._backward(self._context_with(values), *self._for_each_output(gradients))
-            found = list(found) if isinstance(found, tuple) else [found]
-            if len(found) < len(needs) or any(x is not None for x in found[len(needs) :]):
-                raise RuntimeError(f"it returns {len(found)} gradients for {len(needs)} inputs")
-            found = [x for x, need in zip(found, needs, strict=False) if need]
-            if is_once_differentiable(self._backward):
-                what = f"the gradient of {self._name}, which is once_differentiable"
-                return marked(self._recorder, found, gradients, what)
-            return found
+def _prepared(
+    recorder: Recorder,
+    backward: Callable[..., Any],
+    context: Context,
+    outputs: Sequence[Any],
+    needs: Sequence[bool],
+) -> Callable[..., Gradients]:
+    """`Backward.run`. A saved output is named by its place, and so has the node's own gradient."""
+    places, aliases = _with_gradient(context, outputs), recorder.aliases
+    results = {id(outputs[place]): index for index, place in enumerate(places)}
 
-        return Backward(self._name, run, [self._backward, *vars(self._context).values()])
+    def saved(x: Tensor) -> tuple[Tensor | int, bool]:
+        """With whether only the backward pass holds it, which may then write to it."""
+        if id(x) in results:
+            return results[id(x)], True
+        is_input = aliases.is_given(x) or aliases.node(x) in recorder.graphs.differentiable
+        return (x if aliases.is_given(x) else aliases.tensor(aliases.node(x))), not is_input
 
-    def _context_with(self, values: Sequence[Tensor]) -> Context:
-        """A saved output has the node's own gradient, which a second derivative passes through."""
-        recorder, context = self._recorder, copy(self._context)
-        results = {id(old): new for old, new in zip(self.values, values, strict=True)}
+    attributes = {k: x for k, x in vars(context).items() if k not in vars(Context)}
+    kept = [(None, False) if x is None else saved(x) for x in context.to_save]
+    fills = context.materialize_grads
+    blanks = [x if fills and isinstance(x, Tensor) else None for x in outputs]
+    slots = [places.index(place) if place in places else x for place, x in enumerate(blanks)]
+    return partial(_run, backward, attributes, kept, slots, list(needs))
 
-        def saved(x: Tensor) -> Tensor:
-            if id(x) in results:
-                return results[id(x)].clone()
-            # What only the backward pass holds is its own to write to.
-            is_own = recorder.aliases.node(x) not in recorder.graphs.differentiable
-            return x.clone() if is_own and not recorder.aliases.is_given(x) else x
 
-        context.to_save = [None if x is None else saved(x) for x in context.to_save]
-        return context
-
-    def _for_each_output(self, gradients: Sequence[Tensor]) -> list[Tensor | None]:
-        fills = self._context.materialize_grads
-        given = dict(zip(self.places, gradients, strict=True))
-        return [
-            given[place] if place in given
-            else torch.zeros_like(x) if fills and isinstance(x, Tensor)
-            else None
-            for place, x in enumerate(self._outputs)
-        ]  # fmt: skip
+def _run(
+    backward: Callable[..., Any],
+    attributes: dict[str, Any],
+    kept: Sequence[tuple[Any, bool]],
+    slots: Sequence[Tensor | int | None],
+    needs: Sequence[bool],
+    gradients: Sequence[Tensor],
+    values: Sequence[Tensor],
+) -> Gradients:
+    """For each output, `slots` has its gradient's place, or a tensor for zeros like it, or None."""
+    context = Context(())
+    vars(context).update(attributes)
+    saved = ((values[x] if isinstance(x, int) else x, is_own) for x, is_own in kept)
+    context.to_save = tuple(x.clone() if is_own else x for x, is_own in saved)
+    given = (
+        gradients[x] if isinstance(x, int) else None if x is None else torch.zeros_like(x)
+        for x in slots
+    )
+    found = backward(context, *given)
+    found = list(found) if isinstance(found, tuple) else [found]
+    if len(found) < len(needs) or any(x is not None for x in found[len(needs) :]):
+        raise RuntimeError(f"it returns {len(found)} gradients for {len(needs)} inputs")
+    return [x for x, need in zip(found, needs, strict=False) if need]

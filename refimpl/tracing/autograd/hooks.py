@@ -2,27 +2,24 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import compress, repeat
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.utils.hooks import RemovableHandle
 
 from refimpl._torch_compat import patches
-from refimpl.tracing.autograd.bodies import (
-    Backward,
-    Body,
-    Gradients,
-    Untraceable,
-    refused,
-    with_backward,
-)
+from refimpl.tracing.autograd.bodies import Body, Untraceable, with_backward
+from refimpl.tracing.autograd.deferring import deferred
 from refimpl.tracing.calls.gradients import is_trained, leaf_node, may_get_gradient
 from refimpl.tracing.recording.derivative_ops import derivatives
 from refimpl.tracing.recording.graphs import ancestors
 from refimpl.tracing.recording.opaque import marked
 from refimpl.tracing.recording.recorder import Recorder
+from refimpl.tracing.recording.tape import Backward, Gradients
 
 Hook = Callable[..., Any]
 
@@ -37,7 +34,7 @@ def register_hook(recorder: Recorder, x: Tensor, hook: Hook) -> RemovableHandle:
             "a hook is put, inside a branch or a loop, on a tensor from outside",
             "Register it outside, or on a tensor that the body makes.",
         )
-    hooked = recorder.hooks.setdefault(node, _TensorHooks(recorder, node))
+    hooked = recorder.tape.hooks.setdefault(node, _TensorHooks(recorder, node))
     assert isinstance(hooked, _TensorHooks)
     handle = RemovableHandle(hooked.hooks)
     hooked.hooks[handle.id] = hook
@@ -50,24 +47,25 @@ class _TensorHooks:
     def __init__(self, recorder: Recorder, node: Node) -> None:
         self.hooks: OrderedDict[int, Hook] = OrderedDict()
         self._recorder, self._node, self._source = recorder, node, recorder.source()
-        self._attached: tuple[list[Hook], Node] | None = None
+        self._attached: list[Hook] = []
+        self._hooked = self._last = node
 
     def __call__(self, is_last: bool) -> Node:
         recorder, node, hooks = self._recorder, self._node, list(self.hooks.values())
-        if self._attached is not None and self._attached[0] == hooks:
-            _redirect(recorder, [node], [self._attached[1]], after=self._attached[1])
-        elif (hooks or (self._attached and not is_last)) and self._was_passed():
-            with recorder.as_if_at(self._source):
+        with recorder.as_if_at(self._source):
+            if hooks == self._attached:
+                _redirect(recorder, [node], [self._hooked], lambda user: user > self._last)
+            elif (hooks or not is_last) and self._was_passed():
                 raise recorder.refusal(
                     "a tensor's hooks change after a gradient has passed through it",
                     "Register them before the first gradient, and remove them after the last.",
                 )
-        elif hooks and _uses(recorder, node):
-            name = getattr(hooks[0], "__name__", type(hooks[0]).__name__)
-            backward = Backward(f"the tensor hook {name}", self._run, hooks)
-            with recorder.as_if_at(self._source):
-                self._attached = hooks, _interpose(recorder, [node], backward)[0]
-        return self._attached[1] if self._attached else node
+            elif hooks:
+                name = f"the tensor hook {getattr(hooks[0], '__name__', type(hooks[0]).__name__)}"
+                backward = Backward(name, partial(_run_on_tensor, hooks))
+                self._hooked = recorder.nodes(_interpose(recorder, [node], backward)[0])
+                self._attached, self._last = hooks, _last_of(node.graph)
+        return self._hooked
 
     def _was_passed(self) -> bool:
         taken: Any = self._node.graph.find_nodes(op="call_function", target=derivatives)
@@ -75,11 +73,12 @@ class _TensorHooks:
             output for node in taken for output in node.args[0]
         )
 
-    def _run(self, gradients: Sequence[Tensor], values: Sequence[Tensor]) -> Gradients:
-        (gradient,) = gradients
-        for hook in list(self.hooks.values()):
-            gradient = gradient if (changed := hook(gradient)) is None else changed
-        return [gradient]
+
+def _run_on_tensor(hooks: Sequence[Hook], gradients: Sequence[Tensor], _: object) -> Gradients:
+    (gradient,) = gradients
+    for hook in hooks:
+        gradient = gradient if (changed := hook(gradient)) is None else changed
+    return [gradient]
 
 
 class ModuleHooks:
@@ -93,61 +92,66 @@ class ModuleHooks:
         self._name = f"the backward hook of {_name_of(recorder, module)}"
 
     def setup_input_hook(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        recorder = self._recorder
-        self._count, self._places = len(args), self._with_gradient(args) if self._hooks else []
+        self._arguments = self._with_gradient(args) if self._hooks else [False] * len(args)
         # Of their own, so that the hook sees no gradient from the arguments' other uses.
-        own = {place: torch.ops.aten.alias(args[place]) for place in self._places}
-        self._inputs = [recorder.graphs.local(recorder.aliases.node(x)) for x in own.values()]
-        return tuple(own.get(place, x) for place, x in enumerate(args))
+        own = [torch.ops.aten.alias(x) for x in compress(args, self._arguments)]
+        self._inputs = list(map(self._recorder.aliases.node, own))
+        return _spread(own, self._arguments, args)
 
     def setup_output_hook(self, result: Any) -> Any:
-        outputs = list(result) if isinstance(result, tuple) else [result]
-        if not (places := self._with_gradient(outputs)):
+        outputs = result if isinstance(result, tuple) else (result,)
+        if not any(chosen := self._with_gradient(outputs)):
             return result
-        values = [outputs[place] for place in places]
+        values, sides = list(compress(outputs, chosen)), (self._arguments, chosen)
         if self._inputs:
-            values = self._hook_inputs(values, places, len(outputs))
-
-        def run(gradients: Sequence[Tensor], _: object) -> Gradients:
-            found = _spread(gradients, places, len(outputs))
-            for hook in self._pre_hooks:
-                found = _replaced(found, hook(self._module, found))
-            for hook in () if self._inputs else self._hooks:
-                if any(
-                    x is not None for x in hook(self._module, (None,) * self._count, found) or ()
-                ):
-                    raise RuntimeError("it returns gradients, though no input requires one")
-            return [found[place] for place in places]
-
+            backward = Backward(
+                self._name, partial(_run_on_inputs, self._module, self._hooks, *sides)
+            )
+            values = _interpose(self._recorder, self._inputs, backward, values)[len(self._inputs) :]
         if self._pre_hooks or not self._inputs:
-            backward = Backward(self._name, run, [*self._hooks, *self._pre_hooks])
+            hooks = self._pre_hooks, [] if self._inputs else self._hooks
+            backward = Backward(self._name, partial(_run_on_outputs, self._module, *hooks, *sides))
             values = with_backward(self._recorder, values, values, backward)
-        for place, value in zip(places, values, strict=True):
-            outputs[place] = value
+        outputs = _spread(values, chosen, outputs)
         if not isinstance(result, tuple):
             return outputs[0]
-        return tuple(outputs) if type(result) is tuple else type(result)(*outputs)
+        return outputs if type(result) is tuple else type(result)(*outputs)
 
-    def _with_gradient(self, values: Sequence[Any]) -> list[int]:
-        return [place for place, x in enumerate(values) if may_get_gradient(self._recorder, x)]
+    def _with_gradient(self, values: Sequence[Any]) -> list[bool]:
+        return [may_get_gradient(self._recorder, x) for x in values]
 
-    def _hook_inputs(self, outputs: list[Tensor], places: list[int], count: int) -> list[Tensor]:
-        """Zeros that are taken from the outputs carry their gradients back to the inputs' node."""
-        recorder, own = self._recorder, len(self._inputs)
 
-        def run(gradients: Sequence[Tensor], _: object) -> Gradients:
-            found = _spread(gradients[:own], self._places, self._count)
-            for hook in self._hooks:
-                given = hook(self._module, found, _spread(gradients[own:], places, count))
-                found = _replaced(found, given)
-            return [found[place] for place in self._places]
+def _run_on_inputs(
+    module: nn.Module,
+    hooks: Sequence[Hook],
+    arguments: Sequence[bool],
+    outputs: Sequence[bool],
+    gradients: Sequence[Tensor],
+    _: object,
+) -> Gradients:
+    found, of_outputs = _spread(gradients, arguments), _spread(gradients[sum(arguments) :], outputs)
+    for hook in hooks:
+        found = _replaced(found, hook(module, found, of_outputs))
+    return list(compress(found, arguments))
 
-        backward = Backward(self._name, run, self._hooks)
-        carriers = _interpose(recorder, self._inputs, backward, outputs)[own:]
-        return [
-            x if carrier is None else x + recorder.aliases.tensor(carrier)
-            for x, carrier in zip(outputs, carriers, strict=True)
-        ]
+
+def _run_on_outputs(
+    module: nn.Module,
+    pre_hooks: Sequence[Hook],
+    hooks: Sequence[Hook],
+    arguments: Sequence[bool],
+    outputs: Sequence[bool],
+    gradients: Sequence[Tensor],
+    _: object,
+) -> Gradients:
+    """`hooks` are those of a call in which no argument has a gradient."""
+    found = _spread(gradients, outputs)
+    for hook in pre_hooks:
+        found = _replaced(found, hook(module, found))
+    for hook in hooks:
+        if any(x is not None for x in hook(module, _spread([], arguments), found) or ()):
+            raise RuntimeError("it returns gradients, though no input requires one")
+    return list(compress(found, outputs))
 
 
 def call_with_old_hooks(
@@ -167,8 +171,12 @@ def _name_of(recorder: Recorder, module: nn.Module) -> str:
     return recorder.weights.path(module) or type(module).__name__
 
 
-def _spread(gradients: Gradients, places: Sequence[int], count: int) -> tuple[Tensor | None, ...]:
-    return tuple(map(dict(zip(places, gradients, strict=True)).get, range(count)))
+def _spread(
+    values: Sequence[Any], chosen: Sequence[bool], others: Sequence[Any] | None = None
+) -> tuple[Any, ...]:
+    """`values` in the `chosen` places, and `others`, or None, in the rest."""
+    rest, pairs = iter(values), zip(chosen, others or repeat(None), strict=False)
+    return tuple(next(rest) if is_chosen else other for is_chosen, other in pairs)
 
 
 def _replaced(old: tuple[Any, ...], new: Any) -> tuple[Any, ...]:
@@ -179,56 +187,57 @@ def _replaced(old: tuple[Any, ...], new: Any) -> tuple[Any, ...]:
 
 def _interpose(
     recorder: Recorder, nodes: list[Node], backward: Backward, later: Sequence[Tensor] = ()
-) -> list[Any]:
-    """Puts `backward` between `nodes` and their uses so far, and gives the nodes after it.
+) -> list[Tensor]:
+    """Puts `backward` between `nodes` and their uses so far, and gives the tensors after it.
 
-    It also gets the gradient of zeros like each of the `later` tensors. Their nodes follow, with
-    None for those whose gradient it doesn't use.
+    It also gets the gradients of the `later` tensors, whose replacements follow. Zeros that the
+    node gives, and that are added to them, carry those back.
     """
-    graph, inputs = nodes[0].graph, list(map(recorder.aliases.tensor, nodes))
-    last = next(x for x in reversed(graph.nodes) if x.op != "output")
+    inputs, last = list(map(recorder.aliases.tensor, nodes)), _last_of(nodes[0].graph)
+
+    def took_over(new: Sequence[Tensor]) -> bool:
+        return _redirect(recorder, nodes, recorder.nodes(new[: len(nodes)]), last.__ge__)
+
     try:
         body = Body(recorder, [*inputs, *later], inputs, backward)
         zeros = [
             torch.full(x.shape, -0.0, dtype=x.dtype, device=x.device) if body.reads(place) else None
             for place, x in enumerate(later, len(inputs))
         ]
-        new = recorder.nodes(body.attached([*inputs, *zeros]))
-        if not _redirect(recorder, nodes, new[: len(nodes)], before=last):
-            raise Untraceable("whose backward pass reads what is computed from its own tensor")
+        if took_over(new := body.attached([*inputs, *zeros])):
+            pairs = zip(later, new[len(nodes) :], strict=True)
+            return new[: len(nodes)] + [x if zero is None else x + zero for x, zero in pairs]
+        why = "whose backward pass reads what is computed from its own tensor", body.only_observes
     except Untraceable as error:
-        new = recorder.nodes(refused(recorder, inputs, inputs, f"{backward.name}, {error}"))
-        _redirect(recorder, nodes, new, before=last)
-        new += [None] * len(later)
+        why = str(error), error.only_observes
+    took_over(new := deferred(recorder, inputs, inputs, backward, *why, later))
     return new
+
+
+def _last_of(graph: Graph) -> Node:
+    return next(node for node in reversed(graph.nodes) if node.op != "output")
 
 
 def _uses(recorder: Recorder, node: Node) -> list[Node]:
     """Those that pass it a gradient. A `derivatives` node that differentiates by it doesn't."""
     edges = recorder.graphs.edges
+    users: Any = node.users
     return [
         user
-        for user in node.users
+        for user in users
         if user.op == "output"
         or (node in user.args[0] if user.target is derivatives else node in edges(user))
     ]
 
 
 def _redirect(
-    recorder: Recorder,
-    old: Sequence[Node],
-    new: Sequence[Node],
-    before: Node | None = None,
-    after: Node | None = None,
+    recorder: Recorder, old: Sequence[Node], new: Sequence[Node], takes: Callable[[Node], bool]
 ) -> bool:
-    """Gives `new` the uses of `old` up to `before`, or from `after`, if none leads to `new`."""
+    """Gives `new` the uses of `old` that it `takes`, and the results, unless one leads to it."""
     uses = {
-        user
-        for node in old
-        for user in _uses(recorder, node)
-        if (user.op == "output" or (user <= before if before else user > after))
+        user for node in old for user in _uses(recorder, node) if user.op == "output" or takes(user)
     }
-    if not uses:
+    if not uses or list(old) == list(new):
         return True
     first = min(uses)
     moved = sorted(node for node in ancestors(new) if node >= first)

@@ -57,7 +57,7 @@ def leaf_node(recorder: Recorder, x: Tensor) -> Node:
 
 
 def retain_grad(recorder: Recorder, x: Tensor) -> None:
-    recorder.retained[leaf_node(recorder, x)] = x
+    recorder.tape.retained[leaf_node(recorder, x)] = x
 
 
 def switch(recorder: Recorder, x: Tensor, requires_grad: bool = True) -> Any:

@@ -138,6 +138,10 @@ class Chooser(Watched):
         side = self._answer(question, condition)
         return self._take(question, condition, side is None or bool(side), is_assumption=True)
 
+    def serves_backward(self) -> bool:
+        self.lessons.met_backward |= self.lessons.serves_backward
+        return self.lessons.serves_backward
+
     def before_differentiating(self) -> None:
         if not self.recorder.grad:
             self.lessons.differentiates = True

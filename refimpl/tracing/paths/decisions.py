@@ -94,7 +94,8 @@ class Lessons:
     there. So is the range of each int, once the model `overflows`. The bools of a `compared` line
     are plain ones, since the model applies `is` to them. Unless it `joins_handlers`, a failed
     check is an error even where the model would catch it. One that `differentiates` has its
-    gradients followed even in a call under `no_grad`.
+    gradients followed even in a call under `no_grad`. If it `serves_backward`, a path may be taken
+    for a question that only a backward pass asks.
     """
 
     trusted: set[Line] = field(default_factory=set)
@@ -104,6 +105,8 @@ class Lessons:
     failing: set[Line] = field(default_factory=set)
     overflows: bool = False
     differentiates: bool = False
+    met_backward: bool = False
+    serves_backward: bool = True
     met_handler: bool = False
     joins_handlers: bool = True
     compared: set[Line] = field(default_factory=set)

@@ -24,7 +24,8 @@ class Operands(NamedTuple):
     saved: Sequence[Any]
 
     @classmethod
-    def of(cls, body: object, name: str, count: int, sources: int, *flat: Any) -> "Operands":
+    def of(cls, *args: Any) -> "Operands":
+        _body, _name, count, sources, *flat = args
         return cls(flat[:count], flat[count : count + sources], flat[count + sources :])
 
 

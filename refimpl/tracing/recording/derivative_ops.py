@@ -1,6 +1,8 @@
-"""The two ops by which a graph differentiates itself, and how torch runs and batches them.
+"""The ops by which a graph differentiates itself, and how torch runs and batches them.
 
     tracked(x)      `x`, as something to differentiate by
+    tap(x, inputs, what)
+                    the same, for a deferred backward pass that may give `inputs` gradients
     derivatives(outputs, sources, directions, forward, batch, create_graph)
                     a vector-Jacobian product for each source, or with `forward` a Jacobian-vector
                     product for each output. `directions` and the results have `batch` more
@@ -20,17 +22,19 @@ from refimpl.errors import UnsupportedError
 
 _LIBRARY = torch.library.Library("refimpl", "FRAGMENT")
 _LIBRARY.define("tracked(Tensor x) -> Tensor")
+_LIBRARY.define("tap(Tensor x, Tensor[] inputs, str what) -> Tensor")
 _LIBRARY.define(
     "derivatives(Tensor[] outputs, Tensor[] sources, Tensor[] directions, bool forward, "
     "int batch, bool create_graph) -> Tensor[]"
 )
 tracked = torch.ops.refimpl.tracked.default
+tap = torch.ops.refimpl.tap.default
 derivatives = torch.ops.refimpl.derivatives.default
 
 Tensors = Sequence[Tensor]
 
 
-def _tracked(x: Tensor) -> Tensor:
+def _tracked(x: Tensor, *_: object) -> Tensor:
     return x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
 
 
@@ -115,6 +119,7 @@ def _on_diagonal(x: Tensor, dim: int) -> Tensor:
 
 
 _LIBRARY.impl("tracked", _tracked, "CompositeImplicitAutograd")
+_LIBRARY.impl("tap", _tracked, "CompositeImplicitAutograd")
 _LIBRARY.impl("derivatives", _derivatives, "CompositeImplicitAutograd")
 torch.library.register_vmap(tracked, lambda info, dims, x: (tracked(x), dims[0]), lib=_LIBRARY)
 torch.library.register_vmap(derivatives, _batched, lib=_LIBRARY)

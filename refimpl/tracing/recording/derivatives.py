@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from refimpl.tracing.recording.backward_op import custom_backward
-from refimpl.tracing.recording.derivative_ops import derivatives, tracked
+from refimpl.tracing.recording.derivative_ops import derivatives, tap, tracked
 from refimpl.tracing.recording.recorder import Recorder
 
 _REVERSE_ONLY = {
@@ -23,6 +23,12 @@ def new_leaf(recorder: Recorder, x: Tensor) -> Node:
     leaf = graphs.add(tracked, (node,), {}, recorder.fakes.like(node.meta["val"]))
     graphs.differentiable.add(leaf)
     return leaf
+
+
+def _record_tap(recorder: Recorder, x: Tensor, inputs: Sequence[Tensor], what: str) -> Tensor:
+    node, sources = recorder.nodes((x, inputs))
+    val = recorder.fakes.like(node.meta["val"])
+    return recorder.values(recorder.graphs.add(tap, (node, sources, what), {}, val))
 
 
 def _record_derivatives(
@@ -40,6 +46,11 @@ def _record_derivatives(
         for each in (outputs, sources, directions)
     )
     _reject_ways_outside(recorder, ends, starts)
+    for node in graphs.edges.between(ends, starts) if recorder.tape.deferred else ():
+        if node.target is tap and node not in starts:
+            raise recorder.refusal(
+                f"torch.func can't differentiate {node.args[2]}", "Use torch.autograd.grad."
+            )
     if forward:
         _reject_reverse_only(recorder, ends, starts)
     graphs.sources.update(starts)
@@ -83,5 +94,6 @@ def _reject_reverse_only(recorder: Recorder, outputs: list[Node], sources: list[
 
 HANDLERS: dict[Any, Callable[..., Any]] = {
     tracked: lambda recorder, x: recorder.values(new_leaf(recorder, x)),
+    tap: _record_tap,
     derivatives: _record_derivatives,
 }

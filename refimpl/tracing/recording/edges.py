@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 
 from refimpl._torch_compat import OpOverload
 from refimpl.tracing.recording.backward_op import Operands, custom_backward
-from refimpl.tracing.recording.derivative_ops import derivatives, tracked
+from refimpl.tracing.recording.derivative_ops import derivatives, tap, tracked
 
 aten = torch.ops.aten
 
@@ -53,7 +53,7 @@ class Edges:
         if not may_have_gradient(node.target, node.meta.get("val")):
             return ()
         if node.target is custom_backward:
-            return Operands.of(*node.args).inputs  # type: ignore[arg-type]
+            return Operands.of(*node.args).inputs
         if node.target is not derivatives:
             return node.all_input_nodes
         if node not in self._of_derivatives:
@@ -117,10 +117,11 @@ def mark_sources(graph: Graph) -> None:
     nodes = graph.find_nodes(op="call_function", target=derivatives)
     sources: Any = dict.fromkeys(x for node in nodes for x in node.args[1])
     first = next((node for node in graph.nodes if node.op != "placeholder"), None)
-    for source in (x for x in sources if x.target is not tracked):
+    for source in (x for x in sources if x.target not in (tracked, tap)):
         with graph.inserting_before(first if source.op == "placeholder" else source.next):
             mark = graph.call_function(tracked, (source,))
         user = next(x for x in source.users if x.target is derivatives)
         mark.meta = {k: x for k, x in user.meta.items() if k != "custom"}
         mark.meta["val"] = source.meta["val"]
-        source.replace_all_uses_with(mark, lambda x, mark=mark: x is not mark and x.op != "output")
+        for user in [x for x in source.users if x is not mark and x.op != "output"]:
+            user.replace_input_with(source, mark)

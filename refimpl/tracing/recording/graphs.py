@@ -44,6 +44,8 @@ class Body:
     scalars: dict[sympy.Basic, Any] = field(default_factory=dict)
     detached: dict[Node, Node] = field(default_factory=dict)
     children: dict[str, GraphModule] = field(default_factory=dict)
+    # For a body that can't branch: the outer copy of each node that has been asked for, or None.
+    hoisted: dict[Node, Node | None] | None = None
 
     def placeholder(self, name: str, val: object) -> Node:
         inputs = self.graph.find_nodes(op="placeholder", sort=False)
@@ -136,6 +138,23 @@ class Graphs:
             if outer in self.differentiable:
                 self.differentiable.add(body.lifted[outer])
         return body.lifted[outer]
+
+    def hoisted(self, node: Node) -> Node | None:
+        """The same value in the graph around this body, if nothing but that graph's leads to it."""
+        copies, parent = self.body.hoisted, self.body.parent
+        if copies is None or parent is None:
+            return None
+        if node.graph is not self.body.graph:
+            return node
+        for each in sorted(ancestors([node], short_of=copies)):
+            copies[each], val = self.outer.get(each), each.meta.get("val")
+            is_plain = _is_deterministic(each.target) and "unbacked_bindings" not in each.meta
+            if is_plain and all(copies[x] for x in each.all_input_nodes):
+                val = self.fakes.like(val) if isinstance(val, Tensor) else val
+                with self.inside(parent):
+                    args, kwargs = map_arg((each.args, each.kwargs), copies.get)
+                    copies[each] = self._node(each.target, args, kwargs, val)
+        return copies[node]
 
     def outermost(self, node: Node) -> Node:
         return self.outermost(self.outer[node]) if node in self.outer else node

@@ -33,8 +33,8 @@ class OnePath:
         expr = sym_node.expr
         if sym_node.pytype is bool and (side := side_that_does_not_raise(expr)) is not None:
             if sym_node.hint in (None, side):
-                return side if self.validates(_equals(expr, side)) else not side
-            self.fails(_equals(expr, side))
+                return side if self.validates(equals(expr, side)) else not side
+            self.fails(equals(expr, side))
             return not side
         return self.decide(sym_node)
 
@@ -53,14 +53,14 @@ class OnePath:
         expr, describe = sym_node.expr, self.graphs.describe
         hint: Any = sym_node.hint
         if hint is not None:
-            holds = _equals(expr, hint)
+            holds = equals(expr, hint)
             self.require(holds, f"the trace assumed {describe(holds)}", assumption=True)
             return hint
         if sym_node.pytype is bool and is_asserted(expr):
             self.require(expr)
             return True
         if sym_node.pytype is bool and (side := side_that_is_valid()) is not None:
-            self.require(_equals(expr, side), "a distribution's parameter or sample is invalid")
+            self.require(equals(expr, side), "a distribution's parameter or sample is invalid")
             return side
         need = "branches on" if sym_node.pytype is bool else "needs the value of"
         origin = self.recorder.origin()
@@ -129,6 +129,9 @@ class OnePath:
     def check_operands(self, op: OpOverload, args: Any, kwargs: Any) -> None:
         """The op's lowering checks them."""
 
+    def serves_backward(self) -> bool:
+        return False
+
     def before_differentiating(self) -> None:
         """Such a trace has followed gradients from its start."""
 
@@ -140,7 +143,7 @@ class OnePath:
         return {}
 
 
-def _equals(expr: sympy.Basic, value: bool | int | float) -> sympy.Basic:
+def equals(expr: sympy.Basic, value: bool | int | float) -> sympy.Basic:
     if isinstance(value, bool):
         return expr if value else sympy.Not(expr)
     return sympy.Eq(expr, value)

@@ -9,13 +9,20 @@ from torch.fx import GraphModule
 
 from refimpl._torch_compat import pytree
 from refimpl.errors import UnsupportedError
+from refimpl.tracing.recording.derivative_ops import tap
 from refimpl.tracing.recording.graphs import carries_gradient
 from refimpl.tracing.recording.recorder import Recorder
+
+WAY_OUT = (
+    "Write that backward pass in torch ops, with torch.where for its branches, and let it change "
+    "nothing else. Outside a checkpoint, a cond and a loop op, refimpl.compile also takes one that "
+    "branches or stores. Or detach what enters it."
+)
 
 
 @torch.library.custom_op("refimpl::opaque_backward", mutates_args=())
 def opaque_backward(value: Tensor, inputs: Sequence[Tensor], name: str) -> Tensor:
-    """`value`, whose gradient with respect to `inputs` only the Python code `name` knows."""
+    """`value`, whose gradient with respect to `inputs` is refused. `name` says whose it is."""
     return value.clone()
 
 
@@ -24,7 +31,7 @@ def _remember_name(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _refuse(ctx: Any, gradient: Tensor) -> None:
-    raise UnsupportedError(f"the gradient of {ctx.name} is Python code that the trace doesn't hold")
+    raise UnsupportedError(f"a gradient is asked of {ctx.name}\n{WAY_OUT}")
 
 
 opaque_backward.register_fake(lambda value, inputs, name: torch.empty_like(value))
@@ -33,11 +40,9 @@ opaque_backward.register_autograd(_refuse, setup_context=_remember_name)
 
 def opaque_gradients(graph: GraphModule) -> list[str]:
     """The names of those in a graph, or in its branches and loops."""
-    op = torch.ops.refimpl.opaque_backward.default
+    ops = torch.ops.refimpl.opaque_backward.default, tap
     graphs = (each.graph for each in graph.modules() if isinstance(each, GraphModule))
-    return [
-        str(x.args[2]) for each in graphs for x in each.find_nodes(op="call_function", target=op)
-    ]
+    return [str(x.args[2]) for each in graphs for x in each.nodes if x.target in ops]
 
 
 def marked(recorder: Recorder, outputs: Any, inputs: Any, name: str) -> Any:

@@ -165,6 +165,14 @@ class OpRecorder(Recorder):
             with self:
                 args = [stretched(x, shapes) if isinstance(x, Tensor) else x for x in args]
         args, kwargs = self.nodes((args, kwargs))
+        graphs, parent = self.graphs, self.graphs.body.parent
+        if op is aten._local_scalar_dense.default and parent and (x := graphs.hoisted(args[0])):
+            # Python may be about to branch on it, as it can in the graph around.
+            with graphs.inside(parent):
+                return self._call(op, (x,), kwargs)
+        return self._call(op, args, kwargs)
+
+    def _call(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         if not _READS_DATA.isdisjoint(op.tags) and self._are_constant(op, args, kwargs):
             result = self.graphs.evaluate(op, args, kwargs)
             return pytree.tree_map_only(Tensor, self._literal, result)

@@ -18,6 +18,7 @@ from refimpl.tracing.recording.fakes import Fakes
 from refimpl.tracing.recording.graphs import Graphs
 from refimpl.tracing.recording.refusals import Refusals
 from refimpl.tracing.recording.sizes import Sizes
+from refimpl.tracing.recording.tape import Tape
 from refimpl.tracing.recording.weights import Weights
 
 _HOST_CALL = "needs a tensor's data"
@@ -51,12 +52,7 @@ class Recorder(DispatchMode):
         self.unfrozen: set[Node] = set()
         # By the id of its stand-in, the tensor that the caller gave.
         self.examples: dict[int, Tensor] = {}
-        # The tensors that keep their gradient though they are no leaves.
-        self.retained: dict[Node, Tensor] = {}
-        # Each puts a tensor's hooks in the graph. It waits until a gradient may be taken.
-        self.hooks: dict[Node, Callable[[bool], Node]] = {}
-        # The nodes whose saved tensors a `backward()` would have freed.
-        self.freed: set[Node] = set()
+        self.tape = Tape()
         # `custom_op(op, args, kwargs, result)` gives the result its registered backward pass.
         self.custom_op: Callable[..., Any] = lambda op, args, kwargs, result: result
         # Whether the graph serves only calls with this one's `requires_grad` flags.
@@ -106,7 +102,7 @@ class Recorder(DispatchMode):
 
     def attach_hooks(self, is_last: bool = False) -> dict[Node, Node]:
         """For each node that has hooks, the one whose gradient they are given."""
-        here = [pair for pair in self.hooks.items() if pair[0].graph is self.graphs.body.graph]
+        here = [pair for pair in self.tape.hooks.items() if pair[0].graph is self.graphs.body.graph]
         return {node: attach(is_last) for node, attach in here}
 
     def nodes(self, values: Any) -> Any:

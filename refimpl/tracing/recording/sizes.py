@@ -41,6 +41,9 @@ class Guide(Protocol):
     def check_operands(self, op: OpOverload, args: Any, kwargs: Any) -> None:
         """Called before each op is recorded, for a path on which eager rejects it."""
 
+    def serves_backward(self) -> bool:
+        """Whether it takes a path for a backward pass that asks about the forward pass's data."""
+
     def before_differentiating(self) -> None:
         """Called before the model takes a gradient, or says how one is to be taken."""
 

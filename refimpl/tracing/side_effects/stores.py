@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from refimpl._torch_compat import FLAT_WEIGHTS, pytree
 from refimpl.errors import TraceError
+from refimpl.tracing.autograd import deferring
 from refimpl.tracing.inputs import Inputs, stride_order
 from refimpl.tracing.origin import Author, author_of_module
 from refimpl.tracing.recording.recorder import Recorder
@@ -101,7 +102,8 @@ class Stores(Effects):
         gradients = self._gradients.changed()
         stored += [x.value for x in gradients.values()]
         stored += self._schedules.steps
-        has_stores = bool(stored)
+        has_stores, deferred = bool(stored), deferring.waiting(self.recorder)
+        stored += [each.backward.name for each in deferred]
         packer = StatePacker(self.recorder, self._objects, self.inputs.leaves, stored)
         packed = packer.pack(outputs)
         if has_stores:
@@ -114,6 +116,9 @@ class Stores(Effects):
             packed = with_gradients(packed, list(gradients.values()), packer)
         if self._schedules.steps:
             packed = self._schedules.after(packed, packer)
+        if deferred:
+            packer.is_storing = True
+            packed = deferring.with_deferred(packed, deferred, packer)
         leaves, spec = each_once(*pytree.tree_flatten(packed))
         results = self.results(self._held_tensors.swapped(leaves))
         self._reject_real_sizes()
@@ -214,7 +219,7 @@ class Stores(Effects):
         habits.fix(broken)
         known = [change for change in changes if change.reading.index < self.known]
         logs = {change.reading.of.name for change in known if _may_be_logged(change)}
-        logs -= habits.fixed
+        logs = (logs | self.recorder.tape.logs) - habits.fixed
         counted = (c for c in known if _may_be_counted(c) and c.reading.of.name not in logs)
         counters = {change.name for change in counted}
         counters.update(name for change in known for name in _floats_changed_in(change))

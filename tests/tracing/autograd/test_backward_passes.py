@@ -1,5 +1,6 @@
 """Backward passes that are written by hand: `autograd.Function`s, hooks and custom ops."""
 
+import jax
 import pytest
 import torch
 from torch import Tensor, nn
@@ -7,7 +8,7 @@ from torch.autograd import Function, grad
 from torch.autograd.function import once_differentiable
 
 import refimpl
-from tests.harness import SEEDS, assert_trains_like_eager, load_program
+from tests.harness import SEEDS, assert_trains_like_eager, load_program, to_jax_args
 from tests.tracing.autograd.checks import Net, call, cases, compiled, in_jax, saved_and_loaded
 
 
@@ -227,3 +228,41 @@ def test_a_second_derivative_is_refused_if_it_is_once_differentiable():
     fast = refimpl.compile(lambda x: grad(once(x).square().sum(), x, create_graph=True)[0])
     with pytest.raises(refimpl.UnsupportedError, match="Once, which is once_differentiable"):
         fast(call(3)[0].requires_grad_()).sum().backward()
+
+
+def checked(ctx, gradient):
+    torch._check(gradient.min().item() > -10, lambda: "the gradient is too small")
+    return gradient
+
+
+def guarded(m, x, keep):
+    return function_of(saving(torch.sin), checked)(m.a(x[keep]))
+
+
+def test_a_check_that_fails_in_a_backward_pass_is_reported_and_sets_no_gradient():
+    model = Net(guarded)
+    fast = refimpl.compile(model)
+    with pytest.raises(refimpl.CheckError, match=r"too small(.|\n)*torch._check"):
+        (fast(*call(5)) * -20).sum().backward()
+    assert model.a.weight.grad is None
+    fast(*call(5)).sum().backward()
+    torch.testing.assert_close(model.a.bias.grad, torch.full((4,), 5.0))
+
+
+def test_that_check_fails_a_call_that_differentiates_itself():
+    model = Net(guarded)
+    fast = refimpl.compile(lambda scale, *args: grad((model(*args) * scale).sum(), model.a.bias))
+    torch.testing.assert_close(fast(torch.tensor(2.0), *call(5))[0], torch.full((4,), 10.0))
+    with pytest.raises(refimpl.CheckError, match="too small"):
+        fast(torch.tensor(-20.0), *call(5))
+
+
+def test_under_jax_grad_that_check_gives_nan():
+    net = refimpl.to_jax(Net(guarded), call(5))
+
+    def loss(params, scale):
+        return net.apply(params, net.buffers, *to_jax_args(call(5)))[0].data.sum() * scale
+
+    good, bad = (jax.grad(loss)(net.params, scale)["a.bias"] for scale in (2.0, -20.0))
+    assert (good == 10).all()
+    assert jax.numpy.isnan(bad).all()
