@@ -39,10 +39,6 @@ def is_persistent_buffer(module: nn.Module, name: str | None) -> bool:
     return is_buffer(module, name) and name not in module._non_persistent_buffers_set
 
 
-def has_backward_hooks(module: nn.Module) -> bool:
-    return any(map(any, (*module._get_backward_hooks(), module._get_backward_pre_hooks())))
-
-
 def drop_forward_pre_hooks(module: nn.Module) -> None:
     module._forward_pre_hooks.clear()
 

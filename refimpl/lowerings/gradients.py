@@ -11,7 +11,7 @@ from refimpl.lowerings.call import Call
 from refimpl.lowerings.facts import ELEMENTWISE
 from refimpl.lowerings.registry import lowers
 from refimpl.padded import Padded
-from refimpl.tracing.recording.opaque import WAY_OUT
+from refimpl.tracing.recording.opaque import refusal_of
 
 aten = torch.ops.aten
 
@@ -30,7 +30,7 @@ def opaque_backward(call: Call, value: Padded, inputs: Sequence[Padded], name: s
         return value
 
     def backward(residuals: None, cotangent: Any) -> NoReturn:
-        call.refuse(f"a gradient is asked of {name}", WAY_OUT)
+        call.refuse(*refusal_of(name))
 
     guarded.defvjp(lambda value, inputs: (value, None), backward)
     return guarded(value.data, [x.data for x in inputs])

@@ -19,7 +19,7 @@ from refimpl.errors import UnsupportedError
 from refimpl.padded import resized
 from refimpl.runtime.checkpoints import with_checkpoints
 from refimpl.runtime.checks import located
-from refimpl.tracing.recording.opaque import WAY_OUT
+from refimpl.tracing.recording.opaque import refusal_of
 
 _Result = TypeVar("_Result")
 
@@ -114,8 +114,7 @@ def with_taps(
     )
     for tap in taps:
         if tap.node is not None and tap not in nudges:
-            what = f"a gradient is asked of {tap.node.args[2]}"
-            raise UnsupportedError(located(tap.node, what, WAY_OUT))
+            raise UnsupportedError(located(tap.node, *refusal_of(str(tap.node.args[2]))))
 
     def run(*arrays: jax.Array) -> _Result:
         results = jax.core.eval_jaxpr(jaxpr, traced.consts, *arrays)

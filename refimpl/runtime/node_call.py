@@ -157,9 +157,10 @@ class NodeCall:
         return self._node.meta.get("in_range", False)
 
     def refuse(self, reason: str, way_out: str = "") -> NoReturn:
-        what = f"{origin_of(self._node).place} can't be lowered: {reason}"
-        way_out = way_out or "Write it with other ops, or give it a lowering with @refimpl.lowers."
-        raise UnsupportedError(located(self._node, what, way_out))
+        if not way_out:
+            reason = f"{origin_of(self._node).place} can't be lowered: {reason}"
+            way_out = "Write it with other ops, or give it a lowering with @refimpl.lowers."
+        raise UnsupportedError(located(self._node, reason, way_out))
 
     def key(self) -> jax.Array:
         key = self._frame.draw_key()

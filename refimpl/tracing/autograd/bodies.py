@@ -69,6 +69,7 @@ class Body:
             )
             if backward.is_once_differentiable:
                 what = f"the gradient of {backward.name}, which is once_differentiable"
+                what += "\n\nTake that decorator off, if its backward pass has a derivative."
                 found = marked(recorder, list(found), gradients, what)
             pairs = [pair for pair in zip(inputs, found, strict=True) if pair[1] is not None]
             self._inputs = [x for x, _ in pairs]
@@ -118,7 +119,7 @@ def _tracing_backward(recorder: Recorder, backward: Backward) -> Iterator[None]:
             yield
     except Exception as error:
         cause = recorder.refusals.undecided if undecided is None else None
-        reason = "\n".join(str(cause or error).splitlines()[:2])
+        reason = "\n".join(filter(None, str(cause or error).splitlines()[:2]))
         raise Untraceable(f"whose backward pass can't be traced: {reason}") from error
     finally:
         recorder.sizes.guide, recorder.refusals.undecided = guide, undecided

@@ -36,7 +36,8 @@ def deferred(
     """`values`, and then `later` ones, whose gradients it is given too but can't change."""
     graphs, guide, what = recorder.graphs, recorder.sizes.guide, f"{backward.name}, {reason}"
     if not recorder.knows_flags or graphs.body is not graphs.root or guide.checkpoints:
-        return [*refused(values, inputs, what), *later]
+        with recorder.calling(backward.name):
+            return [*refused(values, inputs, what), *later]
     guide.before_differentiating()
     with recorder.calling(backward.name):
         taps = [tap(x if only_observes else x.detach(), list(inputs), what) for x in values]
@@ -61,17 +62,17 @@ def waiting(recorder: Recorder) -> list[Deferred]:
 
 def with_deferred(outputs: Any, passes: Sequence[Deferred], packer: Packer) -> Parts:
     """Stands for `outputs`, and hands each pass, with this call's tensors, to the call's node."""
-    with patches.swapped((packer, "whole"), partial(_callable, packer)):
-        runs = [_packed(packer, each.backward) for each in passes]
+    runs = [packed_callable(packer, each.backward.run) for each in passes]
     tensors = [(list(each.taps), list(each.inputs)) for each in passes]
     names = tuple((each.backward.name, each.place) for each in passes)
     return Parts([outputs, runs, tensors], _HandOver(names))
 
 
-def _packed(packer: Packer, backward: Backward) -> Any:
-    """With a history, its tensors would keep the node that holds them alive."""
+def packed_callable(packer: Packer, function: Callable[..., Any]) -> Parts:
+    """Its tensors lose their history, which would keep the node that holds them alive."""
     try:
-        leaves, spec = pytree.tree_flatten(packer.pack(backward.run))
+        with patches.swapped((packer, "whole"), partial(_callable, packer)):
+            leaves, spec = pytree.tree_flatten(packer.pack(function))
     except TraceError as error:
         return Parts([], Itself(partial(_raise, error)))
     return Parts(

@@ -11,7 +11,7 @@ from refimpl.tracing.program import Mutation
 from refimpl.tracing.recording.edges import read_by_gradient
 from refimpl.tracing.recording.recorder import Recorder
 
-_FREED = "a result whose graph backward() has freed: pass it retain_graph=True"
+_FREED = "a result whose graph backward() has freed\n\nPass retain_graph=True to that call."
 
 
 def with_last_gradients(
@@ -37,4 +37,7 @@ def _unless_freed(recorder: Recorder, result: Node) -> Node:
     needs_saved = (read_by_gradient(x, reached.__contains__) for x in reached & recorder.tape.freed)
     if not (leaves and any(needs_saved)):
         return result
-    return recorder.nodes(refused([tensor(result)], [tensor(leaves[0])], _FREED)[0])
+    with recorder.as_if_at(
+        {key: result.meta[key] for key in recorder.source() if key in result.meta}
+    ):
+        return recorder.nodes(refused([tensor(result)], [tensor(leaves[0])], _FREED)[0])

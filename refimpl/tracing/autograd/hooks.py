@@ -34,17 +34,22 @@ def register_hook(recorder: Recorder, x: Tensor, hook: Hook) -> RemovableHandle:
             "a hook is put, inside a branch or a loop, on a tensor from outside",
             "Register it outside, or on a tensor that the body makes.",
         )
-    hooked = recorder.tape.hooks.setdefault(node, _TensorHooks(recorder, node))
-    assert isinstance(hooked, _TensorHooks)
+    hooked = recorder.tape.hooks.setdefault(node, TensorHooks(recorder, x, node))
+    assert isinstance(hooked, TensorHooks)
     handle = RemovableHandle(hooked.hooks)
     hooked.hooks[handle.id] = hook
     return handle
 
 
-class _TensorHooks:
+class TensorHooks:
     """Attached late, as a hook may be removed, or may name a variable that isn't set yet."""
 
-    def __init__(self, recorder: Recorder, node: Node) -> None:
+    def __init__(self, recorder: Recorder, tensor: Tensor, node: Node) -> None:
+        self.tensor = tensor
+        # Those of the caller's tensor must see its uses outside the call too, so autograd gets them.
+        self.are_callers = (
+            recorder.knows_flags and node.op == "placeholder" and not recorder.graphs.body.parent
+        )
         self.hooks: OrderedDict[int, Hook] = OrderedDict()
         self._recorder, self._node, self._source = recorder, node, recorder.source()
         self._attached: list[Hook] = []
@@ -52,6 +57,9 @@ class _TensorHooks:
 
     def __call__(self, is_last: bool) -> Node:
         recorder, node, hooks = self._recorder, self._node, list(self.hooks.values())
+        self.are_callers &= is_last
+        if self.are_callers:
+            return node
         with recorder.as_if_at(self._source):
             if hooks == self._attached:
                 _redirect(recorder, [node], [self._hooked], lambda user: user > self._last)
@@ -162,7 +170,7 @@ def call_with_old_hooks(
         outputs = call(module, *args, **kwargs)
     what = (
         f"the backward hook of {_name_of(recorder, module)}, which comes from "
-        "register_backward_hook: use register_full_backward_hook"
+        "register_backward_hook\n\nUse register_full_backward_hook."
     )
     return marked(recorder, outputs, outputs, what)
 

@@ -68,12 +68,15 @@ def switch(recorder: Recorder, x: Tensor, requires_grad: bool = True) -> Any:
     if not aliases.is_given(x):
         return _switch_own(recorder, x, requires_grad)
     recorder.flags[id(x)] = requires_grad
-    if requires_grad and recorder.fakes.is_our_fake(x):
-        inputs = graphs.root.graph.find_nodes(op="placeholder")
-        graphs.requiring_grad.update((node, x) for node in inputs if node.meta["val"] is x)
-    elif requires_grad and (leaf := recorder.weights.lift(x, graphs)) not in graphs.requiring_grad:
-        with recorder:
-            aliases.track(x, leaf)
+    inputs = (
+        node for node in graphs.root.graph.find_nodes(op="placeholder") if node.meta["val"] is x
+    )
+    leaf = next(inputs, None) or recorder.weights.lift(x, graphs)
+    if requires_grad and leaf not in graphs.requiring_grad:
+        # A graph that serves any flags gives an input the gradient of all its uses.
+        if recorder.knows_flags or not recorder.fakes.is_our_fake(x):
+            with recorder:
+                aliases.track(x, leaf)
         graphs.requiring_grad[leaf] = x
         recorder.unfrozen.add(leaf)
     return NotImplemented

@@ -13,7 +13,7 @@ from refimpl.tracing.recording.derivative_ops import tap
 from refimpl.tracing.recording.graphs import carries_gradient
 from refimpl.tracing.recording.recorder import Recorder
 
-WAY_OUT = (
+_WAY_OUT = (
     "Write that backward pass in torch ops, with torch.where for its branches, and let it change "
     "nothing else. Outside a checkpoint, a cond and a loop op, refimpl.compile also takes one that "
     "branches or stores. Or detach what enters it."
@@ -30,8 +30,14 @@ def _remember_name(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.name = inputs[2]
 
 
+def refusal_of(name: str) -> tuple[str, str]:
+    """The cause and the way out. A name may end with a way out of its own, after a blank line."""
+    what, _, way_out = name.partition("\n\n")
+    return f"a gradient is asked of {what}", way_out or _WAY_OUT
+
+
 def _refuse(ctx: Any, gradient: Tensor) -> None:
-    raise UnsupportedError(f"a gradient is asked of {ctx.name}\n{WAY_OUT}")
+    raise UnsupportedError("\n".join(refusal_of(ctx.name)))
 
 
 opaque_backward.register_fake(lambda value, inputs, name: torch.empty_like(value))
@@ -51,7 +57,7 @@ def marked(recorder: Recorder, outputs: Any, inputs: Any, name: str) -> Any:
     sources = [x for x in tensors if recorder.aliases.node(x) in recorder.graphs.differentiable]
     if not (sources and recorder.grad and torch.is_grad_enabled()):
         return outputs
-    with recorder.calling(name):
+    with recorder.calling(name.partition(",")[0]):
         return pytree.tree_map_only(
             carries_gradient, lambda value: opaque_backward(value, sources, name), outputs
         )
