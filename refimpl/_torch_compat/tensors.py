@@ -7,6 +7,7 @@ import torch
 from refimpl._torch_compat.names import DispatchKey, DispatchKeySet, FakeTensor, storage_address
 
 PARAMETER_MARK = "_is_param"
+TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 # The attributes in which a fake remembers the sizes and values that ops made from it.
 FAKE_MEMOS = ("nonzero_memo", "item_memo", "unique_memo", "unique_consecutive_memo")
 _MARKS = ("_is_", "_dynamo", "_has_dynamo")
@@ -55,7 +56,7 @@ def mark_as_parameter(tensor: torch.Tensor) -> None:
 
 
 def copy_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
-    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+    for name in TENSOR_HOOKS:
         if (hooks := getattr(source, name)) is not None:
             setattr(target, name, hooks)
 

@@ -46,7 +46,7 @@ class TensorHooks:
 
     def __init__(self, recorder: Recorder, tensor: Tensor, node: Node) -> None:
         self.tensor = tensor
-        # Those of the caller's tensor must see its uses outside the call too, so autograd gets them.
+        # On the caller's tensor they must see its uses outside the call too, so autograd gets them.
         self.are_callers = (
             recorder.knows_flags and node.op == "placeholder" and not recorder.graphs.body.parent
         )

@@ -91,7 +91,6 @@ class Aliases:
         # For a value that an untracked write made, the earlier one whose gradient it has.
         self._histories: dict[Node, Node] = {}
         self._copies: dict[Node, Node] = {}
-        self._handed_on: set[Node] = set()
         self.written: set[Slot] = set()
         self.gradients = HeldGradients()
 
@@ -148,14 +147,7 @@ class Aliases:
             return result
         node, whole = self.node(result), self.read(parent)
         result = self.tensor(node) if result is base else result
-        if whole in self._handed_on and view.op is aten.view.default:
-            self._handed_on.remove(whole)
-            node = whole if str(result.shape) == str(base.shape) else node
         return self.assign(result, Slot(node, self._graphs.body, parent, view, whole))
-
-    def hand_on(self, tensor: Tensor) -> None:
-        """Lets the next view of all `tensor` have its gradient, even one taken under `no_grad`."""
-        self._handed_on.add(self.node(tensor))
 
     def track(self, tensor: Tensor, leaf: Node) -> None:
         """Gives `tensor` the gradient of `leaf`, which had none so far, and keeps its value."""

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from refimpl._torch_compat import FLAT_WEIGHTS, pytree
 from refimpl.errors import TraceError
-from refimpl.tracing.autograd import deferring
+from refimpl.tracing.autograd import deferring, given
 from refimpl.tracing.inputs import Inputs, stride_order
 from refimpl.tracing.origin import Author, author_of_module
 from refimpl.tracing.recording.recorder import Recorder
@@ -103,7 +103,8 @@ class Stores(Effects):
         stored += [x.value for x in gradients.values()]
         stored += self._schedules.steps
         has_stores, deferred = bool(stored), deferring.waiting(self.recorder)
-        stored += [each.backward.name for each in deferred]
+        updates = given.updates(self.recorder, self.inputs.leaves)
+        stored += [None] * len([*deferred, *updates])
         packer = StatePacker(self.recorder, self._objects, self.inputs.leaves, stored)
         packed = packer.pack(outputs)
         if has_stores:
@@ -116,8 +117,10 @@ class Stores(Effects):
             packed = with_gradients(packed, list(gradients.values()), packer)
         if self._schedules.steps:
             packed = self._schedules.after(packed, packer)
+        packer.is_storing = True
+        if updates:
+            packed = given.with_updates(packed, updates, packer)
         if deferred:
-            packer.is_storing = True
             packed = deferring.with_deferred(packed, deferred, packer)
         leaves, spec = each_once(*pytree.tree_flatten(packed))
         results = self.results(self._held_tensors.swapped(leaves))
@@ -151,6 +154,7 @@ class Stores(Effects):
             if found.name not in habits.gradients:
                 # The others' would most likely follow, and each cost a trace.
                 trained = filter(_may_be_trained, self.heap.objects[: self._objects])
+                habits.heeds_hooks = True
                 habits.gradients |= {found.name, *(each.name for each in trained)}
                 self._abandon()
             elif not is_set:
@@ -158,10 +162,10 @@ class Stores(Effects):
                     f"the model uses the .grad of {found.name}, which is sparse",
                     "Step its optimiser outside the compiled function, or leave sparse=True out.",
                 )
-        elif given := [x.argument for x in self.inputs.leaves if x.value is tensor]:
+        elif arguments := [x.argument for x in self.inputs.leaves if x.value is tensor]:
             if any(leaf.value is tensor for leaf in self._held):
                 raise self.recorder.refusal("the model uses the .grad of a tensor that varies", "")
-            habits.whole.update(given)
+            habits.whole.update(arguments)
             self._abandon()
         elif found is not None and (roots := self._new_roots([])):
             habits.roots |= roots
@@ -174,10 +178,10 @@ class Stores(Effects):
 
     def _reject_real_sizes(self) -> None:
         """The caller then traces again, with these shapes static."""
-        weights, flags = self.recorder.weights, self.recorder.flags
+        weights = self.recorder.weights
         lifted = {id(weights.states[name].tensor) for name in weights.placeholders}
         for leaf in self._held:
-            if id(leaf.example) in lifted or id(leaf.value) in flags:
+            if id(leaf.example) in lifted:
                 raise TraceError(f"{leaf.name} varies, and is used where only it itself will do")
 
     def _abandon(self) -> None:
@@ -238,11 +242,14 @@ class Stores(Effects):
         habits.unread |= unread
         habits.whole |= whole
         habits.roots |= roots
-        relaid = False
+        heeds_more = bool(self.recorder.graphs.sources) and not habits.heeds_hooks
+        habits.heeds_hooks |= heeds_more
         if self.recorder.layouts_show and not habits.heeds_layouts:
             habits.heeds_layouts = True
-            relaid = any(stride_order(x.example) for x in self.inputs.leaves if x.first is not None)
-        if broken or counters or unread or whole or roots or relaid or uncertain:
+            heeds_more |= any(
+                stride_order(x.example) for x in self.inputs.leaves if x.first is not None
+            )
+        if broken or counters or unread or whole or roots or heeds_more or uncertain:
             raise Learnt
 
     def _written_arguments(self) -> Iterator[int | str]:
@@ -251,9 +258,8 @@ class Stores(Effects):
         for change in self.copies.changes():
             yield keys[change.way[-1][0].of.name]
         for leaf, names in self._fakes:
-            flag = self.recorder.flags.get(id(leaf.value), leaf.example.requires_grad)
             added = [name for name in vars(leaf.value).keys() - names if not name.startswith("_")]
-            if added or flag != leaf.example.requires_grad:
+            if added:
                 yield leaf.argument
 
     def _new_roots(self, changes: list[Change]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from refimpl._torch_compat import global_forward_hooks
 from refimpl.tracing.state.heap import Found, Heap, Reading
-from refimpl.tracing.state.holders import Holder, Items, holders_of, holders_with_flags
+from refimpl.tracing.state.holders import Holder, Items, holders_of, holders_with_flags, hooks_of
 from refimpl.tracing.state.idle import Idle
 
 # A longer container is likely a vocabulary or a data set, so it starts out as unread.
@@ -56,7 +56,8 @@ class Habits:
     For the `uncertain` among those, the graph is told at run time whether there is one. `whole`
     are the arguments that are written to, and `roots` what only running the model revealed.
     A `renewed` container or tensor is replaced by one of the same make between calls.
-    A model that `heeds_layouts` can tell an argument's strides.
+    A model that `heeds_layouts` can tell an argument's strides. One that `heeds_hooks` takes
+    gradients, and so runs the hooks on its tensors.
     """
 
     counters: set[str] = field(default_factory=set)
@@ -68,6 +69,7 @@ class Habits:
     roots: dict[str, Any] = field(default_factory=dict)
     renewed: set[str] = field(default_factory=set)
     heeds_layouts: bool = False
+    heeds_hooks: bool = False
     idle: Idle = field(default_factory=Idle)
 
     def walk(self, model: Any) -> Heap:
@@ -108,7 +110,9 @@ class Habits:
 
     def _open(self, found: Found) -> Iterable[Holder]:
         if isinstance(found.value, Tensor):
-            return (holders_of if self.is_unread(found) else holders_with_flags)(found.value)
+            holders = (holders_of if self.is_unread(found) else holders_with_flags)(found.value)
+            has_hooks = self.heeds_hooks and found.value.requires_grad and found.value.is_leaf
+            return [*holders, *[hooks_of(found.value)] * has_hooks]
         if self.is_unread(found):
             self.unread.add(found.name)
             return ()

@@ -23,7 +23,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from refimpl._torch_compat import MODULE_TABLES, DisableTorchFunction, FakeTensor
+from refimpl._torch_compat import MODULE_TABLES, TENSOR_HOOKS, DisableTorchFunction, FakeTensor
 from refimpl.tracing.origin import Author, author_of_module
 from refimpl.tracing.ragged.parts import is_sparse, parts_of
 
@@ -404,6 +404,7 @@ def _fields(kind: type, *names: str) -> Callable[[Any], Holder]:
     return functools.partial(Fields, fields={name: getattr(kind, name) for name in names})
 
 
+hooks_of = _fields(Tensor, *TENSOR_HOOKS)
 _DEFAULTS = _fields(types.FunctionType, "__defaults__", "__kwdefaults__")
 
 _KINDS: list[tuple[Any, Callable[[Any], Holder]]] = [
