@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from refimpl._torch_compat import version_of
 from refimpl.errors import RefimplError
@@ -19,6 +19,8 @@ from refimpl.frontends.compiled.forms import Form
 from refimpl.frontends.compiled.operands import Operands, Outcome
 from refimpl.frontends.compiled.steps import Sources, Step, Tensors
 from refimpl.frontends.compiled.tables import as_sparse, sparse_rows
+
+aten = torch.ops.aten
 
 
 class Overwritten(RefimplError, RuntimeError):
@@ -32,57 +34,62 @@ class Again:
         self, executable: Executable, operands: Operands, outcome: Outcome, tracked: list[Tensor]
     ) -> None:
         self._executable, self._report, self._home = executable, outcome.report, operands.home
-        self._wanted, mutated = operands.roles.wanted, executable.lowered.mutated
-        layout = executable.layout(self._wanted)
-        buffers = dict(zip(layout.lost, layout.parts(outcome.saved)[2], strict=True))
-        self._tensors = tensors = dict(zip(self._wanted, tracked, strict=True))
-        for position, tensor in tensors.items():
-            if position in buffers:
-                old = Form.of(tensor).tensor(buffers.pop(position), self._home)
-                tensors[position] = _InPlaceOf.apply(tensor, [old])
-            elif not tensor.is_leaf:
-                tensors[position] = _InPlaceOf.apply(tensor, [tensor.detach()])
-        frozen, state = [], set(operands.weights)
-        for position, tensor in enumerate(operands.tensors):
-            if position in tensors or position in mutated:
-                continue
-            if not isinstance(tensor, Tensor):
-                buffers[position] = operands.arrays[position]
-            elif position in operands.values or (
-                position in state and not isinstance(tensor, nn.Parameter)
-            ):
-                # A later call may replace a buffer's values, and leave its version as it is.
-                frozen.append(position)
+        self._wanted = wanted = operands.roles.wanted
+        self._layout = layout = executable.layout(wanted)
+        self._saved, self._sizes = outcome.saved, run_time_sizes(operands)
+        given, self._histories = operands.tensors, dict(zip(wanted, tracked, strict=True))
+        self._tensors = {i: given[i] for i in layout.parameters}
+        self._numbers, self._frozen = {}, layout.buffers
+        for position in layout.inputs:
+            if not isinstance(tensor := given[position], Tensor):
+                self._numbers[position] = operands.arrays[position]
+            elif position in operands.values and position not in self._histories:
+                self._frozen = [*self._frozen, position]
             else:
-                tensors[position] = tensor if position in state else tensor.detach()
-        arrays, self._held = operands.as_they_are(frozen) if frozen else ([], None)
-        buffers.update(zip(frozen, map(buffer_of, arrays), strict=True))
-        self._fixed = Fixed(buffers, run_time_sizes(operands))
-        self._versions = list(map(version_of, tensors.values()))
+                self._tensors[position] = tensor.detach()
+        for position, tensor in self._histories.items():
+            # A write may yet make its history include this call, which would then hold itself.
+            if not tensor.is_leaf:
+                self._histories[position] = aten._unsafe_view.default(tensor, tensor.shape)
+        self._arrays, self._held = operands.as_they_are(self._frozen) if self._frozen else ([], 0)
+        self._versions = list(map(version_of, self._tensors.values()))
 
     def gradients(
         self, sources: Sources, cotangents: dict[int, Tensor], known: Tensors | None
     ) -> list[Tensor | None]:
         """Of the wanted operands, as tensors that can be differentiated, or that are batched."""
         self._reject_writes()
-        whole, places = self._executable.whole_of(self._report), tuple(self._tensors)
-        own = [renumbered(each, self._wanted) for each in sources]
+        executable, layout, wanted = self._executable, self._layout, self._wanted
+        buffers = dict(zip(layout.lost, layout.parts(self._saved)[2], strict=True))
+        buffers.update(zip(self._frozen, map(buffer_of, self._arrays), strict=True))
+        tensors = {}
+        for position, tensor in self._histories.items():
+            if position in buffers:
+                old = Form.of(tensor).tensor(buffers.pop(position), self._home)
+                tensor = _WithValue.apply(tensor, [old])
+            elif not tensor.is_leaf:
+                # Autograd then sees later writes, as this shares the operand's version.
+                tensor = _WithValue.apply(tensor, [self._tensors[position]])
+            tensors[position] = (
+                sparse_rows(tensor) if position in executable.lookups.sparse else tensor
+            )
+        tensors |= {i: x for i, x in self._tensors.items() if i not in tensors}
+        whole, places = executable.whole_of(self._report), tuple(tensors)
+        own = [renumbered(each, wanted) for each in sources]
         step = Step(
             whole.of(places),
-            self._fixed,
+            Fixed(buffers | self._numbers, self._sizes),
             whole.rooms(places),
             lambda notes: (),
             lambda: own,
             self._home,
             self._held,
-            renumbered(self._executable.reach.curved, self._wanted),
+            renumbered(executable.reach.curved, wanted),
         )
-        tables = self._executable.lookups.sparse
-        tensors = [sparse_rows(x) if i in tables else x for i, x in self._tensors.items()]
         given = list(map(cotangents.get, range(len(sources))))
-        found = step.gradients(tensors, given, [True] * len(tensors), known)
-        pairs = zip(self._wanted, found, strict=False)
-        return [as_sparse(x) if position in tables else x for position, x in pairs]
+        found = step.gradients(list(tensors.values()), given, [True] * len(places), known)
+        pairs = zip(wanted, found, strict=False)
+        return [as_sparse(x) if i in executable.lookups.sparse else x for i, x in pairs]
 
     def _reject_writes(self) -> None:
         for (position, tensor), version in zip(self._tensors.items(), self._versions, strict=True):
@@ -104,16 +111,18 @@ def renumbered(positions: frozenset[int], places: Sequence[int]) -> frozenset[in
     return frozenset(i for i, position in enumerate(places) if position in positions)
 
 
-class _InPlaceOf(torch.autograd.Function):
-    """A value with the history that `tensor` has now.
+class _WithValue(torch.autograd.Function):
+    """The history of one tensor, with the values of another."""
 
-    A write may yet make the tensor's own history include the call, which would then hold itself.
-    """
+    generate_vmap_rule = True
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, value: list[Tensor]) -> Tensor:
+    def forward(tensor: Tensor, value: list[Tensor]) -> Tensor:
+        return value[0].detach()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
         ctx.set_materialize_grads(False)
-        return value[0]
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:

@@ -14,7 +14,8 @@ from torch.fx import Node
 from refimpl.frontends.boundary import constrained, default_device, own_settings
 from refimpl.frontends.compiled.derived import Whole
 from refimpl.frontends.compiled.growth import Growth
-from refimpl.frontends.compiled.lookups import Lookup, Lookups, probe_for
+from refimpl.frontends.compiled.layout import Layout
+from refimpl.frontends.compiled.lookups import Lookups, probe_for
 from refimpl.frontends.compiled.reach import Reach
 from refimpl.frontends.compiled.report import Constant, Report
 from refimpl.frontends.compiled.residuals import Linear, linearised, pull_back
@@ -47,24 +48,6 @@ class Roles(NamedTuple):
     row_axes: RowAxes = ()
     is_elsewhere: bool = False
     is_whole: bool = False
-
-
-class Layout(NamedTuple):
-    """What is differentiated for some wanted operands: the `dense` ones, and then the `lookups`.
-
-    A call saves its residuals, then each lookup's indices and their sizes, and then the operands
-    that running it again would need and that are `lost`: those that it overwrites, and the seed,
-    which counts as the last.
-    """
-
-    dense: tuple[int, ...]
-    lookups: list[Lookup]
-    lost: list[int]
-
-    def parts(self, saved: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
-        end = len(saved) - len(self.lost)
-        middle = end - 2 * len(self.lookups)
-        return saved[:middle], saved[middle:end], saved[end:]
 
 
 class Executable:
@@ -108,12 +91,7 @@ class Executable:
 
     def layout(self, wanted: tuple[int, ...]) -> Layout:
         if wanted not in self._layouts:
-            lookups, lowered = self.lookups.direct(wanted), self.lowered
-            tables = {lookup.table for lookup in lookups}
-            lost = [i for i in lowered.mutated if i in self.reach.needed]
-            lost += [len(lowered.placeholders)] * lowered.program.is_random
-            dense = tuple(i for i in wanted if i not in tables)
-            self._layouts[wanted] = Layout(dense, lookups, lost)
+            self._layouts[wanted] = Layout.of(self.lowered, self.reach, self.lookups, wanted)
         return self._layouts[wanted]
 
     def whole(self, roles: Roles, arrays: Sequence[Any], seed: Any) -> Whole:
@@ -225,7 +203,7 @@ class Executable:
         arrays, walks = _with_donated(roles, arrays, donated), []
         is_last_on_cpu = not (roles.wanted or roles.is_whole) and jax.default_backend() == "cpu"
 
-        dense, lookups, lost = self.layout(roles.wanted)
+        dense, lookups, lost, *_ = self.layout(roles.wanted)
 
         def run(operands: list[Any], *varied: jax.Array | None) -> Any:
             operands = with_buffers(operands, dict(zip(dense, varied, strict=False)))

@@ -3,6 +3,7 @@
 import copy
 import gc
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -108,7 +109,6 @@ FUNCTIONALS = [
     lambda f, x: functional.hessian(f, x),
     lambda f, x: functional.jacobian(f, x, vectorize=True),
     lambda f, x: functional.jacobian(f, x, vectorize=True, strategy="forward-mode"),
-    lambda f, x: functional.hessian(f, x, vectorize=True, outer_jacobian_strategy="forward-mode"),
     lambda f, x: functional.jacobian(
         lambda x: functional.jacobian(f, x, create_graph=True, vectorize=True), x, vectorize=True
     ),
@@ -122,6 +122,15 @@ def test_autograd_functional(derivative):
         derivative(lambda x, f=f: f(x, keep).square().sum(), x) for f in pair(models.selected)
     )
     assert_close(found, expected)
+
+
+@pytest.mark.sweep
+def test_a_batched_hessian_by_forward_mode():
+    """Eager can't batch this one over a selection."""
+    x, keep = inputs(3)
+    model, fast = (partial(each, keep=keep) for each in pair(models.mean_of_selected))
+    found = functional.hessian(fast, x, vectorize=True, outer_jacobian_strategy="forward-mode")
+    assert_close(found, functional.hessian(model, x))
 
 
 @pytest.mark.sweep
@@ -194,10 +203,13 @@ def test_a_write_to_an_input_spoils_only_what_runs_the_call_again():
     x = torch.randn(3, requires_grad=True)
     y = x.clone()
     loss = refimpl.compile(lambda hidden: hidden.sin().sum())(y)
+    (slope,) = grad(loss, x, create_graph=True)
     y.zero_()
     assert_close(grad(loss, x, retain_graph=True)[0], x.cos())
     with pytest.raises(RuntimeError, match="hidden has been modified by an inplace operation"):
         grad(loss, x, create_graph=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        grad(slope.sum(), x)
 
 
 def test_a_call_lets_go_of_its_inputs():
