@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-learnable_fake_quantisers = (
+learnable_fake_quantisers: tuple[Any, Any] = (
     torch._fake_quantize_learnable_per_tensor_affine,
     torch._fake_quantize_learnable_per_channel_affine,
 )

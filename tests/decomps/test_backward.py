@@ -121,3 +121,28 @@ def test_values(expression):
 def test_trace_keeps_them_whole(expression):
     program = expressions.assert_matches_eager(expression, live=(8, 5, 1), gradients=False)
     assert any("backward" in str(node.target) for node in program.graph.nodes)
+
+
+class Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        y = torch.conv1d(x, weight, padding=1)
+        ctx.save_for_backward(x, weight, y)
+        return y.relu()
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight, y = ctx.saved_tensors
+        grad = torch.ops.aten.threshold_backward(grad, y, 0.5)
+        return (
+            torch.nn.grad.conv1d_input(x.shape, weight, grad, padding=1),
+            torch.nn.grad.conv1d_weight(x, weight.shape, grad, padding=1),
+        )
+
+
+@pytest.mark.sweep
+def test_in_a_hand_written_backward_pass():
+    x, weight = torch.randn(8, 2, 5), torch.randn(3, 2, 3)
+    calls = [(x, weight, harness.scattered(live, of=8)) for live in (5, 8, 1, 0)]
+    with poisoned_padding():
+        harness.assert_trains_like_eager(lambda x, w, keep: Convolution.apply(x[keep], w), *calls)
