@@ -19,6 +19,7 @@ from refimpl.frontends import boundary, failures
 from refimpl.frontends.compiled import autograd
 from refimpl.frontends.compiled.calls import Call, present
 from refimpl.frontends.compiled.executable import Constant, Executable, buffer_of, with_buffers
+from refimpl.frontends.compiled.foresight import Foresight
 from refimpl.frontends.compiled.in_place import run_in_place
 from refimpl.frontends.compiled.operands import Operands, Outcome
 from refimpl.frontends.compiled.weights import PlainWeights
@@ -71,6 +72,8 @@ class Entry:
             for names in (capture.outdated, capture.unfrozen)
         )
         self._written = frozenset(lowered.mutated)
+        has_branches = capture.counters and path.decisions
+        self._foresight = Foresight(program.graph, capture.counters) if has_branches else None
         self._out_spec = program.call_spec.out_spec
         self._is_single = self._out_spec.is_leaf()
         self._state, self._kept, self._held = state, kept, held
@@ -110,6 +113,8 @@ class Entry:
         return operands
 
     def run(self, operands: Operands, call: Call, donates: bool) -> Outcome | Failed:
+        if self._foresight and (wrong := self._foresight.wrong_decision(operands.tensors)):
+            return Failed(Check(wrong[0], "the call takes another path"), [wrong[1]])
         executable = self.executable
         seed = call.seed() if self.lowered.program.is_random else None
         executable.growth.operands, has_raised = operands.tensors, False

@@ -107,6 +107,7 @@ class Heap:
         self._open, self._author = open, author
         self._by_id: dict[int, Found] = {}
         self._pending: deque[Found] = deque()
+        self._keys: deque[tuple[Any, Reading]] = deque()
         self._codes: set[CodeType] = set()
         self._resumed: set[FrameType] = set()
         self._words: set[str] = set()
@@ -179,8 +180,13 @@ class Heap:
 
     def _walk(self) -> None:
         while True:
-            while self._pending:
-                self._enter(self._pending.popleft())
+            while self._pending or self._keys:
+                if self._pending:
+                    self._enter(self._pending.popleft())
+                else:
+                    # Last, so that a parameter keeps its name once it keys an optimiser's state.
+                    key, reading = self._keys.popleft()
+                    self._meet(key, f"a key of {reading.of.name}", reading, MISSING)
             # A Python module holds far more than its settings, so only what is named counts.
             for module in self._modules:
                 names = vars(module.value)
@@ -241,7 +247,7 @@ class Heap:
         found.is_open |= type(holder) is not Globals
         for key, part in reading.parts.items():
             if not isinstance(key, PLAIN):
-                self._meet(key, f"a key of {found.name}", reading, MISSING)
+                self._keys.append((key, reading))
             if not isinstance(part, PLAIN) and id(part) not in self._by_id:
                 self._meet(part, reading.name(key), reading, key)
 

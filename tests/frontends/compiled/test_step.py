@@ -18,6 +18,7 @@ from torch.optim import lr_scheduler, swa_utils
 import refimpl
 from refimpl.frontends import boundary
 from refimpl.frontends.compiled import calls
+from refimpl.frontends.compiled.entry import Entry
 from refimpl.frontends.device import views
 from refimpl.frontends.device.tensor import DeviceTensor
 from tests.frontends.compiled.outcomes import mostly_swept
@@ -145,6 +146,26 @@ def test_gradients_accumulate_over_calls():
     for number in range(9):
         pair.step(number % 3 == 2, *batch(number))
     assert pair.fast.compilations == 4
+
+
+class Trainer:
+    def __init__(self, run):
+        self.weight, self.optimiser, self.calls = run.model.last.weight, run.optimiser, 0
+
+    def step(self, x):
+        (self.weight * x).square().sum().backward()
+        self.calls += 1
+        if self.calls % 3 == 0:
+            self.optimiser.step()
+            self.optimiser.zero_grad()
+
+
+def test_a_branch_on_a_count_of_calls_runs_only_the_side_that_it_takes(monkeypatch):
+    pair, runs, run = Pair(SGD, lambda run: Trainer(run).step), [], Entry._run_on_host
+    monkeypatch.setattr(Entry, "_run_on_host", lambda *args: runs.append(1) or run(*args))
+    for _ in range(7):
+        pair.step(torch.randn(WIDTH))
+    assert len(runs) == 7
 
 
 @pytest.mark.parametrize("clear", mostly_swept([optim.SGD.zero_grad, None], 1))
