@@ -1,7 +1,7 @@
 """What a recorded call keeps so that it can run again, for a gradient that is differentiated too.
 
 Residuals don't suffice: the slope of `sin(x)` doesn't tell what its own slope is. So a call keeps
-its operands, by reference and with no copy.
+its operands, by reference, unless it has their values among what it has saved.
 """
 
 from collections.abc import Sequence
@@ -40,7 +40,10 @@ class Again:
         given, self._histories = operands.tensors, dict(zip(wanted, tracked, strict=True))
         self._tensors = {i: given[i] for i in layout.parameters}
         self._numbers, self._frozen = {}, layout.buffers
+        self._copies = {position: self._saved[i] for position, i in self._report.copies}
         for position in layout.inputs:
+            if position in self._copies:
+                continue
             if not isinstance(tensor := given[position], Tensor):
                 self._numbers[position] = operands.arrays[position]
             elif position in operands.values and position not in self._histories:
@@ -48,8 +51,13 @@ class Again:
             else:
                 self._tensors[position] = tensor.detach()
         for position, tensor in self._histories.items():
-            # A write may yet make its history include this call, which would then hold itself.
-            if not tensor.is_leaf:
+            if tensor.is_leaf:
+                continue
+            if position in self._copies:
+                blank = torch.empty((), dtype=tensor.dtype, device=tensor.device)
+                self._histories[position] = _WithValue.apply(tensor, [blank.expand(tensor.shape)])
+            else:
+                # A write may yet make its history include this call, which would then hold itself.
                 self._histories[position] = aten._unsafe_view.default(tensor, tensor.shape)
         self._arrays, self._held = operands.as_they_are(self._frozen) if self._frozen else ([], 0)
         self._versions = list(map(version_of, self._tensors.values()))
@@ -61,6 +69,7 @@ class Again:
         self._reject_writes()
         executable, layout, wanted = self._executable, self._layout, self._wanted
         buffers = dict(zip(layout.lost, layout.parts(self._saved)[2], strict=True))
+        buffers |= self._copies
         buffers.update(zip(self._frozen, map(buffer_of, self._arrays), strict=True))
         tensors = {}
         for position, tensor in self._histories.items():

@@ -202,8 +202,7 @@ class Executable:
         key = None if seed is None else jax.random.wrap_key_data(seed, impl="threefry2x32")
         arrays, walks = _with_donated(roles, arrays, donated), []
         is_last_on_cpu = not (roles.wanted or roles.is_whole) and jax.default_backend() == "cpu"
-
-        dense, lookups, lost, *_ = self.layout(roles.wanted)
+        dense, lookups, lost, *_ = layout = self.layout(roles.wanted)
 
         def run(operands: list[Any], *varied: jax.Array | None) -> Any:
             operands = with_buffers(operands, dict(zip(dense, varied, strict=False)))
@@ -248,12 +247,9 @@ class Executable:
         walk = walks[-1]
         if self._is_only_path:
             self._bounds.reject_unused_keys({site.key for site in walk.sites})
-        return (
-            results,
-            status,
-            Report(walk.checks, linear.reads if linear else (), walk, linear),
-            saved,
-        )
+        report = Report(walk.checks, linear.reads if linear else (), walk, linear)
+        report.copies = layout.copies(list(map(buffer_of, arrays)), saved or ())
+        return results, status, report, saved
 
     def _note_compilation(self, roles: Roles, arrays: Sequence[Any]) -> None:
         names = [node.name for node in self.lowered.placeholders]

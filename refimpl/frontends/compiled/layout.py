@@ -9,6 +9,9 @@ from refimpl.frontends.compiled.lookups import Lookup, Lookups
 from refimpl.frontends.compiled.reach import Reach
 from refimpl.frontends.lowered import Lowered
 
+# To let go of an input of fewer bytes isn't worth the time.
+_LARGE = 2**18
+
 
 class Layout(NamedTuple):
     """What is differentiated for some wanted operands: the `dense` ones, and then the `lookups`.
@@ -45,6 +48,11 @@ class Layout(NamedTuple):
             else:
                 layout.buffers.append(position)
         return layout
+
+    def copies(self, buffers: Sequence[Any], saved: Sequence[Any]) -> list[tuple[int, int]]:
+        """Each large input whose buffer is among the residuals, and its place there."""
+        places = {id(x): i for i, x in enumerate(saved) if x.nbytes >= _LARGE}
+        return [(i, places[id(buffers[i])]) for i in self.inputs if id(buffers[i]) in places]
 
     def parts(self, saved: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
         end = len(saved) - len(self.lost)

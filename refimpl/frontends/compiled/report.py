@@ -36,6 +36,8 @@ class Report:
     receipt: Receipt | None = None
     given: tuple[Any, ...] = ()
     capacities: dict[str, int] = field(default_factory=dict)
+    # Each large input that is itself a residual, and its place among those.
+    copies: Sequence[Sequence[int]] = ()
 
 
 @jax.tree_util.register_static

@@ -58,6 +58,7 @@ class Stored:
             checks = [self._check(*each) for each in item.notes["checks"]]
             receipt = Receipt(own, capacities, item.notes["outline"])
             report = Report(checks, tuple(item.notes["reads"]), receipt=receipt)
+            report.copies = item.notes["copies"]
             return _outputs(item.notes, report, _call(item, arrays))
 
         asked: dict[str, tuple[Node, int | None]] = {}
@@ -78,6 +79,7 @@ class Stored:
                 for x in report.checks
             ],
             "reads": report.reads,
+            "copies": report.copies,
             "results": list(map(_form, results)),
             "has_status": status is not None,
             "outline": "" if saved is None else outline(flat.jaxpr),

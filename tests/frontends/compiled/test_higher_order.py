@@ -228,6 +228,21 @@ def test_a_call_lets_go_of_its_inputs():
         gc.enable()
 
 
+@pytest.mark.parametrize("place", mostly_swept([lambda x: x, lambda x: refimpl.to_device(x)], 1))
+def test_a_large_input_that_is_a_residual_is_not_held_twice(place):
+    model, x = place(nn.Linear(256, 1).double()), inputs(1, 256, 256)[0].requires_grad_()
+    fast, found = refimpl.compile(model), []
+    for each in (model, fast):
+        y = x * place(torch.ones(256).double())
+        z, memory = each(y), weakref.ref(y.untyped_storage())
+        del y
+        gc.collect()
+        (slope,) = grad(z.sin().sum(), model.weight, create_graph=True)
+        assert each is model or memory() is None
+        found.append(grad(slope.square().sum(), x))
+    assert_close(*found)
+
+
 @pytest.mark.sweep
 def test_inside_a_checkpoint():
     x, keep = inputs(3)
