@@ -91,6 +91,7 @@ class Again:
             whole.rooms(places),
             lambda notes: (),
             lambda: own,
+            whole.report.checks,
             self._home,
             self._held,
             renumbered(executable.reach.curved, wanted),

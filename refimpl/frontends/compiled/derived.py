@@ -14,6 +14,8 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, jaxprs_in_params
 
 from refimpl.frontends.compiled.report import Report
 from refimpl.padded import Padded
+from refimpl.runtime import alarm
+from refimpl.runtime.derivatives import Tap, with_taps
 from refimpl.runtime.layouts import with_lazy_transposes
 
 Places = tuple[int, ...]
@@ -28,17 +30,17 @@ class Fixed(NamedTuple):
 
 
 class Notes(NamedTuple):
-    """The status, and for each result its live sizes, or itself if it is no tensor."""
+    """The status, and for each result of a forward pass its live sizes, or itself if no tensor."""
 
     status: Any
     results: list[Any]
 
 
-Function = Callable[[Fixed, Arrays], tuple[list[Any], Notes | None]]
+Function = Callable[[Fixed, Arrays], tuple[list[Any], Notes]]
 
 
 class Derived:
-    """`run(fixed, arrays)` gives a list of arrays, and the forward pass's notes if it is that."""
+    """`run(fixed, arrays)` gives a list of arrays, and notes."""
 
     def __init__(self, function: Function, has_images: bool) -> None:
         self._function, self._has_images = function, has_images
@@ -125,21 +127,24 @@ def _restricted(
 
 def _vjp(function: Function, varied: Places, given: Places, fixed: Fixed, arrays: Arrays) -> Any:
     count = len(arrays) - len(given)
-    _, pull = jax.vjp(*_restricted(function, fixed, arrays[:count], varied, given))
+    restricted, at = _restricted(function, fixed, arrays[:count], varied, given)
+    tapped, alarms = with_taps(lambda *values: restricted(values), at, [Tap(None)])
+    _, pull = jax.vjp(tapped, *at, *alarms)
     # PyTorch's complex gradients are the conjugates of JAX's.
-    (gradients,) = pull(list(map(jnp.conj, arrays[count:])))
-    return list(map(jnp.conj, gradients)), None
+    gradients = pull(list(map(jnp.conj, arrays[count:])))
+    status = alarm.heard(gradients[-1]) if alarms else None
+    return list(map(jnp.conj, gradients[: len(at)])), Notes(status, [])
 
 
 def _jvp(function: Function, varied: Places, wanted: Places, fixed: Fixed, arrays: Arrays) -> Any:
     count = len(arrays) - len(varied)
     restricted, at = _restricted(function, fixed, arrays[:count], varied, wanted)
     if not _has_reverse_only(jax.make_jaxpr(restricted)(at).jaxpr):
-        return jax.jvp(restricted, (at,), (list(arrays[count:]),))[1], None
+        return jax.jvp(restricted, (at,), (list(arrays[count:]),))[1], Notes(None, [])
     # A backward pass is linear, and so its own backward pass is the forward derivative.
     results, pull = jax.vjp(restricted, at)
     _, push = jax.vjp(pull, list(map(jnp.zeros_like, results)))
-    return push((list(arrays[count:]),))[0], None
+    return push((list(arrays[count:]),))[0], Notes(None, [])
 
 
 def _has_reverse_only(jaxpr: Jaxpr) -> bool:

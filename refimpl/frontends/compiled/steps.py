@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from refimpl._torch_compat import (
     with_old_batch,
     without_old_batch,
 )
+from refimpl.effects import STATUS_LENGTH
 from refimpl.errors import UnsupportedError
 from refimpl.frontends import boundary
 from refimpl.frontends.compiled.derived import Derived, Fixed, Notes
@@ -24,7 +26,7 @@ from refimpl.frontends.device import views
 from refimpl.frontends.device.tensor import DeviceTensor
 from refimpl.frontends.device.values import compute_waiting
 from refimpl.frontends.failures import naming_buffers
-from refimpl.runtime.checks import located
+from refimpl.runtime.checks import Check, located
 
 Room = tuple[int, ...]
 Sources = Sequence[frozenset[int]]
@@ -46,6 +48,7 @@ class Step:
     rooms: tuple[Sequence[Room], Sequence[Room]]
     forms: Callable[[Notes], Sequence[Form | None]]
     sources: Callable[[], Sources]
+    checks: Sequence[Check]
     home: Sharding | None
     held: object = None
     curved: frozenset[int] | None = None
@@ -150,8 +153,26 @@ class Step:
     def _then(
         self, derived: Derived, rooms: Any, forms: Sequence[Form | None], sources: Sources
     ) -> "Step":
-        own: Any = {"rooms": rooms, "forms": lambda _: forms, "sources": lambda: sources}
+        own: Any = {"rooms": rooms, "forms": partial(_if_passed, self.checks, forms)}
+        own["sources"] = lambda: sources
         return replace(self, derived=derived, curved=None, reads=None, **own)
+
+
+def statuses(notes: Notes) -> list[list[int]]:
+    """One for each example, if there are checks."""
+    if notes.status is None:
+        return []
+    return boundary.download(notes.status).reshape(-1, STATUS_LENGTH).tolist()
+
+
+def _if_passed(
+    checks: Sequence[Check], forms: Sequence[Form | None], notes: Notes
+) -> Sequence[Form | None]:
+    """A backward pass that is written by hand may have checks."""
+    for number, *observed in statuses(notes):
+        if number:
+            raise checks[number - 1].failure.exception(observed)
+    return forms
 
 
 def _gradient_form(tensor: Tensor) -> Form:

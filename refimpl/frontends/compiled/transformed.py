@@ -23,7 +23,6 @@ from refimpl._torch_compat import (
     is_functionalized,
     pytree,
 )
-from refimpl.effects import STATUS_LENGTH
 from refimpl.errors import UnsupportedError
 from refimpl.frontends import boundary
 from refimpl.frontends.compiled import sparse
@@ -35,7 +34,7 @@ from refimpl.frontends.compiled.executable import Executable, Roles
 from refimpl.frontends.compiled.forms import Form
 from refimpl.frontends.compiled.operands import Operands, Outcome
 from refimpl.frontends.compiled.report import Constant
-from refimpl.frontends.compiled.steps import Sources, Step
+from refimpl.frontends.compiled.steps import Sources, Step, statuses
 from refimpl.frontends.compiled.tables import sparse_rows
 from refimpl.padded import is_static
 from refimpl.runtime.checks import located
@@ -177,6 +176,7 @@ def _attempt(
         whole.rooms(places),
         reader.forms,
         lambda: reader.sources,
+        whole.report.checks,
         operands.home,
         curved=renumbered(reach.curved, places),
         reads=[renumbered(each, places) for each in reach.reads],
@@ -201,8 +201,7 @@ class _Reader:
         self.numbers: dict[int, Any] = {}
 
     def forms(self, notes: Notes) -> list[Form | None]:
-        if notes.status is not None:
-            self._stop_if_failed(boundary.download(notes.status).reshape(-1, STATUS_LENGTH))
+        self._stop_if_failed(statuses(notes))
         nodes: Any = self._lowered.exported.graph.output_node().args[0]
         count = len(self._lowered.traced_results)
         forms = list(map(self._form, range(count), nodes, notes.results))
@@ -210,13 +209,13 @@ class _Reader:
         self.sources = [renumbered(each, self._places) for each in self._reach.sources(ran)]
         return forms + [None] * len(ran)
 
-    def _stop_if_failed(self, statuses: np.ndarray) -> None:
-        if not (failures := statuses[statuses[:, 0] != 0].tolist()):
+    def _stop_if_failed(self, examples: list[list[int]]) -> None:
+        if not (failures := [status for status in examples if status[0]]):
             return
         first = min(number for number, *_ in failures)
         check = self._whole.report.checks[first - 1]
         seen = [observed for number, *observed in failures if number == first]
-        if decision_checked_by(check.node) is not None and seen.count(seen[0]) < len(statuses):
+        if decision_checked_by(check.node) is not None and seen.count(seen[0]) < len(examples):
             what = "under vmap, the examples take different paths through the model's Python"
             way_out = "Write this line with torch.where or torch.cond, or call once for each."
             raise UnsupportedError(located(check.node, what, way_out))

@@ -167,6 +167,32 @@ def test_a_check_that_fails_in_one_example_raises_and_loses_nothing():
     assert fast.calls == 1
 
 
+class Guarded(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+
+    @staticmethod
+    def backward(ctx, gradient):
+        torch._check(gradient.sum().item() > 0, lambda: "it must be positive")
+        return gradient * 2
+
+
+@pytest.mark.parametrize(
+    "slope",
+    mostly_swept(
+        [
+            lambda f, x, w: func.vmap(func.grad(f))(x, w),
+            lambda f, x, w: func.grad(lambda x: func.vmap(f)(x, w).sum())(x),
+        ],
+        1,
+    ),
+)
+def test_a_check_that_fails_in_one_examples_backward_pass_raises(slope):
+    fast, x = refimpl.compile(lambda x, w: (Guarded.apply(x) * w).sum()), torch.ones(2, 3)
+    assert_close(slope(fast, x, x), x * 2)
+    with pytest.raises(refimpl.CheckError, match="must be positive"):
+        slope(fast, x, x * torch.tensor([[1], [-1]]))
+
+
 @pytest.mark.sweep
 def test_batched_buffers_are_written_to():
     model, x, found = nn.BatchNorm1d(3), torch.randn(2, 5, 3), []
