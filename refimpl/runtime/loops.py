@@ -42,7 +42,7 @@ def differentiable_while(step: Callable[[Any], Any], go_on: jax.Array, state: An
     run, captured, _ = closed(step, state)
 
     @jax.custom_vjp
-    def loop(captured: list[Any], go_on: jax.Array, state: Any) -> tuple[Any, jax.Array]:
+    def loop(captured: list[Any], go_on: jax.Array, state: Any) -> tuple[Any, Any]:
         def counted(loop: Any) -> Any:
             _, state, steps = loop
             return *run(captured, state), steps + 1

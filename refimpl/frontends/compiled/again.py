@@ -59,7 +59,8 @@ class Again:
             else:
                 # A write may yet make its history include this call, which would then hold itself.
                 self._histories[position] = aten._unsafe_view.default(tensor, tensor.shape)
-        self._arrays, self._held = operands.as_they_are(self._frozen) if self._frozen else ([], 0)
+        frozen: Any = operands.as_they_are(self._frozen) if self._frozen else ([], None)
+        self._arrays, self._held = frozen
         self._versions = list(map(version_of, self._tensors.values()))
 
     def gradients(

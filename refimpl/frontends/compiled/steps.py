@@ -78,21 +78,21 @@ class Step:
     ) -> list[Tensor | None]:
         """One for each of the tensors. `known` has their values, if those have been computed."""
         sources, (rooms, results) = self.sources(), self.rooms
-        given = tuple(i for i, x in enumerate(cotangents) if x is not None and sources[i])
+        given = {i: x for i, x in enumerate(cotangents) if x is not None and sources[i]}
         reached = frozenset().union(*(sources[i] for i in given))
         varied = tuple(i for i in sorted(reached) if needed[i])
         if not varied:
             return [None] * len(tensors)
-        deeper = [self._beside(i, given, len(tensors)) for i in varied]
+        deeper = [self._beside(i, list(given), len(tensors)) for i in varied]
         forms = [_gradient_form(tensors[i]) for i in varied]
         step = self._then(
-            self.derived.vjp(varied, given),
+            self.derived.vjp(varied, tuple(given)),
             ([*rooms, *(results[i] for i in given)], [rooms[i] for i in varied]),
             forms,
             deeper,
         )
         step.known = None if known is None else [known[i] for i in varied]
-        found = step([*tensors, *(x for i, x in enumerate(cotangents) if i in given)])  # type: ignore[misc]
+        found = step([*tensors, *given.values()])
         return list(map(dict(zip(varied, found, strict=True)).get, range(len(tensors))))
 
     def tangents(
@@ -139,7 +139,7 @@ class Step:
                 # A plain tensor is read where it lies, and may be written to once this returns.
                 results, notes = jax.block_until_ready(self.derived.run(self.fixed, arrays))
             pairs = zip(self.forms(notes), results, strict=True)
-            return [form and form.tensor(_split_as(form, x), home) for form, x in pairs]
+            return [form.tensor(_split_as(form, x), home) if form else None for form, x in pairs]
 
     def _beside(self, position: int, given: Sequence[int], count: int) -> frozenset[int]:
         """What one tensor's gradient changes with: some cotangents, and some of the tensors."""

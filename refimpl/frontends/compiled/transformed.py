@@ -65,7 +65,7 @@ class Transformed:
         with self._suspension, self._swaps:
             heap = self._describer.describe(*self._given).watch.heap
             self._swap_in(heap)
-            yield tuple(self._argument(x, heap) for x in self._given)  # type: ignore[misc]
+            yield tuple(self._argument(x, heap) for x in self._given)
 
     def run(self, entry: Entry, operands: Operands, call: Call) -> Outcome | Failed:
         executable, mutated = entry.executable, entry.lowered.mutated
@@ -141,6 +141,7 @@ class Transformed:
     def _stand_in(self, value: Any) -> Any:
         if id(value) in self._stand_ins:
             return self._stand_ins[id(value)]
+        plain: Any
         if isinstance(value, tuple):
             parts = list(map(self._stand_in, value))
             if all(new is old for new, old in zip(parts, value, strict=True)):

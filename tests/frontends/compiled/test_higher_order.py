@@ -34,14 +34,15 @@ def penalised(model, x, keep, order=2):
     return loss.detach(), grad(loss, [x, *model.parameters()], allow_unused=True)
 
 
-@pytest.mark.parametrize("loss", mostly_swept(LOSSES, 2))
+@pytest.mark.parametrize("loss", mostly_swept(LOSSES, 1))
 def test_a_gradient_penalty(loss):
     model, fast = pair(loss)
     for live in (3, 0, 1, 6):
         assert_close(penalised(fast, *inputs(live)), penalised(model, *inputs(live)))
 
 
-@pytest.mark.parametrize("loss", mostly_swept(LOSSES, 1))
+@pytest.mark.sweep
+@pytest.mark.parametrize("loss", LOSSES)
 def test_third_derivatives(loss):
     model, fast = pair(loss)
     for live in (3, 0):

@@ -110,7 +110,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", mostly_swept(list(MODELS), 4))
+@pytest.mark.parametrize("name", mostly_swept(list(MODELS), 3))
 def test_gradients_have_eagers_layout_and_rows(name):
     model = MODELS[name]()
     fast = refimpl.compile(copy.deepcopy(model))
