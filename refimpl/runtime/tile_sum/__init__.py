@@ -25,6 +25,7 @@ from refimpl.runtime.layer_loops import with_layers_in_loops
 from refimpl.runtime.layouts import with_images_in_place
 from refimpl.runtime.tile_sum.in_place import add_results, only_places
 from refimpl.runtime.tile_sum.residuals import around_products, products, reading
+from refimpl.runtime.tile_sum.scaling import scaled
 
 Step = Callable[[jax.Array], Sequence[jax.Array]]
 # A step's jaxpr takes what it captured and then its number. Beside it: where those operands are.
@@ -264,8 +265,7 @@ def _jvp(primals: Any, tangents: Any, relays: int, **params: Any) -> tuple[Any, 
         found = tile_sum(steps, counts, [*initial, *map(_zeros, at.values())], used=used)
         totals, gradients, loss = found[: len(initial)], found[len(initial) :], involved[0]
         change = sum(
-            # A mean over no rows has an infinite cotangent, which must not reach the padding.
-            (gradient * jnp.where(gradient == 0, 0, direction)).sum().astype(loss.dtype)
+            scaled(gradient, direction).sum().astype(loss.dtype)
             for gradient, direction in zip(gradients, given.values(), strict=True)
         )
         changes[moved[0]] = ad.add_tangents(changes[moved[0]], jnp.reshape(change, loss.shape))
