@@ -6,18 +6,16 @@ A page that is touched for the first time costs several times what a pass over i
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
 import jax
 import numpy as np
 
 from refimpl.frontends.compiled.executable import Roles
+from refimpl.frontends.compiled.xla_options import cpu_options
 
 # The allocator itself reuses the memory of anything smaller.
 _LEAST_SPARE = 64 * 1024
-# Without it, XLA copies a donated buffer whose new value is computed for two readers.
-_FEWER_COPIES = {"xla_cpu_copy_insertion_use_region_analysis": True}
 
 _programs: "weakref.WeakKeyDictionary[Any, Callable[..., Any]]" = weakref.WeakKeyDictionary()
 
@@ -67,18 +65,8 @@ def _program(forward: Callable[..., Any]) -> Callable[..., Any]:
         static_argnums=0,
         donate_argnums=(2, 4),
         keep_unused=True,
-        compiler_options=_options(),
+        compiler_options=cpu_options(),
     )
-
-
-@cache
-def _options() -> dict[str, Any]:
-    """XLA doesn't promise to keep an option."""
-    try:
-        jax.jit(lambda: None, compiler_options=_FEWER_COPIES).lower().compile()
-    except jax.errors.JaxRuntimeError:
-        return {}
-    return _FEWER_COPIES
 
 
 def _is_worth_it(x: Any) -> bool:

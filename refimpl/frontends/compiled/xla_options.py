@@ -1,0 +1,29 @@
+"""What XLA is told when it compiles a training step or a backward pass for a CPU."""
+
+from functools import cache
+from typing import Any
+
+import jax
+
+_FOR_A_CPU = {
+    # Without it, XLA copies a donated buffer whose new value is computed for two readers.
+    "xla_cpu_copy_insertion_use_region_analysis": True,
+    # Each call allocates its temporaries anew, by default in one block. glibc keeps a freed block
+    # for reuse only up to 32 MiB, and a larger one's fresh pages can cost a fifth of the step.
+    "xla_multiheap_size_constraint_per_heap": 16 * 2**20,
+}
+
+
+def cpu_options() -> dict[str, Any]:
+    """For a `jit` that no other one calls."""
+    return {name: value for name, value in _FOR_A_CPU.items() if _is_known(name)}
+
+
+@cache
+def _is_known(name: str) -> bool:
+    """XLA doesn't promise to keep an option."""
+    try:
+        jax.jit(lambda: None).lower().compile({name: _FOR_A_CPU[name]})
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
