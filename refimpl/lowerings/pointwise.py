@@ -12,6 +12,7 @@ from jax import lax
 
 from refimpl.lowerings.call import Call
 from refimpl.lowerings.dtypes import cast, computation_dtype, is_complex, is_inexact, promoted
+from refimpl.lowerings.fusion import computed_once
 from refimpl.lowerings.registry import lowers
 from refimpl.lowerings.rounding import logarithm, quotient
 from refimpl.padded import Padded, live_mask
@@ -49,6 +50,11 @@ def _add(a: jax.Array, b: jax.Array, alpha: Any = 1) -> jax.Array:
 
 def _subtract(a: jax.Array, b: jax.Array, alpha: Any = 1) -> jax.Array:
     return a - (b if isinstance(alpha, int) and alpha == 1 else b * cast(alpha, b.dtype))
+
+
+def _wave(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """XLA takes these for cheap, and would compute a table of rotations again for every head."""
+    return computed_once(function(x)) if 64 <= x.size <= 2**20 else function(x)
 
 
 def _sign(x: jax.Array) -> jax.Array:
@@ -143,8 +149,8 @@ pointwise(
         aten.log2: partial(logarithm, 2),
         aten.log10: partial(logarithm, 10),
         aten.log1p: jnp.log1p,
-        aten.sin: jnp.sin,
-        aten.cos: jnp.cos,
+        aten.sin: partial(_wave, jnp.sin),
+        aten.cos: partial(_wave, jnp.cos),
         aten.tan: jnp.tan,
         aten.asin: jnp.arcsin,
         aten.acos: jnp.arccos,

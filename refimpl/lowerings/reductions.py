@@ -21,6 +21,7 @@ from refimpl.lowerings.dtypes import (
     lowest,
 )
 from refimpl.lowerings.facts import PASS, Combine, along, reduced_dims, reducing
+from refimpl.lowerings.fusion import computed_once
 from refimpl.lowerings.registry import Padding, lowers
 from refimpl.lowerings.rounding import quotient
 from refimpl.padded import Padded, broadcast, filled, live_count, live_mask, resized
@@ -94,7 +95,9 @@ def extreme(
 
     @shared.defjvp
     def change(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-        (data, counted, shares), found = primals, shared(*primals)
+        # Each reader's own copy of the data might round otherwise, and then nothing would tie.
+        data, counted, shares = computed_once(primals[0]), *primals[1:]
+        found = shared(data, counted, shares)
         # At a NaN, eager's `amax` has no tie and so a NaN gradient, and its `max` takes the NaNs.
         ties = (data == found) if name.startswith("a") else (data == found) | (data != data)
         ties = jnp.where(ties & counted, shares, 0).astype(data.dtype)

@@ -19,13 +19,14 @@ from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 from torch.fx import GraphModule
 
+from refimpl.lowerings.fusion import once_p
 from refimpl.runtime.checkpoints import is_checkpoint
 
 _ELEMENTWISE = {
     *("abs", "add", "add_any", "and", "clamp", "convert_element_type", "cos", "div", "eq", "erf"),
     *("erfc", "exp", "expm1", "ge", "gt", "integer_pow", "le", "log", "log1p", "logistic", "lt"),
     *("max", "min", "mul", "ne", "neg", "not", "or", "pow", "rsqrt", "select_n", "sign", "sin"),
-    *("sqrt", "square", "stop_gradient", "sub", "tanh"),
+    *("sqrt", "square", "stop_gradient", "sub", "tanh", once_p.name),
 }
 _WINDOWS = "window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation"
 # For each op that takes any order, its parameters that hold an entry for each dimension.

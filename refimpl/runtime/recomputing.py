@@ -15,6 +15,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 from scipy.sparse import csgraph, csr_array
 
 from refimpl.kernels._half import half_product_p
+from refimpl.lowerings.fusion import once_p
 
 # These may round otherwise when XLA fuses them with other ops.
 _ROUNDING = {
@@ -22,6 +23,8 @@ _ROUNDING = {
     *("cosh", "div", "erf", "erf_inv", "erfc", "exp", "exp2", "expm1", "integer_pow", "log"),
     *("log1p", "logistic", "mul", "pow", "rsqrt", "sin", "sinh", "sqrt", "square", "sub", "tan"),
     "tanh",
+    # Only its result is the very value that its readers saw.
+    once_p.name,
 }
 # These may turn a last bit's difference into a large one.
 _JUMPING = {"ceil", "eq", "floor", "ge", "gt", "le", "lt", "ne", "rem", "round", "sign"}
