@@ -17,6 +17,7 @@ from torch.utils.checkpoint import (
 )
 
 import refimpl
+from refimpl.frontends.compiled.xla_options import cpu_options
 from refimpl.planning.machines import tuned
 from refimpl.runtime import repeats
 from tests.harness import assert_trains_like_eager, first, to_jax_args
@@ -224,3 +225,13 @@ def test_gradient_checkpointing_of_transformers(reentrant):
         run(ids).last_hidden_state.sin().sum().backward()
     found, expected = ([x.grad for x in each.parameters()] for each in (model, plain))
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
+
+
+def test_on_a_cpu_one_block_at_a_time_is_computed_again():
+    def temporaries(model):
+        net = refimpl.to_jax(model, (x := torch.randn(512, WIDTH),))
+        gradient = jax.jit(jax.grad(lambda params, x: net.apply(params, {}, x)[0].sum()))
+        compiled = gradient.lower(net.params, x.numpy()).compile(cpu_options())
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert temporaries(Blocks(False)) < temporaries(Blocks(None)) / 2

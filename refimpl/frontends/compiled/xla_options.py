@@ -4,6 +4,7 @@ from functools import cache
 from typing import Any
 
 import jax
+import numpy as np
 
 _FOR_A_CPU = {
     # Without it, XLA copies a donated buffer whose new value is computed for two readers.
@@ -11,6 +12,9 @@ _FOR_A_CPU = {
     # Each call allocates its temporaries anew, by default in one block. glibc keeps a freed block
     # for reuse only up to 32 MiB, and a larger one's fresh pages can cost a fifth of the step.
     "xla_multiheap_size_constraint_per_heap": 16 * 2**20,
+    # That pass drops the barrier before a checkpointed block's second run. XLA would then reuse
+    # the first run's values, or start every block's at once.
+    "xla_disable_hlo_passes": "cse_barrier_expander",
 }
 
 
@@ -23,7 +27,7 @@ def cpu_options() -> dict[str, Any]:
 def _is_known(name: str) -> bool:
     """XLA doesn't promise to keep an option."""
     try:
-        jax.jit(lambda: None).lower().compile({name: _FOR_A_CPU[name]})
+        jax.jit(jax.lax.optimization_barrier).lower(np.float32(0)).compile({name: _FOR_A_CPU[name]})
     except jax.errors.JaxRuntimeError:
         return False
     return True
