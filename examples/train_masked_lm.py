@@ -1,6 +1,7 @@
 """Trains a small masked-language model beside eager: `python examples/train_masked_lm.py`.
 
 Only the masked positions reach the output layer, and each batch has another number of them.
+The whole step is one program. The first step has its own, since it makes the optimiser's state.
 """
 
 import copy
@@ -21,7 +22,7 @@ class MaskedLanguageModel(nn.Module):
             vocab_size=VOCABULARY,
             hidden_size=32,
             intermediate_size=64,
-            num_hidden_layers=2,
+            num_hidden_layers=1,
             num_attention_heads=2,
             # Dropout works too, but its random numbers wouldn't be eager's.
             hidden_dropout_prob=0.0,
@@ -43,28 +44,31 @@ def batch():
     return text.masked_fill(hidden, MASK), text.masked_fill(~hidden, IGNORED)
 
 
-def train(model, batches):
+def step_of(model):
     optimiser = torch.optim.AdamW(model.parameters(), lr=3e-3)
-    losses = []
-    for tokens, labels in batches:
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, 40)
+
+    def step(tokens, labels):
         loss = model(tokens, labels)
         loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimiser.step()
         optimiser.zero_grad()
-        losses.append(loss.item())
-    return losses
+        schedule.step()
+        return loss.item()
+
+    return step
 
 
 def main():
     torch.manual_seed(0)
     model = MaskedLanguageModel()
-    fast = refimpl.compile(copy.deepcopy(model))
-    batches = [batch() for _ in range(20)]
-    losses, expected = train(fast, batches), train(model, batches)
-    for (_, labels), loss, eager_loss in zip(batches, losses, expected, strict=True):
+    fast, eager = refimpl.compile(step_of(copy.deepcopy(model))), step_of(model)
+    for tokens, labels in (batch() for _ in range(20)):
+        loss, eager_loss = fast(tokens, labels), eager(tokens, labels)
         print(f"{(labels != IGNORED).sum():2} masked: loss {loss:.5f}, eager {eager_loss:.5f}")
-    torch.testing.assert_close(losses, expected, rtol=0, atol=1e-3)
-    print(f"eager's losses, with {fast.compilations} compilation")
+        torch.testing.assert_close(loss, eager_loss, rtol=0, atol=1e-3)
+    print(f"eager's losses, with {fast.compilations} compilations")
 
 
 if __name__ == "__main__":

@@ -23,11 +23,11 @@ def test_two_prompts_share_a_program_for_the_prompt_and_one_for_the_tokens(run):
     assert run("generate.py")[-1] == "eager's tokens, with 3 compilations"
 
 
-def test_twenty_steps_of_training_take_one_compilation(run):
+def test_twenty_steps_of_training_take_two_compilations(run):
     *steps, summary = run("train_masked_lm.py")
     assert len(steps) == 20
     assert len({step.split()[0] for step in steps}) > 5
-    assert summary == "eager's losses, with 1 compilation"
+    assert summary == "eager's losses, with 2 compilations"
 
 
 def test_detr_finds_the_person_and_every_threshold_shares_one_compilation(run):

@@ -47,7 +47,7 @@ def adopt_results(
     results: Container[int], leaves: Iterable[Tensor], optimisers: Iterable[Optimizer]
 ) -> None:
     """Places those of a call's `results` that are gradients or state as their owners are."""
-    owned = [(leaf, ".grad", leaf.grad) for leaf in leaves]
+    owned = [(leaf, ".grad", leaf.grad) for leaf in leaves if leaf.grad is not None]
     for optimiser in optimisers:
         for owner, state in optimiser.state.items():
             parts = state.items() if isinstance(state, dict) else ()

@@ -25,5 +25,5 @@ def accumulate(recorder: Recorder, leaf: Tensor, gradient: Tensor, reached: bool
     if old is not None and not torch.is_grad_enabled():
         total = old.copy_(total)
     leaf.grad = total
-    if reached is not True and was_there is not True:
-        held.put(leaf, total, reached if was_there is False else reached | was_there)
+    if isinstance(reached, SymBool) and was_there is not True:
+        held.put(leaf, total, reached | was_there if isinstance(was_there, SymBool) else reached)

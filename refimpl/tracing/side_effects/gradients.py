@@ -71,14 +71,17 @@ class Gradients:
 
 
 def _is_same(gradient: Gradient, first: Gradient | None) -> bool:
-    return first is not None and gradient.value is first.value and gradient[2] is first[2]
+    return (
+        first is not None and gradient.value is first.value and gradient.is_there is first.is_there
+    )
 
 
 def with_gradients(packed: Any, gradients: Sequence[Gradient], packer: Packer) -> Parts:
     """Stands for `packed`, and sets the `gradients` as it is put together."""
-    flags = {x.is_there.node.expr: x.is_there for x in gradients if x.is_there is not True}  # type: ignore[union-attr]
+    asked = [x.is_there if isinstance(x.is_there, SymBool) else None for x in gradients]
+    flags = {flag.node.expr: flag for flag in asked if flag is not None}
     places = {expr: place for place, expr in enumerate(flags)}
-    conditions = [None if x.is_there is True else places[x.is_there.node.expr] for x in gradients]  # type: ignore[union-attr]
+    conditions = [None if flag is None else places[flag.node.expr] for flag in asked]
     pairs = [(packer.pack(x.leaf), packer.pack(x.value)) for x in gradients]
     stacked = torch.stack(list(map(as_tensor, flags.values()))) if flags else None
     return Parts([packed, pairs, stacked], _SetGradients(tuple(conditions)))

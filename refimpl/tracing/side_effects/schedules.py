@@ -95,8 +95,8 @@ class Schedules:
             self._give_up()
         if not self.steps:
             self._changes = self._heap.changes()
-        given = pytree.tree_map_only(Tensor, lambda x: x.detach().clone(), (args, kwargs))
-        self.steps.append((scheduler, *given))
+        args, kwargs = pytree.tree_map_only(Tensor, lambda x: x.detach().clone(), (args, kwargs))
+        self.steps.append((scheduler, args, kwargs))
         for group in groups:
             for key in (key for key in _SCHEDULED if key in group):
                 if type(group[key]) is not self._not_yet:

@@ -23,6 +23,17 @@ class Classifier(nn.Module):
         return F.cross_entropy(self.last(self.norm(self.first(x[keep])).tanh()), labels[keep])
 
 
+class Small(nn.Module):
+    """Quick to compile."""
+
+    def __init__(self):
+        super().__init__()
+        self.last = nn.Linear(WIDTH, WIDTH, bias=False)
+
+    def forward(self, x, keep, labels):
+        return self.last(x).tanh()[:, 0].index_select(0, labels).square().mean()
+
+
 def batch(number):
     generator = torch.Generator().manual_seed(number)
     x, labels = torch.randn(ROWS, WIDTH, generator=generator), torch.arange(ROWS) * number % WIDTH

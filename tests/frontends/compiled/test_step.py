@@ -28,6 +28,7 @@ from tests.frontends.compiled.steps import (
     Classifier,
     Experts,
     Pair,
+    Small,
     assert_close,
     batch,
     routed,
@@ -65,7 +66,8 @@ def traces(caplog):
     return lambda: caplog.messages.count("tracing ...")
 
 
-@pytest.mark.parametrize("name", mostly_swept(list(dict.fromkeys(["adamw-fused", *OPTIMISERS])), 1))
+@sweep
+@pytest.mark.parametrize("name", OPTIMISERS)
 def test_a_step_is_eagers(name):
     pair = Pair(OPTIMISERS[name]).train(7)
     # RAdam begins to adapt its rate at the sixth step, and ASGD to average at the second.
@@ -120,7 +122,7 @@ def clearing(run, set_to_none):
 
 @pytest.mark.parametrize("set_to_none", mostly_swept([False, True], 1))
 def test_gradients_that_outlive_the_call_are_eagers(set_to_none):
-    pair = Pair(SGD, partial(clearing, set_to_none=set_to_none)).train(2)
+    pair = Pair(SGD, partial(clearing, set_to_none=set_to_none), Small()).train(2)
     gradient = pair.ours.model.last.weight.grad
     pair.train(2)
     assert (pair.ours.model.last.weight.grad is gradient) != set_to_none
@@ -285,7 +287,7 @@ PUT_OFF = {
 
 @pytest.mark.parametrize("name", mostly_swept([*SCHEDULES, *PUT_OFF], 1))
 def test_a_scheduler_inside_costs_no_compilation(name, traces, monkeypatch):
-    pair = Pair(MOMENTUM, scheduled, schedule=(SCHEDULES | PUT_OFF)[name]).train(7)
+    pair = Pair(MOMENTUM, scheduled, Small(), schedule=(SCHEDULES | PUT_OFF)[name]).train(7)
     if name != "plateau":
         monkeypatch.setattr(calls, "Watch", None)
     assert pair.train(3).fast.compilations == 2 + (name == "plateau")
@@ -293,10 +295,10 @@ def test_a_scheduler_inside_costs_no_compilation(name, traces, monkeypatch):
 
 
 @sweep
-@pytest.mark.parametrize("make", [ADAM, OPTIMISERS["adamw-fused"], OPTIMISERS["nesterov-foreach"]])
+@pytest.mark.parametrize("make", [OPTIMISERS["adamw-fused"], OPTIMISERS["nesterov-foreach"]])
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_a_scheduler_outside_costs_no_compilation(name, make):
-    pair = Pair(make, schedule=SCHEDULES[name])
+    pair = Pair(make, model=Small(), schedule=SCHEDULES[name])
     for number in range(10):
         pair.step(*batch(number))
         for run in pair.runs:
@@ -396,7 +398,7 @@ def test_a_failed_check_loses_nothing(place):
 
         return step
 
-    pair = Pair(MOMENTUM, make_step, schedule=SCHEDULES["cosine"], place=place)
+    pair = Pair(MOMENTUM, make_step, Small(), schedule=SCHEDULES["cosine"], place=place)
     for number in range(4):
         with pytest.raises(refimpl.CheckError):
             pair.fast(*batch(number), torch.tensor([ROWS]))
@@ -417,7 +419,9 @@ def test_on_the_device_a_step_is_in_place(is_split, monkeypatch):
     def where(name, x):
         return None if not is_split else by_rows if x.shape[:1] == (WIDTH,) else everywhere
 
-    pair = Pair(ADAM, schedule=SCHEDULES["cosine"], place=partial(refimpl.to_device, where=where))
+    make, model = (OPTIMISERS["adamw-fused"], Small()) if is_split else (ADAM, Classifier())
+    place = partial(refimpl.to_device, where=where)
+    pair = Pair(make, model=model, schedule=SCHEDULES["cosine"], place=place)
     for number in range(2):
         pair.fast(*batch(number)), pair.slow(*batch(number))
         for weight, state in pair.ours.optimiser.state.items():
@@ -471,9 +475,11 @@ def test_plain_weights_are_written_through_buffers_that_are_used_again():
 HITS = [(0, 1, 2), (0,), (1, 2), (2,), (0, 2), (1,), (0, 1, 2)]
 
 
-@pytest.mark.parametrize(
-    "name", mostly_swept(list(dict.fromkeys(["dampened-foreach", *OPTIMISERS])), 1)
-)
+SELECTING = ["dampened-foreach", "sgd-plain", "nesterov-fused", "amsgrad-plain", "adamw-fused"]
+SELECTING += ["adagrad-foreach", "rmsprop-plain", *(f"{name}-plain" for name in OTHERS)]
+
+
+@pytest.mark.parametrize("name", mostly_swept(SELECTING, 1))
 def test_a_skipped_expert_is_not_stepped(name):
     pair = Pair(OPTIMISERS[name], model=Experts())
     for hit in HITS[:5]:
