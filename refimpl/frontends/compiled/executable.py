@@ -22,6 +22,7 @@ from refimpl.frontends.compiled.residuals import Linear, linearised, pull_back
 from refimpl.frontends.compiled.rooms import Rooms
 from refimpl.frontends.compiled.stored import Grow, Stored, reject_if_lowered_otherwise
 from refimpl.frontends.compiled.taps import Taps
+from refimpl.frontends.compiled.xla_options import cpu_options
 from refimpl.frontends.explain import explain_program
 from refimpl.frontends.lowered import Lowered, logger
 from refimpl.padded import Padded, padded_dims, resized
@@ -81,7 +82,9 @@ class Executable:
         self._shown: dict[str, Any] = {}
         self._outgrown = ""
         self._wholes: dict[Report, Whole] = {}
-        self.backward = jax.jit(partial(self._backward), static_argnums=(0, 1))
+        options = cpu_options() if jax.default_backend() == "cpu" else None
+        backward = partial(self._backward)
+        self.backward = jax.jit(backward, static_argnums=(0, 1), compiler_options=options)
         self._jit()
 
     def grow(self, check: Check, observed: Sequence[int]) -> None:
@@ -140,9 +143,11 @@ class Executable:
 
     def _forward(self, roles: Roles, *operands: Any) -> Any:
         lowering, capacities = partial(self._lowering, roles), {}
+        # JAX's caches keep `grow`, which therefore mustn't keep the executable.
+        capacity = self.growth.capacity
 
         def grow(site: str, node: Node, dim: int | None) -> int:
-            capacities[site] = self.growth.capacity(site, node, dim)
+            capacities[site] = capacity(site, node, dim)
             return capacities[site]
 
         if roles.is_elsewhere or roles.is_whole:

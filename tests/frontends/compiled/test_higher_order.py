@@ -164,7 +164,8 @@ def critic():
     return nn.Sequential(first, nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 1)).double()
 
 
-@pytest.mark.parametrize("place", mostly_swept([lambda x: x, lambda x: refimpl.to_device(x)], 1))
+@pytest.mark.sweep
+@pytest.mark.parametrize("place", [lambda x: x, lambda x: refimpl.to_device(x)])
 def test_a_critic_whose_buffers_change_before_the_penalty_is_taken(place):
     model, found = critic(), []
     for each in (refimpl.compile(place(copy.deepcopy(model))), model):

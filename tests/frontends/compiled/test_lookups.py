@@ -169,7 +169,7 @@ def test_training_with_accumulation(kind, loss, place):
     assert_close(fast.table.weight, model.table.weight)
 
 
-def test_a_step_makes_nothing_as_large_as_the_table():
+def test_a_step_neither_moves_nor_copies_the_table():
     model = Net(selected, rows=100_003)
     fast, optimiser = refimpl.compile(model), torch.optim.SGD(model.parameters(), 0.1)
     address = model.table.weight.data_ptr()
@@ -182,6 +182,7 @@ def test_a_step_makes_nothing_as_large_as_the_table():
     assert model.table.weight.data_ptr() == address
 
 
+@pytest.mark.sweep
 def test_scaling_by_frequency_raises_as_in_eager():
     model = Net(static, scale_grad_by_freq=True)
     for each in (model, refimpl.compile(model)):

@@ -74,6 +74,7 @@ def test_per_sample_gradients_in_loops_over_live_rows():
     assert "tile" in fast.explain()
 
 
+@pytest.mark.sweep
 def test_an_ensemble_whose_results_have_one_run_time_size():
     members = [models.Net(models.selected).double() for _ in range(3)]
     fast, (stacked, _) = refimpl.compile(members[0]), func.stack_module_state(members)
