@@ -17,7 +17,6 @@ from refimpl.runtime.program import all_nodes
 from refimpl.tracing.recording.edges import (
     Edges,
     may_have_gradient,
-    read_by_gradient,
     read_when_skipped,
 )
 
@@ -71,7 +70,8 @@ class Reach:
         """The operands that a gradient may change with. A last layer's bias is not among them."""
         reached = _reached(self._module, {})
         ops = (node for node, mask in reached.items() if mask and node.op == "call_function")
-        read = (x for node in ops for x in read_by_gradient(node, lambda x: bool(reached[x])))
+        edges = Edges()
+        read = (x for node in ops for x in edges.read_by_gradient(node, lambda x: bool(reached[x])))
         return _positions(reached[operand] for operand in read)
 
     @cached_property

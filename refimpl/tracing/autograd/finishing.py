@@ -8,7 +8,6 @@ from torch.fx import Node
 
 from refimpl.tracing.autograd.deferring import refused
 from refimpl.tracing.program import Mutation
-from refimpl.tracing.recording.edges import read_by_gradient
 from refimpl.tracing.recording.recorder import Recorder
 
 _FREED = "a result whose graph backward() has freed\n\nPass retain_graph=True to that call."
@@ -34,7 +33,10 @@ def _unless_freed(recorder: Recorder, result: Node) -> Node:
     graphs, tensor = recorder.graphs, recorder.aliases.tensor
     reached = graphs.edges.reached_from([result]) & graphs.differentiable
     leaves = [node for node in graphs.requiring_grad if node in reached]
-    needs_saved = (read_by_gradient(x, reached.__contains__) for x in reached & recorder.tape.freed)
+    needs_saved = (
+        graphs.edges.read_by_gradient(x, reached.__contains__)
+        for x in reached & recorder.tape.freed
+    )
     if not (leaves and any(needs_saved)):
         return result
     with recorder.as_if_at(

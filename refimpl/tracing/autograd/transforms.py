@@ -95,7 +95,7 @@ def _batched_like(primals: list[Tensor], arguments: list[Any]) -> list[Tensor]:
     """Under `vmap`, each example gets a copy of a shared weight, and so a gradient of its own."""
     tensors = (x for x in arguments if isinstance(x, Tensor))
     for x in [x for x in tensors if torch.func.debug_unwrap(x) is not x]:
-        primals = [primal + x.new_zeros((), dtype=primal.dtype) for primal in primals]
+        primals = [primal + x.new_zeros(primal.shape, dtype=primal.dtype) for primal in primals]
     return primals
 
 

@@ -50,6 +50,8 @@ class Functions(TorchFunctionMode):
             Tensor.__deepcopy__: lambda x, memo: x.detach().clone(),
             Tensor.data.__get__: partial(mutation.data_of, recorder),  # type: ignore[attr-defined]
             Tensor.data.__set__: partial(mutation.rebind, recorder),  # type: ignore[attr-defined]
+            Tensor.grad_fn.__get__: partial(gradients.grad_fn, recorder),  # type: ignore[union-attr]
+            Tensor.is_leaf.__get__: partial(gradients.is_leaf, recorder),  # type: ignore[attr-defined]
             Tensor.new_tensor: literals.new_tensor,
             Tensor.register_hook: partial(hooks.register_hook, recorder),
             Tensor.requires_grad.__get__: partial(gradients.requires_grad, recorder),  # type: ignore[attr-defined]

@@ -1,6 +1,6 @@
 """`requires_grad`, as autograd would have it had it run."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -54,6 +54,32 @@ def leaf_node(recorder: Recorder, x: Tensor) -> Node:
     if node in recorder.graphs.requiring_grad:
         return node
     return next((at for at, leaf in recorder.graphs.requiring_grad.items() if leaf is x), node)
+
+
+def is_leaf(recorder: Recorder, x: Tensor) -> Any:
+    if not recorder.fakes.is_our_fake(x) or recorder.aliases.is_given(x):
+        return NotImplemented
+    leaves = recorder.graphs.requiring_grad
+    return leaves.get(leaf_node(recorder, x)) is x or not requires_grad(recorder, x)
+
+
+def grad_fn(recorder: Recorder, x: Tensor) -> Any:
+    return _GradFn(recorder) if is_leaf(recorder, x) is False else NotImplemented
+
+
+class _GradFn:
+    """It tells that a tensor has a history, and no more."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise self._recorder.refusal(
+            f"the model uses grad_fn.{name}, and a trace has none of autograd's nodes",
+            "Put a hook on the tensor itself, or write an autograd.Function.",
+        )
 
 
 def retain_grad(recorder: Recorder, x: Tensor) -> None:

@@ -78,29 +78,30 @@ class Edges:
                 found[node] = None
         return list(found)
 
+    def read_by_gradient(self, node: Node, is_wanted: Callable[[Node], bool]) -> Sequence[Node]:
+        """The operands whose values it takes to pass a gradient on to those that are wanted."""
+        if node.target is derivatives:
+            return self(node)
+        packet, args = getattr(node.target, "overloadpacket", None), node.args
+        is_scaling = packet is aten.div and not (isinstance(args[1], Node) and is_wanted(args[1]))
+        if packet in _LINEAR or node.target is operator.getitem:
+            return []
+        if packet in _NORMS:
+            return [x for x in node.all_input_nodes if x is not args[_NORMS[packet]]]
+        if packet not in _PRODUCTS and not is_scaling:
+            return node.all_input_nodes
+        a, b = (args[place] for place in _PRODUCTS.get(packet, (0, 1)))
+        pairs = ((a, b), (b, a))
+        return [x for x, y in pairs if isinstance(x, Node) and isinstance(y, Node) and is_wanted(y)]
+
     def _read_by_derivatives(
         self, outputs: list[Node], sources: list[Node], directions: list[Node], *_: object
     ) -> list[Node]:
         span = self.between(outputs, set(sources))
         is_inside = set(span).__contains__
         passed = (node for node in span if any(map(is_inside, self(node))))
-        read = (x for node in passed for x in read_by_gradient(node, is_inside))
+        read = (x for node in passed for x in self.read_by_gradient(node, is_inside))
         return list(dict.fromkeys([*directions, *read]))
-
-
-def read_by_gradient(node: Node, is_wanted: Callable[[Node], bool]) -> list[Node]:
-    """The operands whose values it takes to pass a gradient on to those that are wanted."""
-    packet, args = getattr(node.target, "overloadpacket", None), node.args
-    is_scaling = packet is aten.div and not (isinstance(args[1], Node) and is_wanted(args[1]))
-    if packet in _LINEAR or node.target is operator.getitem:
-        return []
-    if packet in _NORMS:
-        return [x for x in node.all_input_nodes if x is not args[_NORMS[packet]]]
-    if packet not in _PRODUCTS and not is_scaling:
-        return node.all_input_nodes
-    a, b = (args[place] for place in _PRODUCTS.get(packet, (0, 1)))
-    pairs = ((a, b), (b, a))
-    return [x for x, y in pairs if isinstance(x, Node) and isinstance(y, Node) and is_wanted(y)]
 
 
 def read_when_skipped(node: Node, bodies: Mapping[str, Any]) -> list[Node] | None:

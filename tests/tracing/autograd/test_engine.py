@@ -39,6 +39,18 @@ class Models:
         (slope,) = grad(energy(m, v), v, create_graph=True)
         return sum(grad(slope[:, i].sum(), v, create_graph=True)[0][:, i] for i in range(2))
 
+    def curvature_leaves_the_last_bias_out(m, x, keep):
+        (slope,) = grad(m.b(m.a(x[keep]).tanh()).sum(), x, create_graph=True)
+        return grad(slope[:, 0].sum(), x, create_graph=True)
+
+    def asks_for_leaves(m, x, keep):
+        h, v = m.a(x[keep]), x.detach().requires_grad_()
+        facts = [y.is_leaf for y in (h, v, v * 2, h.detach())] + [
+            h.grad_fn is None,
+            v.grad_fn is None,
+        ]
+        return h.sum() * torch.tensor(facts)
+
     def inner_step(m, x, keep):
         (step,) = grad(energy(m, x[keep]), m.a.weight, create_graph=True)
         return (x @ (m.a.weight - 0.1 * step)).tanh()
@@ -114,6 +126,10 @@ class Models:
     def gradient_of_each_example(m, x, keep):
         each = func.grad(lambda weight, row: (weight @ row).tanh().sum())
         return func.vmap(each, (None, 0))(m.a.weight, x)[keep]
+
+    def gradient_of_each_selected_row(m, x, keep):
+        each = func.grad(lambda weight, row: (weight @ row).tanh().sum())
+        return func.vmap(each, (None, 0))(m.a.weight, x[keep]).square().sum(0)
 
     def example_in_a_closure(m, x, keep):
         return func.vmap(lambda row: func.grad(lambda w: (w @ row).tanh().sum())(m.a.weight))(x)
@@ -221,6 +237,14 @@ def test_forward_mode_is_refused_where_it_would_be_cut():
 
     with pytest.raises(refimpl.TraceError, match=r"no_grad(.|\n)*test_engine.py(.|\n)*vjp"):
         refimpl.compile(function)(torch.ones(3))
+
+
+def test_autograds_own_nodes_are_refused():
+    model = Net(lambda m, x, keep: m.a(x).grad_fn.register_prehook(print))
+    with pytest.raises(
+        refimpl.TraceError, match=r"grad_fn.register_prehook(.|\n)*hook on the tensor"
+    ):
+        refimpl.compile(model)(*call(5))
 
 
 def test_backward_refuses_to_stop_short_of_the_callers_graph():
