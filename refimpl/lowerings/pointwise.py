@@ -77,7 +77,7 @@ def _clamp(x: jax.Array, low: Any = None, high: Any = None) -> jax.Array:
         # Unlike a selection, these show the result's range.
         x = x if low is None else jnp.maximum(x, low)
         return x if high is None else jnp.minimum(x, high)
-    if high is not None and getattr(low, "ndim", 0):
+    if high is not None and low is not None and jnp.ndim(low):
         # Where the limits meet, eager gives the lower one no gradient.
         low = jnp.where(low == high, lax.stop_gradient(low), low)
     # On a limit the whole gradient goes to x, where jnp.clip would halve it.
