@@ -36,6 +36,7 @@ from refimpl.frontends.device.memory import (
 )
 from refimpl.frontends.device.optimiser_state import follow_running_optimiser
 from refimpl.frontends.device.optimisers import restated
+from refimpl.frontends.device.rows import BY_ROWS
 from refimpl.frontends.device.values import Value
 from refimpl.frontends.failures import naming_buffers
 from refimpl.lowerings.dtypes import exact_dtype
@@ -249,6 +250,8 @@ def _change_layout(op: OpOverload, tensor: Tensor, /, *args: Any, **kwargs: Any)
 
 
 def _compute(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    if op in BY_ROWS and (result := BY_ROWS[op](*args, **kwargs)) is not NotImplemented:
+        return result
     call = Call(op, args, kwargs)
     if call.written and type(call.written[0]) is Tensor:
         follow_running_optimiser(moved_copy)
