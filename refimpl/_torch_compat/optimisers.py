@@ -25,6 +25,7 @@ _CLIPPING = torch.nn.utils.clip_grad
 UPDATES: list[Place] = list(_MODULES.values())
 # Each gives a count of steps as a float, or under a compiler as the tensor that it is.
 NUMBER_READERS: list[Place] = [(x, "_get_value") for x, _ in UPDATES if hasattr(x, "_get_value")]
+ADD_QUOTIENTS: Place = torch, "_foreach_addcdiv_"
 TOTAL_NORM: Place = _CLIPPING, "_get_total_norm"
 
 

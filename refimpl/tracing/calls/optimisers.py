@@ -24,6 +24,7 @@ _MODES = ("refimpl.", "torch.overrides", "torch.utils._device")
 def as_in_eager(held: HeldGradients) -> Iterator[None]:
     swaps: list[patches.Swap] = [
         *((place, partial(_update, held)) for place in optimisers.UPDATES),
+        (optimisers.ADD_QUOTIENTS, _with_scalars_stacked),
         (optimisers.TOTAL_NORM, partial(_total_norm, held)),
         *((place, _as_float64) for place in optimisers.NUMBER_READERS),
     ]
@@ -61,6 +62,13 @@ def _reader() -> FrameType:
 def _as_float64(original: Callable[[Any], Any], number: Any) -> Any:
     """Eager has a Python float here. Adam's `1 - 0.999**step` would keep four digits in float32."""
     return number.double() if isinstance(number, Tensor) else number
+
+
+def _with_scalars_stacked(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """Adamax passes a list of those tensors, where the op takes one tensor or a list of floats."""
+    if len(args) == 4 and isinstance(args[3], list) and all(map(torch.is_tensor, args[3])):
+        args = (*args[:3], torch.stack(args[3]))
+    original(*args, **kwargs)
 
 
 def _update(held: HeldGradients, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
