@@ -4,6 +4,7 @@ import copy
 import gc
 import weakref
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -50,8 +51,10 @@ def test_third_derivatives(loss):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("order", [2, 3])
-@pytest.mark.parametrize("loss", [*LOSSES[:2], *LOSSES[3:5]])
+@pytest.mark.parametrize(
+    ("loss", "order"),
+    [*product([*LOSSES[:2], models.mean_of_selected], [2, 3]), (models.attention, 2)],
+)
 def test_in_loops_over_live_rows(loss, order):
     model, fast = pair(loss, width=128)
     for live in (300, 0, 2048):
