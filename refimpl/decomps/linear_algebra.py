@@ -145,10 +145,16 @@ def pinv(x: Tensor, *, atol: Any = None, rtol: Any = None, hermitian: bool = Fal
     reciprocals = torch.where(_significant(x, values.abs(), atol, rtol), 1 / values, 0)
     inverse = (right.mH * reciprocals.unsqueeze(-2)) @ left.mH
     change = x - fixed
+    # The slope halfway along `change`, which is zero, makes the second derivative right too.
+    halfway = inverse + _pinv_change(fixed, inverse, change) / 2
+    return inverse + _pinv_change(fixed + change / 2, halfway, change)
+
+
+def _pinv_change(x: Tensor, inverse: Tensor, change: Tensor) -> Tensor:
     of_rows = inverse @ inverse.mH @ change.mH
     of_columns = change.mH @ inverse.mH @ inverse
-    outside = of_rows - of_rows @ fixed @ inverse + of_columns - inverse @ fixed @ of_columns
-    return inverse - inverse @ change @ inverse + outside
+    outside = of_rows - of_rows @ x @ inverse + of_columns - inverse @ x @ of_columns
+    return outside - inverse @ change @ inverse
 
 
 @transcribes(aten.linalg_pinv.default, aten.linalg_pinv.rcond_tensor)
