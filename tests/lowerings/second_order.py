@@ -27,12 +27,26 @@ def _weights(x):
     return np.cos(np.arange(np.prod(x.shape), dtype=np.float32)).reshape(x.shape)
 
 
-def _with_leaves(args):
-    return [x.clone().requires_grad_(x.is_floating_point()) for x in args]
+def with_leaves(args, positions):
+    return [x.clone().requires_grad_(i in positions) for i, x in enumerate(args)]
 
 
-def _in_eager(loss, args):
-    args = _with_leaves(args)
+def differentiable_positions(function, args):
+    """The floats, but for those that eager won't let require a gradient, as running statistics."""
+
+    def is_accepted(positions):
+        try:
+            function(*(x.clone() for x in with_leaves(args, positions)))
+        except RuntimeError:
+            return False
+        return True
+
+    floats = [i for i, x in enumerate(args) if x.is_floating_point()]
+    return floats if is_accepted(floats) else [i for i in floats if is_accepted([i])]
+
+
+def _in_eager(loss, args, floats):
+    args = with_leaves(args, floats)
     sources = [x for x in args if x.requires_grad]
     firsts = torch.autograd.grad(loss(*args), sources, create_graph=True, materialize_grads=True)
     total = sum((x * torch.from_numpy(_weights(x))).sum() for x in firsts)
@@ -58,12 +72,12 @@ def _in_jax(net, floats):
 
 def differences(function, calls, bounds=None, tolerance=1e-3):
     """Each call's position and how it differs, or None, if eager's derivatives there are finite."""
-    results = pytree.tree_leaves(function(*(x.clone() for x in _with_leaves(calls[0]))))
+    floats, ours = differentiable_positions(function, calls[0]), None
+    results = pytree.tree_leaves(function(*(x.clone() for x in with_leaves(calls[0], floats))))
     loss = _as_loss(function, [torch.is_tensor(x) and x.requires_grad for x in results])
-    floats, ours = [i for i, x in enumerate(calls[0]) if x.is_floating_point()], None
     for position, args in enumerate(calls):
         try:
-            expected = _in_eager(loss, args)
+            expected = _in_eager(loss, args, floats)
         except (RuntimeError, TypeError, ValueError, IndexError):
             continue
         if not all(x.isfinite().all() for x in expected):

@@ -17,6 +17,7 @@ from refimpl.frontends.boundary import from_numpy
 from refimpl.lowerings.dtypes import exact_dtype, jax_dtype
 from tests import harness
 from tests.lowerings.poison import poisoned_padding
+from tests.lowerings.second_order import differentiable_positions, with_leaves
 from tests.sweeps import runner
 from tests.sweeps.invariants import comparable
 from tests.sweeps.known_failures import passes_gate
@@ -114,9 +115,9 @@ def _tensors(outputs, expected):
     return [*tensors, *(torch.from_numpy(harness.exact(extra).copy()) for extra in outputs)]
 
 
-def _gradients(name, function, args, tracked=None):
+def _gradients(name, function, args, floats, tracked=None):
     """The gradients of the results that eager tracks, and which those are."""
-    args = [x.requires_grad_(x.is_floating_point()) for x in args]
+    args = with_leaves(args, floats)
     results = pytree.tree_leaves(comparable(name, function(*(x.clone() for x in args))))
     tracked = tracked or [torch.is_tensor(x) and x.requires_grad for x in results]
     loss = harness.weighted_sum([x for x, wanted in zip(results, tracked, strict=True) if wanted])
@@ -126,29 +127,30 @@ def _gradients(name, function, args, tracked=None):
 
 def gradient_outcomes(name, case):
     fast = refimpl.compile(case.function)
+    floats = differentiable_positions(case.function, case.runs[0].inputs)
     for run in (run for run in case.runs if run.label not in fatal(name)):
         try:
-            expected, tracked = _gradients(name, case.function, run.args())
+            expected, tracked = _gradients(name, case.function, run.args(), floats)
         except (RuntimeError, TypeError, ValueError, IndexError, AssertionError):
             continue
         try:
             with poisoned_padding():
-                actual, _ = _gradients(name, fast, run.args(), tracked)
+                actual, _ = _gradients(name, fast, run.args(), floats, tracked)
         except Exception as error:
             yield failure(error)
             continue
         difference = mismatch(actual, expected)
-        if difference and not _matches_float64(name, case, run, actual):
+        if difference and not _matches_float64(name, case, run, floats, actual):
             yield "wrong", f"{run.label}: {difference}"
         else:
             yield "pass", ""
 
 
-def _matches_float64(name, case, run, actual):
+def _matches_float64(name, case, run, floats, actual):
     """As in the sweep of values, that may stand in where rounding spoils eager's float32."""
     args = [x.double() if x.is_floating_point() else x for x in run.args()]
     try:
-        precise, _ = _gradients(name, case.function, args)
+        precise, _ = _gradients(name, case.function, args, floats)
     except RuntimeError:
         return False
     return not mismatch(actual, [x.to(y.dtype) for x, y in zip(precise, actual, strict=True)])
@@ -156,7 +158,8 @@ def _matches_float64(name, case, run, actual):
 
 def fatal(name):
     """The runs on which eager's own backward pass ends the process."""
-    return ["live=0"] if name == "nn.functional.pdist" else []
+    names = "nn.functional.pdist", "native_batch_norm", "_native_batch_norm_legit"
+    return ["live=0"] if name in names else []
 
 
 def differentiable_cases(name):
