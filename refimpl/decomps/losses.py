@@ -53,6 +53,14 @@ def huber_loss(x: Tensor, target: Tensor, reduction: int = MEAN, delta: float = 
     return reduce_loss(loss, reduction, torch.result_type(x, target))
 
 
+@transcribes(aten.soft_margin_loss)
+def soft_margin_loss(x: Tensor, target: Tensor, reduction: int = MEAN) -> Tensor:
+    """Overflows as eager's `log1p(exp(...))` does, whose curvature would be lost long before."""
+    margin = widen(x) * widen(target)
+    loss = torch.where((-margin).exp().isinf(), math.inf, -F.logsigmoid(margin))
+    return reduce_loss(loss, reduction, x.dtype)
+
+
 @transcribes(aten.binary_cross_entropy)
 def binary_cross_entropy(
     x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = MEAN

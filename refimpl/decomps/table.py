@@ -38,7 +38,7 @@ _BORROWED = """
     max_unpool2d max_unpool3d mish mse_loss multi_margin_loss multilabel_margin_loss_forward
     mvlgamma nan_to_num nansum new_empty new_full new_ones new_zeros nll_loss2d_forward
     nll_loss_forward norm ones ones_like pixel_shuffle pixel_unshuffle rad2deg renorm
-    replication_pad1d roll rot90 rsub sgn silu smooth_l1_loss soft_margin_loss softplus softshrink
+    replication_pad1d roll rot90 rsub sgn silu smooth_l1_loss softplus softshrink
     special_entr split_with_sizes_copy squeeze_copy stack std std_mean sum t_copy take threshold
     trace transpose_copy tril triu unfold_copy unsqueeze_copy upsample_linear1d zero zeros
     zeros_like
