@@ -47,8 +47,8 @@ def grouped_mm(
     right = resized(b.data, (a.shape[1], b.shape[1]))
     inner = jnp.arange(a.shape[1])[:, None]
     member = (starts[:, None, None] <= inner) & (inner < ends[:, None, None])
-    masked = jnp.where(member.mT, a.data, 0), jnp.where(member, right, 0)
-    return product(call, *map(Padded, masked)).data
+    left, right = jnp.where(member.mT, a.data, 0), jnp.where(member, right, 0)
+    return product(call, Padded(left), Padded(right)).data
 
 
 def _by_rows(

@@ -96,7 +96,7 @@ def extreme(
     @shared.defjvp
     def change(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
         # Each reader's own copy of the data might round otherwise, and then nothing would tie.
-        data, counted, shares = computed_once(primals[0]), *primals[1:]
+        data, (counted, shares) = computed_once(primals[0]), primals[1:]
         found = shared(data, counted, shares)
         # At a NaN, eager's `amax` has no tie and so a NaN gradient, and its `max` takes the NaNs.
         ties = (data == found) if name.startswith("a") else (data == found) | (data != data)

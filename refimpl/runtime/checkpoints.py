@@ -113,9 +113,10 @@ def _variables(atoms: Sequence[Any]) -> Iterator[Any]:
 
 
 def _checkpoint(body: Jaxpr) -> JaxprEqn:
+    results: list[Any] = list(body.outvars)
     return _example().replace(
         invars=list(body.invars),
-        outvars=list(body.outvars),
+        outvars=results,
         params=_example().params | {"jaxpr": body},
         effects=body.effects,
         ctx=body.eqns[0].ctx,

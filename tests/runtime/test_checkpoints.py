@@ -17,13 +17,14 @@ from torch.utils.checkpoint import (
 )
 
 import refimpl
+from bench.held import held_by_compile
+from refimpl.frontends.compiled.executable import buffer_of
 from refimpl.frontends.compiled.xla_options import cpu_options
 from refimpl.planning.machines import tuned
 from refimpl.runtime import repeats
-from tests.harness import assert_trains_like_eager, first, to_jax_args
-from tests.held import held_by_compile, held_by_jax
+from tests.harness import assert_trains_like_eager, first, leaves, to_jax_args
 
-MODES = pytest.mark.parametrize("reentrant", [False, True])
+MODES = pytest.mark.parametrize("reentrant", [False, pytest.param(True, marks=pytest.mark.sweep)])
 ROWS, WIDTH = 96, 8
 
 
@@ -62,6 +63,22 @@ def inputs(is_masked):
     return (x, first(ROWS - 9, ROWS)) if is_masked else (x,)
 
 
+def held_by_jax(model, *args):
+    net = refimpl.to_jax(model, args)
+    x, *others = to_jax_args(args)
+
+    def run(params, x):
+        return buffer_of(leaves(net.apply(params, net.buffers, x, *others)[0])[0])
+
+    residuals = jax.eval_shape(lambda *varied: jax.vjp(run, *varied)[1], net.params, x)
+    weights = {weight.shape for weight in jax.tree.leaves(net.params)}
+    return sum(
+        x.size * x.dtype.itemsize
+        for x in jax.tree.leaves(residuals)
+        if x.shape and x.shape not in weights
+    )
+
+
 def gradients(run, model, x, *others):
     """By `backward()`, since the reentrant mode refuses `autograd.grad`."""
     x = x.detach().requires_grad_()
@@ -81,8 +98,11 @@ def assert_same_gradients(model, *calls):
 @pytest.mark.parametrize("held", [held_by_compile, held_by_jax])
 @pytest.mark.parametrize(
     ("reentrant", "is_masked"),
-    [(False, True), (True, False)]
-    + [pytest.param(*each, marks=pytest.mark.sweep) for each in [(False, False), (True, True)]],
+    [(True, False)]
+    + [
+        pytest.param(*x, marks=pytest.mark.sweep)
+        for x in [(False, False), (False, True), (True, True)]
+    ],
 )
 def test_four_blocks_hold_under_a_quarter(held, reentrant, is_masked):
     args = inputs(is_masked)
@@ -112,6 +132,7 @@ def test_gradients_through_loops_and_buckets(block):
         assert_same_gradients(Blocks(False, block), *((x, first(n, ROWS)) for n in (21, 2, ROWS)))
 
 
+@pytest.mark.sweep
 def test_layers_that_share_a_function_are_each_a_block(monkeypatch):
     monkeypatch.setattr(repeats, "LEAST_SAVED", 0)
     model, (x,) = Blocks(False, count=6), inputs(False)
@@ -139,6 +160,7 @@ def test_nested_blocks_hold_the_outer_ones_operand(reentrant):
     assert_same_gradients(model, (x,))
 
 
+@pytest.mark.sweep
 def test_checkpoint_sequential_holds_only_its_last_segment():
     model, (x,) = Segments(False, count=3), inputs(False)
     assert held_by_jax(model, x) <= held_by_jax(model.blocks[-1], x) + 2 * x.nbytes
