@@ -19,6 +19,7 @@ from refimpl.decomps.registry import Rule
 from refimpl.errors import TraceError
 from refimpl.tracing import program, scope
 from refimpl.tracing.autograd import finishing
+from refimpl.tracing.autograd.outdated import defer_outdated
 from refimpl.tracing.calls import quantisers
 from refimpl.tracing.inputs import Inputs
 from refimpl.tracing.origin import is_library
@@ -156,6 +157,7 @@ def _capture(model: Any, effects: Effects) -> Capture:
     inputs.add_to(recorder)
     with effects.reads, scope.recording(recorder):
         outputs = _run(recorder, model, effects)
+        defer_outdated(recorder, None)
         recorder.attach_hooks(is_last=True)
         results, spec = effects.finish(outputs)
         written = program.mutations(recorder, inputs)

@@ -14,6 +14,7 @@ from torch.fx import GraphModule, Node
 from refimpl.planning.nodes import arguments, is_random
 from refimpl.planning.symbols import new_symbols, tensors_of
 from refimpl.runtime.program import all_nodes
+from refimpl.tracing.recording.derivative_ops import tap
 from refimpl.tracing.recording.edges import (
     Edges,
     may_have_gradient,
@@ -40,6 +41,9 @@ class Reach:
             output = module.graph.output_node()
             own: Any = output.args[0]
             output.args = ((*own, *(node.args[0] for node in self._read_when_skipped)),)
+        # What a deferred pass gives a gradient is a result itself.
+        taps = module.graph.find_nodes(op="call_function", target=tap)
+        self._tapped = {node: node.all_input_nodes[:1] for node in taps}
         self._sources = _sources(module, {})
         self.operands = sorted(frozenset().union(*self._sources))
         self._passed: dict[tuple[Node, ...], list[frozenset[int]]] = {}
@@ -63,7 +67,7 @@ class Reach:
 
     def _read_if(self, conditions: Sequence[Any]) -> dict[Node, list[Node]]:
         blocks = zip(self._read_when_skipped.items(), conditions, strict=True)
-        return {node: operands for (node, operands), ran in blocks if not ran}
+        return self._tapped | {node: operands for (node, operands), ran in blocks if not ran}
 
     @cached_property
     def curved(self) -> frozenset[int]:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import sympy
 import torch
 from torch import SymBool, Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, map_arg
 from torch.fx.experimental.sym_node import SymNode
 
 from refimpl.tracing.autograd.deferring import deferred
@@ -18,7 +18,7 @@ from refimpl.tracing.recording.control_flow import Subgraph
 from refimpl.tracing.recording.one_path import OnePath, equals
 from refimpl.tracing.recording.opaque import marked
 from refimpl.tracing.recording.recorder import Recorder
-from refimpl.tracing.recording.tape import Backward
+from refimpl.tracing.recording.tape import Backward, Traced
 from refimpl.tracing.side_effects.changes import short_name
 from refimpl.tracing.state.holders import MISSING
 
@@ -36,9 +36,14 @@ def with_backward(
 ) -> list[Tensor]:
     """`values`, whose gradients go to `inputs` by `backward`."""
     try:
-        return Body(recorder, values, inputs, backward).attached(values)
+        body = Body(recorder, values, inputs, backward)
     except Untraceable as error:
         return deferred(recorder, values, inputs, backward, str(error), error.only_observes)
+    outline, results = body.outline(), body.attached(values)
+    now = [list(map(recorder.aliases.tensor, recorder.nodes(list(x)))) for x in (values, inputs)]
+    node = recorder.nodes(results[0]).args[0]
+    recorder.tape.traced[node] = Traced(backward, now[0], now[1], outline)
+    return results
 
 
 class Body:
@@ -81,6 +86,21 @@ class Body:
         except Untraceable as error:
             error.only_observes = self.only_observes
             raise
+
+    def outline(self) -> object:
+        """Equal for two traces of one backward pass, if they found the same state."""
+        body = self.subgraph.body
+        places = {node: place for place, node in enumerate(body.graph.nodes)}
+        steps = [
+            (node.op == "call_function" and node.target, repr(map_arg(node.args, places.get)))
+            for node in places
+        ]
+        # Each trace makes its own literals, and spells its numbers anew.
+        graphs = self._recorder.graphs
+        read = [
+            x for x in body.lifted if torch.is_tensor(x.meta["val"]) and x not in graphs.literals
+        ]
+        return steps, read, len(self._inputs)
 
     def reads(self, place: int) -> bool:
         """Whether it uses the gradient of one of the values."""

@@ -10,9 +10,10 @@ from torch.fx import Node
 
 from refimpl._torch_compat import gradient_hooks_of
 from refimpl.decomps.checks import check
+from refimpl.tracing.autograd.outdated import defer_outdated
 from refimpl.tracing.calls import leaves
 from refimpl.tracing.calls.gradients import is_trained, leaf_node
-from refimpl.tracing.recording.derivative_ops import derivatives
+from refimpl.tracing.recording.derivative_ops import derivatives, tap
 from refimpl.tracing.recording.edges import read_when_skipped
 from refimpl.tracing.recording.recorder import Recorder
 from refimpl.tracing.recording.tape import Deferred
@@ -67,7 +68,11 @@ def backward(
     outputs, vectors = _with_vectors(recorder, tensors, grad_tensors, batch=0)
     passed = graphs.edges.reached_from(recorder.nodes(outputs))
     kept = {**graphs.requiring_grad, **recorder.tape.retained}
-    inputs = _listed(inputs) if inputs else [x for node, x in kept.items() if node in passed]
+    if inputs:
+        asked = {leaf_node(recorder, x): x for x in _listed(inputs)}
+        passed = set(graphs.edges.between(recorder.nodes(outputs), asked))
+        kept = recorder.tape.retained | asked
+    inputs = [x for node, x in kept.items() if node in passed]
     for x in inputs:
         _reject_history(recorder, x)
     found = _pull(recorder, outputs, vectors, inputs, 0, create_graph) if inputs else []
@@ -130,14 +135,14 @@ def _pull(
     if not all(is_trained(recorder, x) for x in inputs):
         raise RuntimeError("one of the differentiated tensors does not require grad")
     nodes = [leaf_node(recorder, x) for x in inputs]
+    defer_outdated(recorder, recorder.nodes(outputs))
     for node, unhooked in recorder.attach_hooks().items():
         # Eager's `grad` reads a tensor's gradient before its hooks, if it has to go on past them.
         goes_on = node in nodes and len(recorder.graphs.reached_from([node]) & {*nodes}) > 1
         if goes_on and node not in recorder.tape.retained:
             nodes = [unhooked if x is node else x for x in nodes]
     sources = [recorder.aliases.tensor(node) for node in nodes]
-    graphs, passes = recorder.graphs, _deferred_between(recorder, outputs, nodes)
-    reached = _reached(recorder, [graphs.local(node) for node in recorder.nodes(outputs)])
+    passes = _deferred_between(recorder, outputs, nodes)
     sources += [x for each in passes for x in each.taps]
     if passes and batch:
         raise recorder.refusal(
@@ -156,9 +161,9 @@ def _pull(
             vectors = vectors + [backward.fitted(gradient, x) for x, gradient in pairs]
         outputs = outputs + [x for x, _ in pairs]
         found = pull() if pairs else found
+    reached = _reached(recorder, recorder.nodes(outputs))
     return [
-        (found[id(x)], reached.get(graphs.local(node), False))
-        for x, node in zip(sources, nodes, strict=False)
+        (found[id(x)], reached.get(node, False)) for x, node in zip(sources, nodes, strict=False)
     ]
 
 
@@ -176,9 +181,13 @@ def _reached(recorder: Recorder, outputs: list[Node]) -> dict[Node, Truth]:
     """A gradient reaches what only a merged block reads just if that block has run."""
     graphs = recorder.graphs
     reached: dict[Node, Truth] = dict.fromkeys(outputs, True)
+    if graphs.body is not graphs.root:
+        return dict.fromkeys(graphs.reached_from(outputs), True)
     for node in sorted(graphs.edges.reached_from(outputs), reverse=True):
         always = read_when_skipped(node, graphs.body.children)
-        for operand in graphs.edges(node):
+        # What a deferred pass gives a gradient is among the outputs.
+        operands = node.all_input_nodes[:1] if node.target is tap else graphs.edges(node)
+        for operand in operands if node in reached else ():
             way, earlier = reached[node], reached.get(operand, False)
             if always is not None and operand not in always:
                 ran = node.all_input_nodes[0].meta["val"]

@@ -16,7 +16,7 @@ from refimpl.tracing.autograd.bodies import Body, Untraceable, with_backward
 from refimpl.tracing.autograd.deferring import deferred
 from refimpl.tracing.calls.gradients import is_trained, leaf_node, may_get_gradient
 from refimpl.tracing.recording.derivative_ops import derivatives
-from refimpl.tracing.recording.graphs import ancestors
+from refimpl.tracing.recording.graphs import ancestors, can_repeat
 from refimpl.tracing.recording.opaque import marked
 from refimpl.tracing.recording.recorder import Recorder
 from refimpl.tracing.recording.tape import Backward, Gradients
@@ -241,7 +241,10 @@ def _uses(recorder: Recorder, node: Node) -> list[Node]:
 def _redirect(
     recorder: Recorder, old: Sequence[Node], new: Sequence[Node], takes: Callable[[Node], bool]
 ) -> bool:
-    """Gives `new` the uses of `old` that it `takes`, and the results, unless one leads to it."""
+    """Gives `new` the uses of `old` that it `takes`, and the results, if it can come before them.
+
+    It gets its own copy of whatever it reads that is computed from those uses.
+    """
     uses = {
         user for node in old for user in _uses(recorder, node) if user.op == "output" or takes(user)
     }
@@ -249,10 +252,21 @@ def _redirect(
         return True
     first = min(uses)
     moved = sorted(node for node in ancestors(new) if node >= first)
-    if not uses.isdisjoint(moved) or any("unbacked_bindings" in node.meta for node in moved):
+    repeated: set[Node] = set()
+    for node in filter(takes, moved):
+        if node in uses or not repeated.isdisjoint(node.all_input_nodes):
+            repeated.add(node)
+    if any("unbacked_bindings" in x.meta for x in moved) or not all(map(can_repeat, repeated)):
         return False
+    copies: dict[Node, Node] = {}
     for node in moved:
+        if node in repeated:
+            with first.graph.inserting_before(first):
+                copies[node] = recorder.graphs.repeated(node, lambda x: copies.get(x, x))
+            continue
         first.prepend(node)
+        for operand in copies.keys() & set(node.all_input_nodes):
+            node.replace_input_with(operand, copies[operand])
     for user in uses:
         for pair in zip(old, new, strict=True):
             user.replace_input_with(*pair)

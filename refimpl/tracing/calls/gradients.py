@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from refimpl.tracing.recording.derivatives import new_leaf
 from refimpl.tracing.recording.graphs import carries_gradient
 from refimpl.tracing.recording.recorder import Recorder
 
@@ -50,7 +49,7 @@ def depends_on_trained(recorder: Recorder, node: Node) -> bool:
 
 def leaf_node(recorder: Recorder, x: Tensor) -> Node:
     """Where the gradient of `x` gathers. A leaf's place outlasts the writes under `no_grad`."""
-    node = recorder.aliases.node(x)
+    node = recorder.nodes(x)
     if node in recorder.graphs.requiring_grad:
         return node
     return next((at for at, leaf in recorder.graphs.requiring_grad.items() if leaf is x), node)
@@ -110,14 +109,12 @@ def switch(recorder: Recorder, x: Tensor, requires_grad: bool = True) -> Any:
 
 def _switch_own(recorder: Recorder, x: Tensor, requires_grad: bool) -> Any:
     """For a tensor that the model has made."""
-    graphs, slot = recorder.graphs, recorder.aliases.slot(x)
-    if graphs.requiring_grad.get(leaf_node(recorder, x)) is x:
+    if recorder.graphs.requiring_grad.get(leaf_node(recorder, x)) is x:
         recorder.flags[id(x)] = requires_grad
     elif depends_on_trained(recorder, recorder.aliases.node(x)):
         return x
     elif requires_grad:
         if recorder.grad:
             recorder.sizes.guide.before_differentiating()
-        slot.node = new_leaf(recorder, x)
-        graphs.requiring_grad[slot.node] = x
+        recorder.make_leaf(x)
     return NotImplemented

@@ -1,6 +1,7 @@
 """Records the ops of `derivative_ops.py`, whose operands are places in the graph, not values."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,20 +10,13 @@ from torch.fx import Node
 
 from refimpl.tracing.recording.backward_op import custom_backward
 from refimpl.tracing.recording.derivative_ops import derivatives, tap, tracked
+from refimpl.tracing.recording.graphs import can_repeat
 from refimpl.tracing.recording.recorder import Recorder
 
 _REVERSE_ONLY = {
     custom_backward: "a hand-written backward pass",
     torch.ops.higher_order.while_loop: "a while_loop",
 }
-
-
-def new_leaf(recorder: Recorder, x: Tensor) -> Node:
-    graphs = recorder.graphs
-    node = graphs.local(recorder.nodes(x))
-    leaf = graphs.add(tracked, (node,), {}, recorder.fakes.like(node.meta["val"]))
-    graphs.differentiable.add(leaf)
-    return leaf
 
 
 def _record_tap(recorder: Recorder, x: Tensor, inputs: Sequence[Tensor], what: str) -> Tensor:
@@ -45,7 +39,7 @@ def _record_derivatives(
         [graphs.local(node) for node in recorder.nodes(list(each))]
         for each in (outputs, sources, directions)
     )
-    _reject_ways_outside(recorder, ends, starts)
+    ends = _with_ways_inside(recorder, ends, starts)
     for node in graphs.edges.between(ends, starts) if recorder.tape.deferred else ():
         if node.target is tap and node not in starts:
             raise recorder.refusal(
@@ -63,17 +57,30 @@ def _record_derivatives(
     return recorder.values(found if create_graph else list(map(graphs.detached, found)))
 
 
-def _reject_ways_outside(recorder: Recorder, outputs: list[Node], sources: list[Node]) -> None:
-    """A body is differentiated by itself, so no part of the way may lie in the graph around it."""
-    graphs = recorder.graphs
-    entries = [x for x in graphs.edges.reached_from(outputs) if x in graphs.outer]
-    outside = {graphs.outermost(x) for x in sources if x in graphs.outer}
-    for entry in entries if outside else ():
-        if outside & graphs.reached_from([entry]) - {graphs.outermost(entry)}:
-            raise recorder.refusal(
-                "a gradient that is taken inside a branch or a loop passes through ops outside it",
-                "Compute the whole way from the input to the output inside, or take it outside.",
-            )
+def _with_ways_inside(recorder: Recorder, outputs: list[Node], sources: list[Node]) -> list[Node]:
+    """A body is differentiated by itself, so it repeats the part of the way that lies outside."""
+    graphs, graph = recorder.graphs, recorder.graphs.body.graph
+    outside = {graphs.outer[x] for x in sources if x in graphs.outer}
+    if not outside:
+        return outputs
+    entries = {graphs.outer[x]: x for x in graphs.edges.reached_from(outputs) if x in graphs.outer}
+    span = [x for x in graphs.edges.between(list(entries), outside) if x not in outside]
+    beyond = {graphs.outermost(x) for x in outside if x in graphs.outer}
+    others = graphs.edges.reached_from(entries) - outside
+    if not all(map(can_repeat, span)) or beyond & graphs.reached_from(others & graphs.outer.keys()):
+        raise recorder.refusal(
+            "a gradient that is taken inside a branch, a loop or a backward pass goes through ops "
+            "outside it that can't be repeated, such as a selection or a random draw",
+            "Compute the whole way from the input to the output inside.",
+        )
+    copies: dict[Node, Node] = {}
+    first = next((x for x in graph.nodes if x.op != "placeholder"), None)
+    with graph.inserting_before(first) if first else nullcontext():
+        for node in span:
+            copies[node] = graphs.repeated(node, lambda x: copies.get(x) or graphs.local(x))
+    for outer in copies.keys() & entries.keys():
+        entries[outer].replace_all_uses_with(copies[outer])
+    return [copies.get(graphs.outer.get(x, x), x) for x in outputs]
 
 
 def _reject_reverse_only(recorder: Recorder, outputs: list[Node], sources: list[Node]) -> None:
@@ -93,7 +100,7 @@ def _reject_reverse_only(recorder: Recorder, outputs: list[Node], sources: list[
 
 
 HANDLERS: dict[Any, Callable[..., Any]] = {
-    tracked: lambda recorder, x: recorder.values(new_leaf(recorder, x)),
+    tracked: lambda recorder, x: recorder.values(recorder.new_leaf(recorder.nodes(x))),
     tap: _record_tap,
     derivatives: _record_derivatives,
 }

@@ -26,6 +26,7 @@ from refimpl.decomps.checks import known
 from refimpl.tracing.origin import origin_of
 from refimpl.tracing.recording import spelling
 from refimpl.tracing.recording.backward_op import custom_backward
+from refimpl.tracing.recording.derivative_ops import tracked
 from refimpl.tracing.recording.edges import Edges, mark_sources
 from refimpl.tracing.recording.fakes import SYMBOLIC, Fakes, is_symbolic
 from refimpl.tracing.recording.refusals import Refusals
@@ -147,14 +148,17 @@ class Graphs:
         if node.graph is not self.body.graph:
             return node
         for each in sorted(ancestors([node], short_of=copies)):
-            copies[each], val = self.outer.get(each), each.meta.get("val")
-            is_plain = _is_deterministic(each.target) and "unbacked_bindings" not in each.meta
-            if is_plain and all(copies[x] for x in each.all_input_nodes):
-                val = self.fakes.like(val) if isinstance(val, Tensor) else val
+            copies[each] = self.outer.get(each)
+            if can_repeat(each) and all(copies[x] for x in each.all_input_nodes):
                 with self.inside(parent):
-                    args, kwargs = map_arg((each.args, each.kwargs), copies.get)
-                    copies[each] = self._node(each.target, args, kwargs, val)
+                    copies[each] = self.repeated(each, copies.get)
         return copies[node]
+
+    def repeated(self, node: Node, operand: Callable[[Node], Any]) -> Node:
+        """The same op again, in the current body, with `operand(x)` for each of its operands."""
+        val, (args, kwargs) = node.meta["val"], map_arg((node.args, node.kwargs), operand)
+        val = self.fakes.like(val) if isinstance(val, Tensor) else val
+        return self._node(node.target, args, kwargs, val)
 
     def outermost(self, node: Node) -> Node:
         return self.outermost(self.outer[node]) if node in self.outer else node
@@ -365,6 +369,11 @@ def carries_gradient(val: object) -> bool:
 def broadcasts(op: Any) -> bool:
     pointwise = torch.Tag.pointwise in getattr(op, "tags", ())
     return pointwise or op in (aten.expand.default, aten.copy.default)
+
+
+def can_repeat(node: Node) -> bool:
+    is_plain = _is_deterministic(node.target) or node.target is tracked
+    return is_plain and "unbacked_bindings" not in node.meta
 
 
 def _is_deterministic(op: Any) -> bool:

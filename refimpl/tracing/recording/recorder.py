@@ -9,11 +9,12 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
-from refimpl._torch_compat import DispatchMode, OpOverload
+from refimpl._torch_compat import DisableTorchFunction, DispatchMode, OpOverload
 from refimpl.decomps.registry import Rule
 from refimpl.errors import TraceError
 from refimpl.tracing.origin import Origin, origin_in, running_source
 from refimpl.tracing.recording.aliases import Aliases, Slot
+from refimpl.tracing.recording.derivative_ops import tracked
 from refimpl.tracing.recording.fakes import Fakes
 from refimpl.tracing.recording.graphs import Graphs
 from refimpl.tracing.recording.refusals import Refusals
@@ -112,7 +113,26 @@ class Recorder(DispatchMode):
 
     def _node(self, tensor: Tensor) -> Node:
         node = self.aliases.node(tensor)
+        if self.grad and id(tensor) not in self.flags and self._is_new_leaf(tensor):
+            node = self.make_leaf(tensor)
         return node if self.flags.get(id(tensor), True) else self.graphs.detached(node)
+
+    def new_leaf(self, node: Node) -> Node:
+        node = self.graphs.local(node)
+        leaf = self.graphs.add(tracked, (node,), {}, self.fakes.like(node.meta["val"]))
+        self.graphs.differentiable.add(leaf)
+        return leaf
+
+    def make_leaf(self, tensor: Tensor) -> Node:
+        """For one of the model's own, which requires a gradient from now on."""
+        leaf = self.aliases.slot(tensor).node = self.new_leaf(self.aliases.node(tensor))
+        self.graphs.requiring_grad[leaf], self.flags[id(tensor)] = tensor, True
+        return leaf
+
+    def _is_new_leaf(self, tensor: Tensor) -> bool:
+        """A factory, `Variable` and `Parameter` set the flag where no mode sees it."""
+        with DisableTorchFunction():
+            return tensor.requires_grad and not self.aliases.is_given(tensor)
 
     def values(self, nodes: Any) -> Any:
         """What the model gets for the results of a node."""

@@ -40,6 +40,17 @@ class Deferred(NamedTuple):
 
 
 @dataclass
+class Traced:
+    """`outline` tells what `backward` did at the time. `was_used` if a gradient has passed it."""
+
+    backward: Backward
+    values: Sequence[Tensor]
+    inputs: Sequence[Tensor]
+    outline: object
+    was_used: bool = False
+
+
+@dataclass
 class Tape:
     # The tensors that keep their gradient though they are no leaves.
     retained: dict[Node, Tensor] = field(default_factory=dict)
@@ -47,6 +58,8 @@ class Tape:
     hooks: dict[Node, Callable[[bool], Node]] = field(default_factory=dict)
     # The nodes whose saved tensors a `backward()` would have freed.
     freed: set[Node] = field(default_factory=set)
+    # For each `custom_backward` node of a `Function`, what its body was traced from.
+    traced: dict[Node, Traced] = field(default_factory=dict)
     # By the node of its first tap.
     deferred: dict[Node, Deferred] = field(default_factory=dict)
     # The names of the lists that those append to.

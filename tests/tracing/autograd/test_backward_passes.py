@@ -192,6 +192,28 @@ class Models:
         h.register_hook(lambda gradient: gradient.clamp(max=0.5))
         return h, *grad(h.square().sum(), [h, x], retain_graph=True)
 
+    def hook_reads_a_later_tensor(m, x, keep):
+        h = m.a(x[keep])
+        y = h.exp()
+        h.register_hook(lambda gradient: gradient / y)
+        return y
+
+    def equilibrium_hook(m, x, keep):
+        h = m.a(x[keep])
+        start = h.clone().detach().requires_grad_()
+        step = m.a(start).tanh()
+        h.register_hook(lambda g: g + grad(step, start, g, retain_graph=True)[0])
+        return h
+
+    def keeps_a_graph_for_backward(m, x, keep):
+        def forward(ctx, x):
+            with torch.enable_grad():
+                ctx.x = x.detach().requires_grad_()
+                ctx.y = ctx.x.sin()
+            return ctx.y.detach()
+
+        return function_of(forward, lambda ctx, g: grad(ctx.y, ctx.x, g))(m.a(x[keep]))
+
     def module_hooks(m, x, keep):
         h = m.a(x[keep])
         return doubling(h) + passing(h) + h

@@ -45,11 +45,24 @@ class Models:
         h.register_hook(smooth)
         return m.b(h)
 
-    def reads_a_later_tensor(m, x, keep):
+    def reads_a_later_selection(m, x, keep):
         h = m.a(x[keep])
-        y = h.exp()
+        y = h[h > 0].sum() + 1
         h.register_hook(lambda gradient: gradient / y)
         return y
+
+    def reads_what_is_set_later(m, x, keep):
+        box = {"scale": 1.0}
+        y = function_of(saving(torch.sin), lambda ctx, g: g * box["scale"])(m.a(x[keep]))
+        box["scale"] = y.detach().sum()
+        return y
+
+    def gives_no_gradient(m, x, keep):
+        def back(ctx, gradient):
+            m.calls += 1
+            return gradient, None
+
+        return function_of(saving(torch.mul), back)(m.a(x[keep]), m.b.weight[0])
 
     def module_hook(m, x, keep):
         return m.b(m.watched(m.a(x[keep])))

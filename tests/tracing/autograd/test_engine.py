@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch import func
-from torch.autograd import functional, grad
+from torch.autograd import Variable, functional, grad
 from torch.utils.checkpoint import checkpoint
 
 import refimpl
@@ -70,6 +70,16 @@ class Models:
         h.square().sum().backward(retain_graph=True)
         h.sum().backward()
         return m.a(v.grad + h.grad)
+
+    def leaves_from_factories(m, x, keep):
+        v = x[keep].detach()
+        noise, start = torch.zeros_like(v, requires_grad=True), Variable(v, requires_grad=True)
+        for _ in range(2):
+            h = (start + noise).sin()
+            h.retain_grad()
+            h.square().sum().backward(inputs=[noise, start])
+            noise.data = (noise + noise.grad).clamp(-1, 1)
+        return m.a(noise.grad + start.grad + h.grad)
 
     def unused(m, x, keep):
         y = m.a(x[keep]).sum()
