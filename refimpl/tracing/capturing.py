@@ -156,10 +156,7 @@ def _capture(model: Any, effects: Effects) -> Capture:
     recorder.outermost = sys._getframe()
     inputs.add_to(recorder)
     with effects.reads, scope.recording(recorder):
-        outputs = _run(recorder, model, effects)
-        defer_outdated(recorder, None)
-        recorder.attach_hooks(is_last=True)
-        results, spec = effects.finish(outputs)
+        results, spec = effects.finish(_run(recorder, model, effects))
         written = program.mutations(recorder, inputs)
         written, results = finishing.with_last_gradients(recorder, written, results)
     # A frame would keep the variables of all its callers alive for as long as the program.
@@ -193,7 +190,10 @@ def _run(recorder: Recorder, model: Any, effects: Effects) -> Any:
         args, kwargs = effects.begin()
         restated = quantisers.restated(recorder, repeats_stores=isinstance(effects, Stores))
         with effects.around_model(), restated:
-            return model(*args, **kwargs)
+            outputs = model(*args, **kwargs)
+            defer_outdated(recorder, None)
+            recorder.attach_hooks(is_last=True)
+            return outputs
 
     call, drive = partial(recorder.refusals.despite_handlers, call_model), recorder.sizes.drive
     try:

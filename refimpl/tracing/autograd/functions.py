@@ -35,7 +35,7 @@ class Context(FunctionCtx):
     materialize_grads = True
 
     def __init__(self, needs_input_grad: Sequence[Any]) -> None:
-        self.needs_input_grad = tuple(needs_input_grad)
+        self.needs_input_grad, self.metadata = tuple(needs_input_grad), dict[Any, Any]()
 
     @property
     def saved_tensors(self) -> tuple[Tensor | None, ...]:

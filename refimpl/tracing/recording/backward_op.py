@@ -51,7 +51,9 @@ class _InTorch(torch.autograd.Function):
         count = len(gradients)
         pairs = zip(ctx.saved_tensors, [None] * count + ctx.numbers, strict=True)
         read = [number if x is None else x for x, number in pairs]
-        found = ctx.body(*(x.contiguous() for x in gradients), *read)
+        with torch.enable_grad():  # The body may take a gradient itself.
+            found = ctx.body(*(x.contiguous() for x in gradients), *read)
+        found = found if torch.is_grad_enabled() else [x.detach() for x in found]
         return *[None] * (4 + count), *found, *[None] * len(ctx.numbers)
 
 

@@ -90,7 +90,7 @@ def _reject_reverse_only(recorder: Recorder, outputs: list[Node], sources: list[
         if not moving.isdisjoint(graphs.edges(node)):
             moving.add(node)
     kinds = [_REVERSE_ONLY[x.target] for x in moving if x.target in _REVERSE_ONLY]
-    if not moving.isdisjoint(graphs.body.detached):
+    if any(user.meta.get("no_grad") for node in moving for user in node.users):
         kinds.append("code under no_grad")
     if kinds:
         raise recorder.refusal(

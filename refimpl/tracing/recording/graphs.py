@@ -88,7 +88,7 @@ class Graphs:
 
     def call(self, op: Any, args: Any, kwargs: Any, *, detach: bool = False) -> Any:
         """Adds `op` of nodes and numbers. Returns a node for each of its results."""
-        args, kwargs = map_arg((args, kwargs), self.detached if detach else self.local)
+        args, kwargs = map_arg((args, kwargs), self._unrecorded if detach else self.local)
         fake_args, fake_kwargs = map_arg((args, kwargs), lambda node: node.meta["val"])
         val = self.fakes.run(op, *fake_args, **fake_kwargs)
         if broadcasts(op) and isinstance(val, Tensor) and is_symbolic(fake_args):
@@ -176,6 +176,13 @@ class Graphs:
         if node not in self.body.detached:
             self.body.detached[node] = self.call(aten.detach.default, (node,), {})
         return self.body.detached[node]
+
+    def _unrecorded(self, node: Node) -> Node:
+        """An operand of an op under `no_grad`. Forward mode, which ignores that, reads the mark."""
+        bare = self.detached(node)
+        if bare is not self.local(node):
+            bare.meta["no_grad"] = True
+        return bare
 
     def check(self, expr: sympy.Basic, message: str, custom: dict[str, Any]) -> Node | None:
         if not expr.free_symbols <= self._makers.keys():
