@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
-import sympy
 import torch
 from torch import SymBool, Tensor
 from torch.fx import GraphModule, map_arg
@@ -18,11 +17,9 @@ from refimpl.tracing.recording.control_flow import Subgraph
 from refimpl.tracing.recording.one_path import OnePath, equals
 from refimpl.tracing.recording.opaque import marked
 from refimpl.tracing.recording.recorder import Recorder
-from refimpl.tracing.recording.tape import Backward, Traced
+from refimpl.tracing.recording.tape import Answers, Backward, Traced
 from refimpl.tracing.side_effects.changes import short_name
 from refimpl.tracing.state.holders import MISSING
-
-_Answer = TypeVar("_Answer", bound=bool | int | float)
 
 
 class Untraceable(Exception):
@@ -42,7 +39,7 @@ def with_backward(
     outline, results = body.outline(), body.attached(values)
     now = [list(map(recorder.aliases.tensor, recorder.nodes(list(x)))) for x in (values, inputs)]
     node = recorder.nodes(results[0]).args[0]
-    recorder.tape.traced[node] = Traced(backward, now[0], now[1], outline)
+    recorder.tape.traced[node] = Traced(backward, now[0], now[1], outline, body.answers)
     return results
 
 
@@ -55,7 +52,9 @@ class Body:
         values: Sequence[Tensor],
         inputs: Sequence[Tensor],
         backward: Backward,
+        answers: Answers | None = None,
     ) -> None:
+        self.answers = {} if answers is None else answers
         self._recorder, self._name = recorder, backward.name
         self._inputs: list[Tensor] = []
         self.only_observes = False
@@ -81,7 +80,7 @@ class Body:
             return [backward.fitted(gradient, x) for x, gradient in pairs]
 
         try:
-            with _tracing_backward(recorder, backward):
+            with _tracing_backward(recorder, backward, self.answers):
                 self.subgraph = Subgraph(recorder, run, [*values, *values], ())
         except Untraceable as error:
             error.only_observes = self.only_observes
@@ -124,11 +123,11 @@ class Body:
 
 
 @contextmanager
-def _tracing_backward(recorder: Recorder, backward: Backward) -> Iterator[None]:
+def _tracing_backward(recorder: Recorder, backward: Backward, answers: Answers) -> Iterator[None]:
     """With gradients on, so that the body has derivatives of its own."""
     guide, undecided = recorder.sizes.guide, recorder.refusals.undecided
-    state = Untouched(recorder.weights.heap, [backward.run])
-    recorder.sizes.guide = inner = _InBackward(recorder)
+    state, known = Untouched(recorder.weights.heap, [backward.run]), set(answers)
+    recorder.sizes.guide = _InBackward(recorder, answers)
     try:
         with (
             recorder.as_if_at(None),
@@ -144,8 +143,10 @@ def _tracing_backward(recorder: Recorder, backward: Backward) -> Iterator[None]:
     finally:
         recorder.sizes.guide, recorder.refusals.undecided = guide, undecided
         changes = state.restore()
-        for fact in inner.facts:
-            recorder.sizes.learn(fact, "a backward pass asked")
+        for expr in [
+            x for x in answers if x not in known and all(s.is_integer for s in x.free_symbols)
+        ]:
+            recorder.sizes.learn(equals(expr, answers[expr]), "a backward pass asked")
     if changes:
         lists = (
             x.reading.of for x in changes if x.old is MISSING and type(x.reading.of.value) is list
@@ -157,14 +158,14 @@ def _tracing_backward(recorder: Recorder, backward: Backward) -> Iterator[None]:
 class _InBackward(OnePath):
     """A body has one path. A question about the forward pass's values is put to that pass.
 
-    `facts` are the answers, which hold beyond the body.
+    Its `answers` hold beyond the body.
     """
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, answers: Answers) -> None:
         super().__init__(recorder)
         self._guide, self._body = recorder.sizes.guide, recorder.graphs.body
         self._earlier = set(recorder.sizes.var_to_range)
-        self.facts: list[sympy.Basic] = []
+        self._answers = answers
 
     def decide(self, sym_node: SymNode) -> bool | int | float:
         if not self._is_for_forward(sym_node):
@@ -186,13 +187,11 @@ class _InBackward(OnePath):
         is_worth = is_cheap or not self.recorder.knows_flags
         return sym_node.hint is not None or (is_worth and self._guide.serves_backward())
 
-    def _noted(self, sym_node: SymNode, ask: Callable[[], _Answer]) -> _Answer:
-        expr = sym_node.expr
-        with self.graphs.inside(self._body):
-            answer = ask()
-        if all(symbol.is_integer for symbol in expr.free_symbols):
-            self.facts.append(equals(expr, answer))
-        return answer
+    def _noted(self, sym_node: SymNode, ask: Callable[[], object]) -> Any:
+        if (expr := sym_node.expr) not in self._answers:
+            with self.graphs.inside(self._body):
+                self._answers[expr] = ask()
+        return self._answers[expr]
 
 
 def _traced_again(recorder: Recorder, body: GraphModule, name: str, *flat: Any) -> list[Tensor]:

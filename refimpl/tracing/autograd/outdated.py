@@ -42,7 +42,7 @@ def defer_outdated(recorder: Recorder, outputs: Sequence[Node] | None) -> None:
 
 def _is_current(recorder: Recorder, traced: Traced) -> bool:
     try:
-        body = Body(recorder, traced.values, traced.inputs, traced.backward)
+        body = Body(recorder, traced.values, traced.inputs, traced.backward, traced.answers)
     except Untraceable:
         return False
     return body.outline() == traced.outline

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import sympy
 from torch import Tensor
 from torch.fx import Node
 
+# What the forward pass has told a backward pass about its sizes and numbers.
+Answers = dict[sympy.Basic, Any]
 Gradients = Sequence[Tensor | None]
 
 
@@ -47,6 +50,7 @@ class Traced:
     values: Sequence[Tensor]
     inputs: Sequence[Tensor]
     outline: object
+    answers: Answers
     was_used: bool = False
 
 

@@ -146,7 +146,8 @@ def _is_plain(value: Any) -> bool:
         return False
     # A class that is written in Python takes its `__new__` from a base, or has it as a function.
     in_c = [x for x in kind.__mro__ if type(vars(x).get("__new__")) is type(object.__new__)]
-    return all(base in _BASES for base in in_c) and (kind.__flags__ & _HEAP_TYPE or kind in _BASES)
+    is_pythons = kind.__flags__ & (_HEAP_TYPE | _NO_INSTANCES) == _HEAP_TYPE
+    return all(base in _BASES for base in in_c) and (is_pythons or kind in _BASES)
 
 
-_HEAP_TYPE: Any = 1 << 9
+_HEAP_TYPE, _NO_INSTANCES = 1 << 9, 1 << 7

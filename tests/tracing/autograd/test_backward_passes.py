@@ -234,7 +234,9 @@ def test_jax_uses_the_backward_pass(name):
     in_jax(Net(getattr(Models, name)))
 
 
-@pytest.mark.parametrize("name", ["selects_in_backward", "differentiates_in_backward", "module_hooks"])
+@pytest.mark.parametrize(
+    "name", ["selects_in_backward", "differentiates_in_backward", "module_hooks"]
+)
 def test_a_saved_program_keeps_the_backward_pass(name):
     saved_and_loaded(Net(getattr(Models, name)))
 
