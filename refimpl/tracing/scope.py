@@ -30,7 +30,7 @@ from refimpl._torch_compat import (
 )
 from refimpl.decomps import broadcasting
 from refimpl.tracing.autograd import functions, hooks, transforms
-from refimpl.tracing.calls import checkpoints, layers
+from refimpl.tracing.calls import checkpoints, gradients, layers
 from refimpl.tracing.calls.functions import Functions
 from refimpl.tracing.numbers import arithmetic, methods
 from refimpl.tracing.origin import is_library
@@ -125,6 +125,11 @@ def _replacements(recorder: Recorder) -> list[patches.Swap]:
             )
         return original(channel, item, *args, **kwargs)
 
+    def gradient_node(original: Any, x: Any) -> Any:
+        if is_traced(x):
+            raise gradients.without_nodes(recorder, "a multi-grad hook or a gradient edge")
+        return original(x)
+
     def make_jagged(original: Any, *args: Any, **kwargs: Any) -> Any:
         raise recorder.refusal(*refusals.nested("the model makes"))
 
@@ -133,6 +138,7 @@ def _replacements(recorder: Recorder) -> list[patches.Swap]:
         ((queue.Queue, "put"), put_in_queue),
         *(((random, name), draw_in_python) for name in _PYTHON_DRAWS),
         *(((np.random, name), draw_in_python) for name in _NUMPY_DRAWS),
+        (patches.GRADIENT_NODE, gradient_node),
         (patches.MANUAL_SEED, manual_seed),
         (patches.MODULE_CALL, call_module),
         (patches.MODULE_INIT, build_module),

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from refimpl.errors import TraceError
 from refimpl.tracing.recording.graphs import carries_gradient
 from refimpl.tracing.recording.recorder import Recorder
 
@@ -75,10 +76,14 @@ class _GradFn:
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("__"):
             raise AttributeError(name)
-        raise self._recorder.refusal(
-            f"the model uses grad_fn.{name}, and a trace has none of autograd's nodes",
-            "Put a hook on the tensor itself, or write an autograd.Function.",
-        )
+        raise without_nodes(self._recorder, f"grad_fn.{name}")
+
+
+def without_nodes(recorder: Recorder, what: str) -> TraceError:
+    return recorder.refusal(
+        f"the model uses {what}, and a trace has none of autograd's nodes",
+        "Put a hook on the tensor itself, or write an autograd.Function.",
+    )
 
 
 def retain_grad(recorder: Recorder, x: Tensor) -> None:

@@ -82,7 +82,8 @@ class Edges:
         """The operands whose values it takes to pass a gradient on to those that are wanted."""
         if node.target is derivatives:
             return self(node)
-        packet, args = getattr(node.target, "overloadpacket", None), node.args
+        packet: Any = getattr(node.target, "overloadpacket", None)
+        args = node.args
         is_scaling = packet is aten.div and not (isinstance(args[1], Node) and is_wanted(args[1]))
         if packet in _LINEAR or node.target is operator.getitem:
             return []
