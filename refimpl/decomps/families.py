@@ -9,6 +9,7 @@ from refimpl.decomps import (  # noqa: F401
     convolution,
     copies,
     creation,
+    detection,
     elementwise,
     embedding,
     factorisations,

@@ -24,6 +24,7 @@ _F = TypeVar("_F", bound=Rule)
 
 TRANSCRIPTIONS: dict[OpOverload, Rule] = {}
 SHAPE_RULES: dict[OpOverload, Rule] = {}
+SHAPE_RULES_BY_NAME: dict[str, Rule] = {}
 REPLACEMENTS: dict[Rule, Rule] = {}
 
 
@@ -55,6 +56,16 @@ def shape_rule(*ops: object) -> Callable[[_F], _F]:
     It runs on fake tensors. Of what it does, only its checks reach the graph.
     """
     return _registrar(SHAPE_RULES, ops)
+
+
+def shape_rule_by_name(*names: str) -> Callable[[_F], _F]:
+    """As `shape_rule`, for the ops of a library that may be imported later, or never."""
+
+    def register(rule: _F) -> _F:
+        SHAPE_RULES_BY_NAME.update(dict.fromkeys(names, rule))
+        return rule
+
+    return register
 
 
 def replaces(*functions: Rule) -> Callable[[_F], _F]:

@@ -3,11 +3,11 @@
 import importlib
 import pkgutil
 
-from refimpl.lowerings.registry import LOWERINGS, lowers
+from refimpl.lowerings.registry import BUILT_IN, LOWERINGS, lowers
 
 __all__ = ["lowers"]
 
 for _family in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_family.name}")
 
-BUILT_IN = dict(LOWERINGS)
+BUILT_IN.update(LOWERINGS)

@@ -69,6 +69,9 @@ class Lowering:
 
 
 LOWERINGS: dict[Any, Lowering] = {}
+# refimpl's own, as they were before the user registered any.
+BUILT_IN: dict[Any, Lowering] = {}
+_BY_NAME: dict[str, Lowering] = {}
 
 
 def lowers(
@@ -94,6 +97,25 @@ def lowers(
         return function
 
     return register
+
+
+def lowers_by_name(name: str, padding: Padding, facts: Facts) -> Callable[[_Function], _Function]:
+    """For an op such as "torchvision::nms", whose library may be imported later, or never."""
+
+    def register(function: _Function) -> _Function:
+        _BY_NAME[name] = Lowering(function, padding, facts)
+        return function
+
+    return register
+
+
+def bind_names() -> None:
+    """Enters the ops that are known by name and exist by now. A user's own lowering stays."""
+    for name, lowering in _BY_NAME.items():
+        library, _, packet = name.partition("::")
+        if (op := getattr(getattr(torch.ops, library), packet, None)) is not None:
+            BUILT_IN[op.default] = lowering
+            LOWERINGS.setdefault(op.default, lowering)
 
 
 def functional_overloads(op: Any) -> list[Any]:

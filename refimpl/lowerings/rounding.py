@@ -27,3 +27,8 @@ def logarithm(base: int, x: jax.Array) -> jax.Array:
     whole = jnp.round(rough.real)
     is_power = jnp.isfinite(whole) & (base**whole == x)
     return rough + lax.stop_gradient(jnp.where(is_power, whole - rough, 0))
+
+
+def rounded(product: jax.Array) -> jax.Array:
+    """XLA fuses a product with the sum that reads it, and rounds once where eager does twice."""
+    return jnp.where(product != product, jnp.nan, product)

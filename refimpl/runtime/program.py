@@ -16,7 +16,7 @@ from torch.fx import Graph, GraphModule, Node
 from refimpl.decomps.table import with_backward_ops
 from refimpl.errors import UnsupportedError
 from refimpl.lowerings.call import Options
-from refimpl.lowerings.registry import LOWERINGS
+from refimpl.lowerings.registry import LOWERINGS, bind_names
 from refimpl.padded import Padded, is_static, same_size
 from refimpl.planning import plan
 from refimpl.planning.nodes import is_random
@@ -45,6 +45,7 @@ from refimpl.tracing.recording.backward_op import BACKWARD
 
 def lowering_table() -> dict[Any, Any]:
     """The decompositions to trace with: everything but the ops that have a lowering."""
+    bind_names()
     return with_backward_ops(keep=list(LOWERINGS))
 
 
@@ -72,6 +73,7 @@ class Outcome:
 class Program:
     def __init__(self, exported: ExportedProgram, options: Options) -> None:
         self.module = module = exported.graph_module
+        bind_names()  # The model may have imported a library while it was traced.
         _reject_missing_ops(module)
         self.options = options
         # As in torch.export, a least size of 2 or less lets 0 and 1 through as well.

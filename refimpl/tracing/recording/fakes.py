@@ -18,7 +18,7 @@ from refimpl._torch_compat import (
     without_dispatch_modes,
 )
 from refimpl.decomps import broadcasting
-from refimpl.decomps.registry import SHAPE_RULES, TRANSCRIPTIONS, Rule
+from refimpl.decomps.registry import SHAPE_RULES, SHAPE_RULES_BY_NAME, TRANSCRIPTIONS, Rule
 from refimpl.tracing.recording.sizes import Sizes
 
 SYMBOLIC = (SymInt, SymFloat, SymBool)
@@ -60,7 +60,7 @@ class Fakes(FakeTensorMode):
         if func is torch.ops.prim.device.default or not isinstance(func, OpOverload):
             return super().dispatch(func, types, args, kwargs)
         symbolic = is_symbolic(args) or is_symbolic(tuple(kwargs.values()))
-        rules = [SHAPE_RULES.get(func)]
+        rules = [SHAPE_RULES.get(func) or SHAPE_RULES_BY_NAME.get(func.name())]
         if symbolic or func.namespace != "aten" or torch.Tag.dynamic_output_shape in func.tags:
             rules.append(TRANSCRIPTIONS.get(func))
         for rule in rules:
