@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-_FOR_A_CPU = {
+_FOR_A_CPU: dict[str, Any] = {
     # Without it, XLA copies a donated buffer whose new value is computed for two readers.
     "xla_cpu_copy_insertion_use_region_analysis": True,
     # Each call allocates its temporaries anew, by default in one block. glibc keeps a freed block

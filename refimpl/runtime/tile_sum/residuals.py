@@ -24,7 +24,8 @@ def around_products(jaxpr: Jaxpr) -> int:
     made = {x for equation in jaxpr.eqns for x in equation.outvars}
     heavy = [each for each in jaxpr.eqns if each.primitive.name in _PRODUCTS]
     atoms: list[Any] = [x for each in heavy for x in (*each.invars, *each.outvars)]
-    return sum(x.aval.size for x in {x for x in atoms if isinstance(x, Var)} & made)
+    own: set[Any] = made.intersection(x for x in atoms if isinstance(x, Var))
+    return sum(x.aval.size for x in own)
 
 
 @jax.custom_jvp
