@@ -36,3 +36,10 @@ def test_detr_finds_the_person_and_every_threshold_shares_one_compilation(run):
     counts = [int(line.split()[2]) for line in (nothing, confident, doubtful)]
     assert 0 == counts[0] < counts[1] < counts[2]
     assert summary == "eager's detections, with 1 compilation"
+
+
+@pytest.mark.sweep
+def test_detr_trains_with_its_matcher_outside_and_any_number_of_boxes(run):
+    *steps, summary = run("train_detr.py")
+    assert len({step.split()[0] for step in steps}) > 3
+    assert summary == "eager's losses and weights, with 1 compilation"
