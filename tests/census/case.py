@@ -1,5 +1,6 @@
 """What a builder hands to the census."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from torch import nn
@@ -12,3 +13,5 @@ class Case:
     """The keyword arguments of a forward pass."""
     labels: dict = field(default_factory=dict)
     """Further keyword arguments, with which the model returns a loss."""
+    loss: Callable | None = None
+    """Makes the loss from the model and its outputs, for one that can't be part of the call."""

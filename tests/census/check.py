@@ -48,7 +48,9 @@ def training(model, case):
     """The outputs with the loss, the gradients, and the buffers afterwards."""
     outputs = model.train()(**copy.deepcopy(case.inputs | case.labels))
     leaves = named_leaves(outputs, "output")
-    if not case.labels:
+    if case.loss:
+        loss = leaves["the loss"] = case.loss(model, outputs)
+    elif not case.labels:
         # Squashed, so that a logit that is masked with minus infinity leaves the loss finite.
         loss = weighted_sum([x.clamp(-1e4, 1e4) for x in leaves.values() if _is_tracked(x)])
     else:
@@ -84,6 +86,8 @@ def _compare(step, case, eager_only):
     for name, x in (pair for group in expected for pair in group.items()):
         if torch.is_tensor(x) and x.isnan().any():
             return {"status": "skipped", "detail": f"eager gives NaN in {name}"}
+    if swamped := _difference(nudged, expected, nudged):
+        return {"status": "skipped", "detail": f"rounding swamps eager's results: {swamped}"}
     notes = {"fixed_draws": True} if context is draws.fixed else {}
     try:
         found = nudged if eager_only else run(refimpl.compile)

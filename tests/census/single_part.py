@@ -1,6 +1,8 @@
 """The census's text, image-classification and CTC architectures, from the auto mappings."""
 
 import inspect
+import re
+from contextlib import suppress
 from functools import partial
 
 import torch
@@ -12,8 +14,7 @@ from tests.census.case import Case
 from tests.census.shrinking import VOCABULARY, shrunk
 from tests.harness import first
 
-BATCH, LENGTH, SAMPLES = 2, 12, 100
-_MOST_WEIGHTS = 30_000_000
+BATCH, LENGTH, SAMPLES = 2, 16, 100
 # These take text too, but the multi-part tasks run them with their pictures or sound.
 _MULTI_PART = ("IMAGE_TEXT_TO_TEXT", "MULTIMODAL_LM", "SPEECH_SEQ_2_SEQ")
 
@@ -74,7 +75,7 @@ def _pictures(config):
 def _sound(config):
     labels = {"labels": tokens(4).masked_fill(_mask(4, 2) == 0, -100)}
     mask = {"attention_mask": _mask(SAMPLES, 80)}
-    if hasattr(config, "conv_stride"):
+    if hasattr(getattr(config, "audio_config", config), "conv_stride"):
         return {"input_values": torch.randn(BATCH, SAMPLES)} | mask, labels
     encoder = getattr(config, "encoder_config", config)
     names = ("feature_projection_input_dim", "num_mel_bins", "input_dim")
@@ -98,7 +99,8 @@ _HEADS = [
 
 def cases():
     found = {}
-    seen = {model_type for head in _MULTI_PART for model_type in _mapping(head)} - special.KEPT
+    seen = {model_type for head in _MULTI_PART for model_type in _mapping(head)}
+    seen |= {"audioflamingo3", "musicflamingo"}
     for task, head, make_inputs in _HEADS:
         for model_type, names in _mapping(head).items():
             if model_type not in seen:
@@ -112,19 +114,26 @@ def _mapping(head):
     return getattr(modeling_auto, f"MODEL_FOR_{head}_MAPPING_NAMES")
 
 
+def _kinds(model_class, config):
+    with torch.device("meta"):
+        modules = model_class(config).named_modules()
+    return {(re.sub(r"\.\d+", "", name), type(module)) for name, module in modules}
+
+
 def _build(model_type, class_name, make_inputs):
     model_class = getattr(hf, class_name)
     config_class = model_class.config_class
-    options = special.options(model_type, config_class)
+    options = special.options(model_type)
     if make_inputs is _causal and hasattr(config_class, "is_decoder"):
         options["is_decoder"] = True
-    config = shrunk(config_class, **options)
-    with torch.device("meta"):
-        count = sum(x.numel() for x in model_class(config).parameters())
-    if count > _MOST_WEIGHTS:
-        raise ValueError(f"the shrunken config still has {count} weights")
+    config = shrunk(config_class, layers=2, **options)
+    # A second layer doubles the cost, so it stays only if it is of another kind.
+    with suppress(Exception):
+        shallower = shrunk(config_class, layers=1, **options)
+        if _kinds(model_class, shallower) == _kinds(model_class, config):
+            config = shallower
     model = model_class(config)
-    inputs, labels = special.arguments(model_type, *make_inputs(config))
+    inputs, labels = special.arguments(model_type, config, *make_inputs(config))
     accepted = inspect.signature(model.forward).parameters
     if "attention_mask" not in accepted:
         inputs.pop("attention_mask", None)
