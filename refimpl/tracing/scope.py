@@ -15,6 +15,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -43,8 +44,10 @@ from refimpl.tracing.state.heap import inside
 
 _LOCK = threading.RLock()
 _SHARED_DRAWS = ("random", "uniform", "randint", "choice", "shuffle", "sample")
-_PYTHON_DRAWS = (*_SHARED_DRAWS, "randrange", "choices", "gauss", "betavariate")
-_NUMPY_DRAWS = (*_SHARED_DRAWS, "rand", "randn", "normal", "beta", "binomial", "permutation")
+_DRAWS = {
+    random: (*_SHARED_DRAWS, "randrange", "choices", "gauss", "betavariate"),
+    np.random: (*_SHARED_DRAWS, "rand", "randn", "normal", "beta", "binomial", "permutation"),
+}
 
 
 @contextmanager
@@ -107,10 +110,22 @@ def _replacements(recorder: Recorder) -> list[patches.Swap]:
         recorder.reseeded = True
         return torch.default_generator
 
-    def draw_in_python(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    # The libraries whose next numbers follow from a seed that the model sets on every call.
+    seeded: set[ModuleType] = set()
+
+    def seed_in_python(library: ModuleType, original: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        seeded.discard(library)
+        seed = next(iter((*args, *kwargs.values())), None)
+        if seed is not None and recorder.sizes.guide.always_runs():
+            seeded.add(library)
+
+    def draw_in_python(library: ModuleType, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not recorder.sizes.guide.always_runs():
+            seeded.discard(library)
         # Layers that drop out at random often draw in eval() too, and then ignore the number.
         in_eval = weights.running and not weights.running[-1].training
-        if in_eval or not _called_by_model():
+        if in_eval or library in seeded or not _called_by_model():
             return original(*args, **kwargs)
         raise recorder.refusal(
             "a random number from Python or NumPy would be the same on every call",
@@ -136,8 +151,8 @@ def _replacements(recorder: Recorder) -> list[patches.Swap]:
     return [
         *((place, make_jagged) for place in patches.JAGGED_MAKERS),
         ((queue.Queue, "put"), put_in_queue),
-        *(((random, name), draw_in_python) for name in _PYTHON_DRAWS),
-        *(((np.random, name), draw_in_python) for name in _NUMPY_DRAWS),
+        *(((x, name), partial(draw_in_python, x)) for x in _DRAWS for name in _DRAWS[x]),
+        *(((x, "seed"), partial(seed_in_python, x)) for x in _DRAWS),
         (patches.GRADIENT_NODE, gradient_node),
         (patches.MANUAL_SEED, manual_seed),
         (patches.MODULE_CALL, call_module),

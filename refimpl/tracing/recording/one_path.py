@@ -135,6 +135,12 @@ class OnePath:
     def before_differentiating(self) -> None:
         """Such a trace has followed gradients from its start."""
 
+    def always_runs(self) -> bool:
+        return not self._may_be_skipped()
+
+    def _may_be_skipped(self) -> bool:
+        return self.graphs.body is not self.graphs.root
+
     def notes(self) -> dict[str, Any]:
         return noting_checkpoints(self.checkpoints)
 

@@ -47,6 +47,9 @@ class Guide(Protocol):
     def before_differentiating(self) -> None:
         """Called before the model takes a gradient, or says how one is to be taken."""
 
+    def always_runs(self) -> bool:
+        """Whether every call on this path runs the code that is being traced, and just once."""
+
     def notes(self) -> dict[str, Any]:
         """Metadata for the nodes that are made now."""
 

@@ -319,6 +319,49 @@ def test_pythons_random_numbers_are_refused(model):
         refimpl.compile(model)(X)
 
 
+@pytest.mark.parametrize("library", [random, np.random])
+def test_numbers_that_follow_from_the_models_own_seed_are_eagers(library):
+    def model(x, seed):
+        library.seed(seed)
+        return x * library.random() + library.uniform(1, 2)
+
+    fast = refimpl.compile(model)
+    for seed in (1, 1, 2, 3, 1):
+        assert_close(fast(X, seed), model(X, seed))
+
+
+@pytest.mark.parametrize("seed", [np.random.seed, lambda: random.seed(0)])
+def test_no_seed_or_another_librarys_fixes_no_number(seed):
+    with pytest.raises(refimpl.TraceError, match="same on every call"):
+        refimpl.compile(lambda x: (seed(), x * np.random.rand()))(X)
+
+
+def seeds_in_a_branch(x):
+    if x.sum() > 0:
+        np.random.seed(0)
+    return x * np.random.rand()
+
+
+def draws_in_a_branch(x):
+    np.random.seed(0)
+    if x.sum() > 0:
+        x = x * np.random.rand()
+    return x * np.random.rand()
+
+
+def test_a_seed_that_a_call_may_skip_fixes_no_number():
+    fast = refimpl.compile(seeds_in_a_branch)
+    with pytest.raises(refimpl.TraceError, match="same on every call"):
+        for x in (X.abs(), -X.abs()):
+            fast(x)
+
+
+def test_a_draw_that_a_call_skips_leaves_its_number_to_the_next_draw():
+    fast = refimpl.compile(draws_in_a_branch)
+    for x in (X.abs(), -X.abs(), X.abs()):
+        assert_close(fast(x), draws_in_a_branch(x))
+
+
 def test_a_lazy_module_is_refused_until_it_has_run():
     model = nn.LazyLinear(2)
     fast = refimpl.compile(model)
