@@ -136,5 +136,6 @@ def _build(model_type, class_name, make_inputs):
     inputs, labels = special.arguments(model_type, config, *make_inputs(config))
     accepted = inspect.signature(model.forward).parameters
     if "attention_mask" not in accepted:
-        inputs.pop("attention_mask", None)
+        mask = inputs.pop("attention_mask", None)
+        inputs |= {"padding_mask": mask} if "padding_mask" in accepted else {}
     return Case(model, inputs, labels if labels.keys() <= accepted.keys() else {})
