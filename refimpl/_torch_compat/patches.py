@@ -1,9 +1,12 @@
 """Each function of torch's that a trace replaces, by its holder and its name, and the ways to."""
 
 import functools
+import inspect
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -98,6 +101,39 @@ def swapped(place: Place, replacement: Callable[..., Any]) -> Iterator[None]:
     finally:
         # A module imported meanwhile may have kept a reference to the switch.
         active = False
+
+
+def _relay(*args: Any, _switch: Any, **kwargs: Any) -> Any:
+    return _switch(*args, **kwargs)
+
+
+@contextmanager
+def rerouted(function: FunctionType, replacement: Callable[..., Any]) -> Iterator[None]:
+    """On this thread, `function` calls `replacement`, under whatever name it was imported.
+
+    It gets other code for the while, so it must have no closure.
+    """
+    code, keywords, thread = function.__code__, function.__kwdefaults__, threading.get_ident()
+    original = FunctionType(code, function.__globals__, None, function.__defaults__)
+    original.__kwdefaults__ = keywords
+
+    def switch(*args: Any, **kwargs: Any) -> Any:
+        return (replacement if threading.get_ident() == thread else original)(*args, **kwargs)
+
+    function.__kwdefaults__ = {**(keywords or {}), "_switch": switch}
+    function.__code__ = _relay.__code__
+    try:
+        yield
+    finally:
+        function.__code__ = code
+        function.__kwdefaults__ = keywords
+
+
+def imported_function(module: str, name: str) -> FunctionType | None:
+    """An optional library's function, without its decorators, if the program has imported it."""
+    function = inspect.unwrap(getattr(sys.modules.get(module), name, None))  # type: ignore[arg-type]
+    is_plain = isinstance(function, FunctionType) and function.__closure__ is None
+    return function if is_plain and function.__module__ == module else None
 
 
 @contextmanager

@@ -23,6 +23,7 @@ def _through_a_call(x: jax.Array) -> jax.Array:
 once_p.def_impl(lambda x: x)
 once_p.def_abstract_eval(lambda x: x)
 ad.defjvp(once_p, lambda tangent, x: tangent)
+ad.primitive_transposes[once_p] = lambda cotangent, x: [cotangent]
 batching.defvectorized(once_p)
 mlir.register_lowering(once_p, lambda context, x: [x])
 mlir.register_lowering(once_p, mlir.lower_fun(_through_a_call, False), platform="cpu")

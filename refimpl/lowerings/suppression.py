@@ -13,13 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from refimpl.decomps.batched_nms import nms_by_class
 from refimpl.kernels._dispatch import vary_together
 from refimpl.lowerings.call import Call
 from refimpl.lowerings.facts import Facts
-from refimpl.lowerings.registry import lowers_by_name
+from refimpl.lowerings.registry import lowers, lowers_by_name
 from refimpl.lowerings.rounding import quotient, rounded
 from refimpl.lowerings.selection import true_positions
-from refimpl.lowerings.sorting import sort_keys, stable_order
+from refimpl.lowerings.sorting import Pair, sort_keys, stable_order
 from refimpl.padded import Extent, Padded, is_static, resized, taken
 
 _TILE = 128
@@ -42,8 +43,26 @@ def nms(call: Call, boxes: Padded, scores: Padded, iou_threshold: float) -> Padd
     if not room:
         return Padded(jnp.zeros(call.capacity(0, 0), jnp.int32))
     order = _order(sort_keys(scores, descending=True)[:room], live, descending=True)
-    places, count = _survivors(lax.stop_gradient(boxes.data), order, live, iou_threshold)
+    places, count = _survivors(boxes.data, order, live, iou_threshold)
     return Padded(taken(order, 0, places[: call.capacity(count, room)]), (count,))
+
+
+@lowers(nms_by_class, padding="unread")
+def by_class(
+    call: Call, boxes: Padded, scores: Padded, classes: Padded, iou_threshold: float
+) -> Padded:
+    """Each class makes a run in the order, so a tile meets only the kept boxes of its own."""
+    room, live = min(len(x.data) for x in (boxes, scores, classes)), scores.sizes[0]
+    if not room:
+        return Padded(jnp.zeros(call.capacity(0, 0), jnp.int32))
+    by_score = _order(sort_keys(scores, descending=True)[:room], live, descending=True)
+    keys = sort_keys(Padded(taken(classes.data, 0, by_score), (live,)))
+    ranks = _order(keys, live, descending=False)
+    order, runs = taken(by_score, 0, ranks), taken(keys, 0, ranks)
+    places, count = _survivors(boxes.data, order, live, iou_threshold, runs)
+    kept = sort_keys(Padded(taken(ranks, 0, places[:room]), (count,)))
+    kept = taken(kept, 0, _order(kept, count, descending=False)[: call.capacity(count, room)])
+    return Padded(taken(by_score, 0, kept), (count,))
 
 
 def _order(keys: jax.Array, live: Extent, descending: bool) -> jax.Array:
@@ -59,26 +78,38 @@ def _order(keys: jax.Array, live: Extent, descending: bool) -> jax.Array:
 
 
 def _survivors(
-    boxes: jax.Array, order: jax.Array, live: Extent, threshold: float
+    boxes: jax.Array,
+    order: jax.Array,
+    live: Extent,
+    threshold: float,
+    classes: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """The places in `order` of the boxes that are kept, and their number."""
-    tile = min(_TILE, len(order))
+    """The places in `order` of the boxes that are kept, and their number. `classes` is sorted."""
+    boxes, tile = lax.stop_gradient(boxes), min(_TILE, len(order))
     room = -(-len(order) // tile) * tile
     order, lane = resized(order, [room]), jnp.arange(tile, dtype=jnp.int32)
     overlaps = partial(_overlaps, _rounded_down(threshold, boxes.dtype))
 
+    def share_class(a: jax.Array, b: jax.Array) -> jax.Array:
+        return jnp.bool_(True) if classes is None else taken(classes, 0, a) == taken(classes, 0, b)
+
     def advance(at: _Progress) -> _Progress:
         x1, y1, x2, y2 = taken(boxes, 0, _tile(order, at.start, tile)).T
-        own = jnp.stack([x1, y1, x2, y2, (x2 - x1) * (y2 - y1)])
+        own, places = jnp.stack([x1, y1, x2, y2, (x2 - x1) * (y2 - y1)]), at.start + lane
 
-        def against_kept(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            first, free = state
-            hits = overlaps(_tile(at.kept, first, tile), own) & (first + lane < at.count)[:, None]
-            return first + tile, free & ~hits.any(0)
+        def has_rivals(state: Pair) -> jax.Array:
+            return (state[0] > 0) & share_class(taken(at.places, 0, state[0] - 1), at.start)
 
-        start = at.start * 0, at.start + lane < live
-        _, free = lax.while_loop(lambda state: state[0] < at.count, against_kept, start)
-        hits = overlaps(own, own) & (lane[:, None] < lane)
+        def against_kept(state: Pair) -> Pair:
+            end, free = state
+            first = jnp.maximum(end - tile, 0)
+            hits = overlaps(_tile(at.kept, first, tile), own) & (first + lane < end)[:, None]
+            hits &= share_class(_tile(at.places, first, tile)[:, None], places)
+            return first, free & ~hits.any(0)
+
+        start = at.count, (places < live) & share_class(places, places)
+        _, free = lax.while_loop(has_rivals, against_kept, start)
+        hits = overlaps(own, own) & (lane[:, None] < lane) & share_class(places[:, None], places)
         keep = _settled(lambda keep: free & ~(hits & keep[:, None]).any(0), free)
         chosen = true_positions(keep, tile)
         return _Progress(
@@ -90,7 +121,7 @@ def _survivors(
 
     zero = jnp.int32(0)
     empty = _Progress(zero, zero, jnp.zeros((5, room), boxes.dtype), jnp.zeros(room, jnp.int32))
-    empty = vary_together((empty, boxes, order))[0]
+    empty = vary_together((empty, boxes, order, classes))[0]
     done = lax.while_loop(lambda at: at.start < live, advance, empty)
     return done.places, done.count
 

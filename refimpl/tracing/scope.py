@@ -30,6 +30,7 @@ from refimpl._torch_compat import (
     weights_of,
 )
 from refimpl.decomps import broadcasting
+from refimpl.decomps.batched_nms import batched_nms
 from refimpl.tracing.autograd import functions, hooks, transforms
 from refimpl.tracing.calls import checkpoints, gradients, layers
 from refimpl.tracing.calls.functions import Functions
@@ -55,6 +56,8 @@ def recording(recorder: Recorder) -> Iterator[None]:
     with ExitStack() as stack:
         for swap in _replacements(recorder):
             stack.enter_context(patches.swapped(*swap))
+        if function := patches.imported_function("torchvision.ops.boxes", "batched_nms"):
+            stack.enter_context(patches.rerouted(function, partial(_batched_nms, recorder)))
         stack.enter_context(methods.as_pythons(recorder.sizes))
         stack.enter_context(patches.replaced(patches.FLOAT_IN_BATCH_NORM, layers.count_as_float))
         stack.enter_context(patches.applying_functions(partial(functions.apply, recorder)))
@@ -183,6 +186,11 @@ def _called_by_model() -> bool:
     """Whether the nearest caller beyond the swap is the model's code, and not torch's."""
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
     return not is_library(next(file for file in files if file not in (__file__, patches.__file__)))
+
+
+def _batched_nms(recorder: Recorder, /, *args: Any, **kwargs: Any) -> torch.Tensor:
+    with recorder.calling("batched_nms"):
+        return batched_nms(*args, **kwargs)
 
 
 def _broadcast_shapes(original: Any, *shapes: Any) -> Any:

@@ -31,6 +31,10 @@ _PRODUCTS = dict.fromkeys([aten.mul, aten.mm, aten.bmm, aten.linear, aten.convol
 _PRODUCTS |= dict.fromkeys([aten.addmm, aten.baddbmm], (1, 2))
 # Where the bias is, which only adds to the result.
 _NORMS = {aten.native_layer_norm: 3, aten._native_batch_norm_legit_functional: 2}
+# Only the first operand of these gets a gradient: their boxes get none.
+_BOX_POOLS = {
+    f"torchvision::{name}" for name in ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool")
+}
 
 
 def may_have_gradient(op: object, val: object) -> bool:
@@ -54,6 +58,8 @@ class Edges:
             return ()
         if node.target is custom_backward:
             return Operands.of(*node.args).inputs
+        if isinstance(node.target, OpOverload) and node.target.name() in _BOX_POOLS:
+            return node.all_input_nodes[:1]
         if node.target is not derivatives:
             return node.all_input_nodes
         if node not in self._of_derivatives:
