@@ -47,17 +47,20 @@ def _dense_runs(
 def _merged(dims: list[tuple[Size, Size]], holds: Holds) -> list[tuple[Size, Size]]:
     runs: list[list[tuple[Size, Size]]] = []
     for size, stride in dims:
-        if runs and _steps_over(runs[-1][-1][1], size * stride, holds):
+        if runs and _steps_over(runs[-1][-1][1], size, stride, holds):
             runs[-1].append((size, stride))
         else:
             runs.append([(size, stride)])
     return [(math.prod(size for size, _ in run), run[-1][1]) for run in runs]
 
 
-def _steps_over(outer: Size, extent: Size, holds: Holds) -> bool:
+def _steps_over(outer: Size, size: Size, stride: Size, holds: Holds) -> bool:
+    extent = size * stride
     if isinstance(outer, int) and isinstance(extent, int):
         return outer == extent
-    return _when_not_empty(outer) == _when_not_empty(extent) or holds(outer == extent)
+    # torch's own form too, since it may have folded away a size such as `min(1, n)`.
+    forms = (extent, torch.sym_max(size, 1) * stride)
+    return _when_not_empty(outer) in map(_when_not_empty, forms) or holds(outer == extent)
 
 
 def _when_not_empty(size: Size) -> sympy.Expr:

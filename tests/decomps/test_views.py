@@ -11,6 +11,7 @@ v.reshape(-1), v.reshape(-1, 2), v.view(-1, 2, 2), v.T.reshape(-1), v[:, :2].res
 v.view(-1, 8)
 v.reshape(2, -1)
 v.view(v.shape[0], -1)
+x[:, None].repeat(1, min(v.shape[0], 1), 1).view(-1), (x[:, None] + v[:1]).reshape(-1)
 v.T.flatten(), v.ravel(), v.unflatten(1, (2, -1)), v.view_as(v), v.T.reshape_as(v)
 v.unflatten(0, (2, -1))
 v.T.contiguous().view(-1), v.view(-1, 2, 1, 2).contiguous(memory_format=torch.channels_last)
