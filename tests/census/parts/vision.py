@@ -151,6 +151,8 @@ def keypoint_detection(model):
 
 def keypoint_matching(model):
     """The second image of a pair is the first, moved and a little changed."""
-    first = torch.rand(BATCH, 3, SIDE, SIDE)
+    # Each pixel could be a keypoint, and attention between them takes the square of that.
+    side = 24 if hasattr(model, "keypoint_detector") else SIDE
+    first = torch.rand(BATCH, 3, side, side)
     second = first.roll(8, -1) + torch.rand_like(first) / 20
     return Case(model, {"pixel_values": torch.stack([first, second], 1)})
