@@ -151,7 +151,9 @@ def scan(
         )
 
     inputs = [x.data[:room] for x in sequences], jnp.arange(room, dtype=jnp.int32)
-    buffers, (stacked, statuses) = lax.scan(live_step, _buffers(initial), inputs)
+    # Or each step that there is room for would keep residuals, with a copy of the weights.
+    each_step = live_step if is_static(length) else jax.checkpoint(live_step, prevent_cse=False)
+    buffers, (stacked, statuses) = lax.scan(each_step, _buffers(initial), inputs)
     frame.ledger.include(first_failure(statuses))
     return [*_like(buffers, initial), *stacked]
 

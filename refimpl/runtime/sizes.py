@@ -115,6 +115,8 @@ class SizeTable:
                 self._apply(fact)
             if condition.rel_op == "==":
                 self._identify(*condition.args)
+        elif _bounds_a_float(condition):
+            self._apply(condition)
 
     def proves(self, condition: sympy.Basic) -> bool:
         if not _compares_integers(condition) or condition.rel_op in ("==", "!="):
@@ -200,6 +202,12 @@ class SizeTable:
 
 def _compares_integers(condition: sympy.Basic) -> bool:
     return isinstance(condition, sympy.Rel) and all(side.is_integer for side in condition.args)
+
+
+def _bounds_a_float(condition: sympy.Basic) -> bool:
+    """That bounds the int that is made of it too."""
+    is_bound = isinstance(condition, sympy.Le | sympy.Ge)
+    return is_bound and condition.lhs.is_Symbol and condition.rhs.is_Number
 
 
 def _share(total: float, parts: int) -> float:

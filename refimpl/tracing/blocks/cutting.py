@@ -1,7 +1,7 @@
-"""Moves the nodes that a block recorded into a `cond`, whose other side changes nothing."""
+"""Moves the nodes that a block recorded into a `cond`, or those of a loop's step into a `scan`."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,13 @@ from refimpl.tracing.recording.edges import SKIPPED
 from refimpl.tracing.recording.fakes import SYMBOLIC
 from refimpl.tracing.recording.graphs import finish
 from refimpl.tracing.recording.recorder import Recorder
+
+higher_order = torch.ops.higher_order
+
+
+class _Zeros(NamedTuple):
+    shape: list[Node | int]
+    val: Tensor
 
 
 class Cut:
@@ -48,30 +55,72 @@ class Cut:
         `before` holds outer nodes and numbers, or the fake of a tensor that is then all zeros.
         """
         graphs, inside = self._recorder.graphs, self.inside()
-        used = [*(x for node in inside for x in node.all_input_nodes), *after, *before]
-        operands = [x for x in dict.fromkeys(used) if isinstance(x, Node) and self.is_outside(x)]
-        bodies = self._body(operands, inside, after), self._body(operands, [], before)
+        self._restore_caches()
+        before = [
+            _Zeros([*map(graphs.operand, x.shape)], x) if isinstance(x, Tensor) else x
+            for x in before
+        ]
+        sizes = [n for x in before if type(x) is _Zeros for n in x.shape if isinstance(n, Node)]
+        operands = list(dict.fromkeys([*self._operands(inside, [*after, *before]), *sizes]))
+        ran, skipped = self._body(operands, inside, after), self._body(operands, [], before)
+        self._erase(inside)
+        if not vals and len(ran.graph.nodes) == len(skipped.graph.nodes):
+            return []
+        bodies = self._named("ran", ran), self._named(SKIPPED, skipped)
+        arguments = self.condition, *bodies, tuple(operands)
+        return self._results(higher_order.cond, arguments, vals, zip(after, before, strict=True))
+
+    def finish_as_step(
+        self, inputs: Mapping[Node, Node], results: Sequence[Node], vals: Sequence[Tensor]
+    ) -> list[Node]:
+        """The results of a `scan` whose step this is.
+
+        `inputs` maps the nodes of its carries, and last of its row, to the outer operands.
+        """
+        inside = [node for node in self.inside() if node not in inputs]
+        operands = self._operands(inside, results)
+        step = self._body([*inputs, *operands], inside, results)
+        self.discard()
+        *first, rows = inputs.values()
+        arguments = self._named("step", step), first, [rows], tuple(operands)
+        return self._results(higher_order.scan, arguments, vals, zip(results))
+
+    def discard(self) -> None:
+        self._restore_caches()
+        self._erase(self.inside())
+
+    def _restore_caches(self) -> None:
+        body = self._recorder.graphs.body
+        body.scalars, body.detached = self._caches
+
+    def _erase(self, inside: list[Node]) -> None:
+        for operand in self._operands(inside, []):
+            self._forget_inner_sizes(operand.meta.get("val"))
         for node in reversed(inside):
             node.graph.erase_node(node)
-        graphs.body.scalars, graphs.body.detached = self._caches
-        for operand in operands:
-            self._forget_inner_sizes(operand.meta["val"])
-        if not vals and len(bodies[0].graph.nodes) == len(bodies[1].graph.nodes):
-            return []
-        names = []
-        for side, body in zip(("ran", SKIPPED), bodies, strict=True):
-            name = f"{side}_graph_{len(graphs.body.children)}"
-            graphs.body.children[name] = body
-            names.append(graphs.body.graph.get_attr(name))
+
+    def _operands(self, inside: list[Node], results: Sequence[Any]) -> list[Node]:
+        used = [*(x for node in inside for x in node.all_input_nodes), *results]
+        return [*dict.fromkeys(x for x in used if isinstance(x, Node) and self.is_outside(x))]
+
+    def _named(self, role: str, body: GraphModule) -> Node:
+        outer = self._recorder.graphs.body
+        name = f"{role}_graph_{len(outer.children)}"
+        outer.children[name] = body
+        return outer.graph.get_attr(name)
+
+    def _results(
+        self, op: Any, arguments: Any, vals: Sequence[Any], sources: Iterable[Sequence[Any]]
+    ) -> list[Node]:
+        graphs = self._recorder.graphs
         with without_dispatch_modes():
-            arguments = self.condition, *names, tuple(operands)
-            results = graphs.add(torch.ops.higher_order.cond, arguments, {}, tuple(vals))
+            results = graphs.add(op, arguments, {}, tuple(vals))
             # Or a count in a buffer would take on the history of the block's other results.
             return [
                 graphs.detached(node)
                 if self._recorder.grad and not any(map(self._has_gradient, sides))
                 else node
-                for node, *sides in zip(results, after, before, strict=True)
+                for node, sides in zip(results, sources, strict=True)
             ]
 
     def _has_gradient(self, side: Any) -> bool:
@@ -88,11 +137,12 @@ class Cut:
             copies[node] = graph.node_copy(node, copies.__getitem__)
 
         def result(value: Any) -> Any:
-            if not isinstance(value, Tensor):
+            if not isinstance(value, _Zeros):
                 return copies[value] if isinstance(value, Node) else value
-            options: Any = {"dtype": value.dtype, "device": value.device}
-            zeros = graph.call_function(torch.ops.aten.full.default, ([*value.shape], 0), options)
-            zeros.meta.update(self._recorder.source(), val=value)
+            options: Any = {"dtype": value.val.dtype, "device": value.val.device}
+            shape = [*map(result, value.shape)]
+            zeros = graph.call_function(torch.ops.aten.full.default, (shape, 0), options)
+            zeros.meta.update(self._recorder.source(), val=value.val)
             return zeros
 
         graph.output(tuple(map(result, results)))

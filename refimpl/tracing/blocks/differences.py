@@ -1,16 +1,18 @@
 """What a block has changed, as results of a `cond`. A change that can't be one is refused."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import sympy
 import torch
 from torch import SymBool, SymFloat, SymInt, Tensor
 from torch.fx import Node
 
+from refimpl.decomps.checks import known
 from refimpl.decomps.strides import is_dense
 from refimpl.tracing.blocks.cutting import Cut, blank
 from refimpl.tracing.blocks.flow import Block
@@ -53,12 +55,25 @@ class OpenBlock:
     operands: dict[str, Any]
     cut: Cut
     heap: Snapshot
+    ending: "Ending | None"
     facts: ExitStack = field(default_factory=ExitStack)
     rebound: dict[str, Any] = field(default_factory=dict)
 
 
+class Ending(Protocol):
+    """How a block is closed, where that is not as an `if` with one side."""
+
+    def is_due(self, event: str) -> bool:
+        """Whether the block ends at this event of its frame."""
+
+    def end(self, variables: dict[str, Any], event: str, returned: Any) -> None: ...
+
+
 class Differences:
-    """Made where the two sides meet. `refuse(reason, may_pass)` gives the block up."""
+    """Made where the two sides meet. `refuse(reason, may_pass)` gives the block up.
+
+    If it `resizes`, a variable may have other sizes on the two sides.
+    """
 
     def __init__(
         self,
@@ -67,7 +82,9 @@ class Differences:
         memory: Memory,
         twins: Twins,
         refuse: Callable[..., NoReturn],
+        resizes: bool,
     ) -> None:
+        self._resizes = resizes
         self._block, self._recorder, self._memory, self._refuse = block, recorder, memory, refuse
         self._twins, self._journal = twins, memory.journals[-1]
         self._passed_on: list[Slot] = []
@@ -82,53 +99,89 @@ class Differences:
                 self._refuse(f"it changes a Python {type(changed).__name__}")
             self.replaced_lists.append((changed, added.earlier, self._block.line))
             yield from self._appended(names[0], added)
+        yield from self.in_variables(variables)
+        code = self._block.code
+        old = self._block.variables[code.returns] if code.returns else None
+        if code.join is None and returned is not old:
+            yield self.returned(old, self._block.operands.get(code.returns or ""), returned)
+
+    def in_variables(self, variables: dict[str, Any]) -> Iterator[Result]:
+        code = self._block.code
         for name, old in self._block.variables.items():
             new = variables.get(name, UNBOUND)
-            if new is not old and not (
-                self._block.code.join is None and name == self._block.code.returns
-            ):
-                yield from self._rebound(name, old, new)
-        old = self._block.variables[self._block.code.returns] if self._block.code.returns else None
-        if self._block.code.join is None and returned is not old:
-            yield self._returned(old, returned)
+            if not same(old, new) and not (code.join is None and name == code.returns):
+                yield self._rebound(name, old, new)
         if any(self._passed_on.count(total) > 1 for total in self._totals):
             self._refuse("it gives a running total another name")
 
-    def _rebound(self, name: str, old: Any, new: Any) -> Iterator[Result]:
+    def either(
+        self, old: Any, before: Any, new: Any, bind: Callable[[Any], object]
+    ) -> Result | None:
+        """Gives `bind` a value that is `new` if the block ran, and otherwise `old`, as `before`."""
         recorder = self._recorder
         kinds = {_kind_of_number(old), _kind_of_number(new)}
-        if same(old, new):
-            return
-        # A closure rebinds a variable without any instruction of this frame.
-        noted = name in self._block.operands
-        if noted and _same_layout(old, new):
+        if (val := self._like_either(old, new)) is not None:
 
             def bind_tensor(node: Node) -> None:
-                tensor = self._block.rebound[name] = recorder.aliases.tensor(node)
-                self._stand_for(tensor, [old, new])
+                bind(tensor := recorder.aliases.tensor(node))
+                self.stand_for(tensor, [old, new])
 
-            yield Result(
-                self._pass_on(new), self._block.operands[name], self._like(new), bind_tensor
-            )
-        elif noted and self._block.in_loop and self._adds_to_total(name, old, new):
-            yield self._total(name, old, new)
-        elif noted and self._block.in_loop and kinds in ({int}, {float}):
-            val = (
-                recorder.sizes.either(old, new)
-                if kinds == {int}
-                else recorder.sizes.create_unbacked_symfloat()
-            )
+            return Result(self._pass_on(new), before, val, bind_tensor)
+        if self._block.in_loop and kinds in ({int}, {float}):
+            sizes = recorder.sizes
+            number = sizes.either(old, new) if kinds == {int} else sizes.create_unbacked_symfloat()
 
             def bind_number(node: Node) -> None:
-                self._block.rebound[name] = val
-                self._state_range(val)
+                bind(number)
+                self._state_range(number)
 
-            yield Result(
-                operand_of(self._recorder, new), self._block.operands[name], val, bind_number
-            )
+            return Result(operand_of(recorder, new), before, number, bind_number)
+        return None
+
+    def carried_out(self, value: Any, bind: Callable[[Any], object]) -> Iterator[Result]:
+        """Gives `bind` what stands for `value` after the block, and is zeros if it didn't run."""
+        recorder, cut = self._recorder, self._block.cut
+        if layout_of(value) and self._memory.is_new(recorder.aliases.slot(value), cut):
+            sizes = [n if cut.is_visible(n) else 0 for n in value.shape]
+            shape = [n if cut.is_visible(n) else recorder.sizes.either(n, 0) for n in value.shape]
+            if not (all(map(cut.is_visible, value.stride())) or _is_contiguous(value)):
+                self._refuse("it makes a tensor whose layout only the data knows")
+
+            def use(node: Node) -> None:
+                bind(tensor := recorder.aliases.tensor(node))
+                self.stand_for(tensor, [value])
+
+            val = self._like(value, shape)
+            yield Result(self._pass_on(value), blank(recorder, sizes, value), val, use)
+        elif (kind := _kind_of_number(value)) and not cut.is_visible(value):
+            yield self.either(kind(), kind(), value, bind) or self._refuse("it makes a number")
         else:
-            reason = f"it gives `{name}` another type, shape or constant"
-            self._refuse(reason, may_pass=self._block.in_loop)
+            bind(value)
+
+    def operand(self, value: Any) -> Any:
+        return operand_of(self._recorder, value)
+
+    def _like_either(self, old: Any, new: Any) -> Tensor | None:
+        if _same_layout(old, new):
+            return self._like(new)
+        if not (self._resizes and layout_of(old) and layout_of(new)):
+            return None
+        if (old.dtype, old.device, old.ndim) != (new.dtype, new.device, new.ndim):
+            return None
+        sizes, pairs = self._recorder.sizes, zip(old.shape, new.shape, strict=True)
+        shape = [a if known(a == b) else sizes.either(a, b) for a, b in pairs]
+        return blank(self._recorder, shape, new) if all(map(_is_contiguous, (old, new))) else None
+
+    def _rebound(self, name: str, old: Any, new: Any) -> Result:
+        block = self._block
+        # A closure rebinds a variable without any instruction of this frame.
+        if name in block.operands:
+            bind = partial(block.rebound.__setitem__, name)
+            if result := self.either(old, block.operands[name], new, bind):
+                return result
+            if block.in_loop and self._adds_to_total(name, old, new):
+                return self._total(name, old, new)
+        self._refuse(f"it gives `{name}` another type, shape or constant", may_pass=block.in_loop)
 
     def _adds_to_total(self, name: str, old: Any, new: Any) -> bool:
         code = self._block.frame.f_code
@@ -147,13 +200,13 @@ class Differences:
                 old.additions if started else 0
             )
             self._block.rebound[name] = Total(old.start if started else old, tensor, additions)
-            self._stand_for(tensor, [new])
+            self.stand_for(tensor, [new])
 
         self._totals.append(aliases.slot(new).root)
         before = self._block.operands[name] if started else blank(self._recorder, new.shape, new)
         return Result(self._pass_on(new), before, self._like(new), use)
 
-    def _returned(self, old: Any, new: Any) -> Result:
+    def returned(self, old: Any, before: Any, new: Any) -> Result:
         """A return value can't be replaced, but a new tensor can be given another node."""
         aliases = self._recorder.aliases
         if not _same_layout(old, new) or not self._is_new(new):
@@ -161,11 +214,10 @@ class Differences:
 
         def use(node: Node) -> None:
             # Another name may have `new`, so the memory that it had stays in the group.
-            self._stand_for(new, [old, new])
+            self.stand_for(new, [old, new])
             aliases.assign(new, Slot(node, self._recorder.graphs.body))
             self._memory.may_be_the_same([new, old], self._block.line)
 
-        before = self._block.operands[self._block.code.returns or ""]
         return Result(self._pass_on(new), before, self._like(new), use)
 
     def _appended(self, name: str, added: Appended) -> Iterator[Result]:
@@ -175,7 +227,7 @@ class Differences:
             if not self._is_new(tensor):
                 self._refuse("it appends an older tensor to a list")
             is_static = not is_symbolic(tensor)
-            if not (is_static or is_dense(tensor, range(tensor.ndim))):
+            if not (is_static or _is_contiguous(tensor)):
                 self._refuse("it appends a tensor whose layout only the data knows")
             shape = [n if isinstance(n, int) else recorder.sizes.either(n, 0) for n in tensor.shape]
             nothing = [n if isinstance(n, int) else 0 for n in tensor.shape]
@@ -183,12 +235,18 @@ class Differences:
             def use(node: Node, tensor: Tensor = tensor) -> None:
                 entry = recorder.aliases.tensor(node)
                 some.append_if(self._block.condition, entry)
-                self._stand_for(entry, [tensor])
+                self.stand_for(entry, [tensor])
 
             val = self._like(tensor) if is_static else blank(recorder, shape, tensor)
             yield Result(self._pass_on(tensor), blank(recorder, nothing, tensor), val, use)
 
     def in_memory(self) -> Iterator[Result]:
+        for slot, before in list(self.written()):
+            val = self._like(before.meta["val"])
+            yield Result(slot.node, before, val, partial(setattr, slot, "node"))
+
+    def written(self) -> Iterator[tuple[Slot, Node]]:
+        """The older memory that the block wrote to, with its value before. Views are reset."""
         for slot, was in self._journal.items():
             if not self._block.cut.is_outside(was.node):
                 continue
@@ -200,14 +258,13 @@ class Differences:
                     self._refuse("it gives a gradient to a detached tensor")
                 slot.node, slot.taken_from = was.node, was.taken_from
             elif slot.node is not was.node:
-                val = self._like(was.node.meta["val"])
-                yield Result(slot.node, was.node, val, lambda n, s=slot: setattr(s, "node", n))  # type: ignore[misc]
+                yield slot, was.node
 
     def _pass_on(self, tensor: Tensor) -> Node:
         self._passed_on.append(self._recorder.aliases.slot(tensor).root)
         return self._recorder.nodes(tensor)
 
-    def _stand_for(self, merged: Tensor, sides: list[Tensor]) -> None:
+    def stand_for(self, merged: Tensor, sides: list[Tensor]) -> None:
         self._twins.add(merged, sides, self._block.line)
         self._memory.may_be_the_same([merged, *sides], self._block.line)
 
@@ -216,9 +273,9 @@ class Differences:
             return False
         return self._memory.is_new(self._recorder.aliases.slot(tensor).root, self._block.cut)
 
-    def _like(self, tensor: Tensor) -> Tensor:
+    def _like(self, tensor: Tensor, shape: Sequence[Any] | None = None) -> Tensor:
         strides = tensor.stride() if all(map(self._block.cut.is_visible, tensor.stride())) else None
-        return blank(self._recorder, tensor.shape, tensor, strides)
+        return blank(self._recorder, shape or tensor.shape, tensor, strides)
 
     def _state_range(self, number: SymInt | SymFloat) -> None:
         """The runtime learns a range, and so a capacity, only from a check."""
@@ -235,6 +292,10 @@ def operand_of(recorder: Recorder, value: Any) -> Any:
     if isinstance(value, Tensor) and not is_ragged(value):
         return recorder.nodes(value)
     return recorder.graphs.operand(value) if _kind_of_number(value) else None
+
+
+def _is_contiguous(tensor: Tensor) -> bool:
+    return is_dense(tensor, range(tensor.ndim))
 
 
 def _same_layout(old: Any, new: Any) -> bool:

@@ -25,29 +25,65 @@ class Block:
     returns: str | None = None
 
 
+@dataclass(frozen=True)
+class Fork:
+    """An `if` with work on both sides. `first` is traced first, and the other starts at `other`.
+
+    Where they meet by returning, the first ends at a `return` of a local, before that line runs.
+    """
+
+    first: Block
+    other: int
+
+
 class Flow(Listing):
     def block_of_if(self, at: int) -> Block | None:
         """The block guarded by the test at `at`, if the other side of that test does nothing."""
-        # From Python 3.13 a comparison takes its own truth, as do those of a tuple's items.
-        compares = self.name(at) == "COMPARE_OP" and "bool(" in self.instructions[at].argrepr
-        constant = self.name(at - 1) in ("LOAD_CONST", "LOAD_SMALL_INT")
-        with_number = constant and isinstance(self.instructions[at - 1].argval, int | float)
-        if self.name(at) == "TO_BOOL" or (compares and with_number):
-            at += 1
-        name = self.name(at)
-        if not (name.startswith("POP_JUMP") and name.endswith(("TRUE", "FALSE"))):
-            return None
-        stays, jumps = (self._landing(target) for target in self._successors(at))
-        jumps_when = name.endswith("TRUE")
-        sides = [(jumps, stays, jumps_when), (stays, jumps, not jumps_when)]
+        at, sides = self._sides(at)
         for body, skip, runs_when in sides:
             if self._always_reaches(body, skip, at):
                 return Block(runs_when, skip)
         for body, skip, runs_when in sides:
-            returned = self._returned_at_once(skip)
+            returned = self.returned_at_once(skip)
             if returned is not None and self._always_reaches(body, None, at):
                 return Block(runs_when, None, returned or None)
         return None
+
+    def fork_of_if(self, at: int) -> Fork | None:
+        """The two sides of the test at `at`, if they meet again and one starts a line."""
+        at, sides = self._sides(at)
+        common = set.intersection(*(self._reached(body) for body, _, _ in sides)) if sides else ()
+        targets = {self._landing(self._successors(i)[-1]) for i in self._jumps}.intersection(common)
+        # A join that comes before the test is the head of a loop around it.
+        for join in [*sorted(targets, key=lambda i: (i < at, abs(i - at))), None]:
+            if all(self._always_reaches(body, join, at) for body, _, _ in sides):
+                for body, other, runs_when in sides:
+                    can_stop = join is not None or self._only_returns_locals(body)
+                    if can_stop and self._starts_line(other):
+                        return Fork(Block(runs_when, join), other)
+                break
+        return None
+
+    def side_that_goes_on(self, at: int) -> bool | None:
+        """The answer to the test at `at`, if the other one leads straight to a `raise`."""
+        _, sides = self._sides(at)
+        return next((when for _, other, when in sides if self.leads_to_raise(other)), None)
+
+    def block_of_comprehension(self, at: int) -> Block | None:
+        """The body of the list comprehension whose `FOR_ITER` is at `at`."""
+        end = self._successors(at)[-1]
+        collects = [i for i in range(at, end) if self.name(i) in _COLLECTS | {"YIELD_VALUE"}]
+        is_last = bool(collects) and self._landing(collects[-1] + 1) == at
+        if is_last and self.name(collects[-1]) == "LIST_APPEND":
+            return Block(True, at) if self._always_reaches(at + 1, collects[-1], at, 1, 1) else None
+        return None
+
+    def only_appends_to(self, local: str, head: int) -> bool:
+        """Whether the loop at `head` uses a local for nothing but its `append`."""
+        body = range(head, self._successors(head)[-1])
+        reads = [at for at in body if local in self.reads(at)]
+        is_private = local not in self.live_locals(None)
+        return is_private and all(self.instructions[at + 1].argval == "append" for at in reads)
 
     def block_of_for(self, at: int) -> Block | None:
         """The body of the loop that iterates from `at`, if it never breaks or returns."""
@@ -56,10 +92,15 @@ class Flow(Listing):
             return Block(True, head)
         return None
 
-    def only_iterates_result(self, at: int) -> bool:
-        """Whether the call at `at` gives its result to `for` loops and to nothing else."""
+    def only_iterates_result(self, at: int, once: bool = False) -> bool:
+        """Whether the call at `at` gives its result to `for` loops and to nothing else.
+
+        It may do so through `enumerate`. A result that can be used only `once` gets no name.
+        """
         at += 2 if self.name(at) == "PRECALL" else 1
-        if self.name(at) != "STORE_FAST":
+        if self._calls_enumerate(at):
+            return self.only_iterates_result(at, once=True)
+        if once or self.name(at) != "STORE_FAST":
             return self.name(at) == "GET_ITER"
         local = self.instructions[at].argval
         reads = [i for i in range(len(self.instructions)) if local in self._locals_of(i)[0]]
@@ -108,6 +149,50 @@ class Flow(Listing):
             return shared.union(self.code.co_varnames)
         return shared.union(self._liveness[at], *(self._liveness[i] for i in self._handlers))
 
+    def _sides(self, at: int) -> tuple[int, list[tuple[int, int, bool]]]:
+        """The test's jump, and for each answer: where it goes on, where the other does, and it."""
+        # From Python 3.13 a comparison takes its own truth, as do those of a tuple's items.
+        compares = self.name(at) == "COMPARE_OP" and "bool(" in self.instructions[at].argrepr
+        constant = self.name(at - 1) in ("LOAD_CONST", "LOAD_SMALL_INT")
+        with_number = constant and isinstance(self.instructions[at - 1].argval, int | float)
+        if self.name(at) == "TO_BOOL" or (compares and with_number):
+            at += 1
+        name = self.name(at)
+        if not (name.startswith("POP_JUMP") and name.endswith(("TRUE", "FALSE"))):
+            return at, []
+        stays, jumps = (self._landing(target) for target in self._successors(at))
+        jumps_when = name.endswith("TRUE")
+        return at, [(jumps, stays, jumps_when), (stays, jumps, not jumps_when)]
+
+    def _calls_enumerate(self, at: int) -> bool:
+        """Whether `at` calls that builtin, whose name starts the call's source, with one value."""
+        call = self.instructions[at]
+        if call.opname not in ("PRECALL", "CALL") or call.arg != 1 or call.positions is None:
+            return False
+        loads = (i for i, name in self.called_globals.items() if name == "enumerate")
+        starts = (self.instructions[i].positions or () for i in loads)
+        return call.positions[::2] in (start[::2] for start in starts)
+
+    def _reached(self, start: int) -> set[int]:
+        pending, seen = [start], set()
+        while pending:
+            if (at := pending.pop()) not in seen:
+                seen.add(at)
+                pending += self._successors(at)
+        return seen
+
+    def _starts_line(self, at: int) -> bool:
+        return at == min(i for i in range(at + 1) if self.line(i) == self.line(at))
+
+    def _only_returns_locals(self, start: int) -> bool:
+        returns = (at for at in self._reached(start) if self.name(at) in RETURNS)
+        starts = (at - (self.name(at) == "RETURN_VALUE") for at in returns)
+        return all(self.returned_at_once(at) and self._starts_line(at) for at in starts)
+
+    @cached_property
+    def _jumps(self) -> list[int]:
+        return [at for at, each in enumerate(self.instructions) if each.opcode in JUMPS]
+
     def _landing(self, at: int) -> int:
         seen = set()
         while at not in seen and (self.name(at) in GOTOS or self.name(at) in _FILLERS):
@@ -115,7 +200,7 @@ class Flow(Listing):
             (at,) = self._successors(at)
         return at
 
-    def _returned_at_once(self, at: int) -> str | None:
+    def returned_at_once(self, at: int) -> str | None:
         """The local that `at` returns, "" for `return None`, and None for any other code."""
         first = self.instructions[at]
         if first.opname != "RETURN_CONST" and (
@@ -127,8 +212,10 @@ class Flow(Listing):
             return first.argval
         return "" if first.argval is None else None
 
-    def _always_reaches(self, start: int, join: int | None, test: int, depth: int = 0) -> bool:
-        """Whether each route from `start` gets to `join` or raises, and leaves the stack alone.
+    def _always_reaches(
+        self, start: int, join: int | None, test: int, depth: int = 0, left: int = 0
+    ) -> bool:
+        """Whether each route from `start` gets to `join` or raises, with `left` more on the stack.
 
         A `while` loop rules a block out: run on a guess, it might never end.
         """
@@ -139,7 +226,7 @@ class Flow(Listing):
             name = instruction.opname
             if at == join or (join is None and name in RETURNS):
                 arrives = True
-                if join is not None and depth != 0:
+                if join is not None and depth != left:
                     return False
             elif at not in seen:
                 seen.add(at)

@@ -1,6 +1,7 @@
 """A list that blocks appended tensors to, so that only the data knows which of them it holds."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -13,16 +14,25 @@ from refimpl.tracing.blocks.twins import layout_of
 from refimpl.tracing.code.frames import Line
 
 
-class _Maybe(NamedTuple):
-    """If the block didn't run, `tensor` is zeros, with 0 for each of its run-time sizes."""
-
-    present: SymBool
+@dataclass(frozen=True, eq=False)
+class _Entry:
     tensor: Tensor
 
     @classmethod
     def __torch_function__(cls, *args: Any) -> Any:
         """Gets a list of these past torch's argument parser, to the mode that expects it."""
         return NotImplemented
+
+
+@dataclass(frozen=True, eq=False)
+class _Maybe(_Entry):
+    """If the block didn't run, `tensor` is zeros, with 0 for each of its run-time sizes."""
+
+    present: SymBool
+
+
+class _Rows(_Entry):
+    """An entry for each row of `tensor`, as the steps of a loop appended them."""
 
 
 class Appended(NamedTuple):
@@ -38,7 +48,10 @@ class SomeOf(list[Any]):
         self.line = line
 
     def append_if(self, present: SymBool, tensor: Tensor) -> None:
-        self.append(_Maybe(present, tensor))
+        self.append(_Maybe(tensor, present))
+
+    def append_rows(self, tensor: Tensor) -> None:
+        self.append(_Rows(tensor))
 
     def entries(self) -> list[Any]:
         return list.copy(self)
@@ -46,7 +59,7 @@ class SomeOf(list[Any]):
     def settled(self) -> "SomeOf":
         """Asks of each entry whether it is there, which takes a path for each answer."""
         kept = [x for x in self.entries() if not isinstance(x, _Maybe) or x.present]
-        list.__init__(self, [x.tensor if isinstance(x, _Maybe) else x for x in kept])
+        list.__init__(self, [each for x in kept for each in _tensors(x)])
         return self
 
     def length(self) -> int | SymInt:
@@ -63,6 +76,8 @@ class SomeOf(list[Any]):
     def joined(self, join: Callable[..., Tensor], dim: int = 0) -> Tensor:
         """`torch.cat` or `torch.stack` of the entries that are there."""
         entries = self.entries()
+        if _Rows in map(type, entries):
+            return self._joined_rows(join, dim)
         tensors = [x.tensor if isinstance(x, _Maybe) else x for x in entries]
         along = dim % tensors[0].ndim if join is torch.cat and tensors[0].ndim else None
         others = [n for x in tensors for d, n in enumerate(x.shape) if d != along]
@@ -81,8 +96,32 @@ class SomeOf(list[Any]):
         ]
         return torch.cat(parts, dim)
 
+    def _joined_rows(self, join: Callable[..., Tensor], dim: int) -> Tensor:
+        rows = self._as_rows()
+        rank = rows.ndim - (join is torch.cat) if rows is not None else 0
+        if rows is None or not -rank <= dim < rank:
+            return join(self.settled().entries(), dim)
+        check_that(self.length() > 0, lambda: f"{join.__name__} expects a non-empty list")
+        stacked = rows.movedim(0, dim % rank).clone(memory_format=torch.contiguous_format)
+        return stacked.flatten(dim % rank, dim % rank + 1) if join is torch.cat else stacked
+
+    def _as_rows(self) -> Tensor | None:
+        """A row for each entry, if they are all there and alike."""
+        entries = self.entries()
+        if not all(isinstance(x, _Rows | Tensor) for x in entries):
+            return None
+        parts = [x.tensor if isinstance(x, _Rows) else x[None] for x in entries]
+        if len({_kind(x, 0) for x in parts}) > 1:
+            return None
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
+
     def total(self) -> Any:
         """`sum` of the entries that are there. That of none is the int 0."""
+        if _Rows in map(type, self.entries()):
+            rows = self._as_rows()
+            if rows is None or not rows.is_floating_point():
+                return sum(self.settled().entries())
+            return rows.sum(0) if self else 0
         tensors = [x.tensor if isinstance(x, _Maybe) else x for x in self.entries()]
         layouts = set(map(layout_of, tensors))
         if len(layouts) > 1 or None in layouts:
@@ -103,7 +142,15 @@ def _kind(x: Tensor, along: int | None) -> tuple[Any, ...]:
     return x.dtype, x.device, x.ndim, is_channels_last, *sizes
 
 
+def _tensors(entry: Any) -> Iterable[Any]:
+    if isinstance(entry, _Rows):
+        return entry.tensor.unbind()
+    return [entry.tensor if isinstance(entry, _Maybe) else entry]
+
+
 def _count(entry: Any) -> Any:
+    if isinstance(entry, _Rows):
+        return entry.tensor.shape[0]
     return torch.sym_ite(entry.present, 1, 0) if isinstance(entry, _Maybe) else 1
 
 

@@ -1,4 +1,4 @@
-"""Loops whose length only the data knows, as a fixed run of blocks that each may be skipped.
+"""Loops whose length only the data knows: rolled, or a fixed run of blocks that may be skipped.
 
 `for e in hit.nonzero()` is `for e in range(len(hit)): if hit[e]`. Each `e` is then a constant, so
 it can pick a module from a list, and no count or subset of hits makes a path.
@@ -6,6 +6,7 @@ it can pick a module from a list, and no count or subset of hits makes a path.
 
 import itertools
 import operator
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from types import FrameType
@@ -18,7 +19,9 @@ from torch.fx import Node
 from refimpl._torch_compat import check_that
 from refimpl.decomps.checks import known
 from refimpl.tracing.blocks.flow import Block, flow_at
-from refimpl.tracing.blocks.merger import Merger
+from refimpl.tracing.blocks.merger import Merger, has_hint
+from refimpl.tracing.blocks.open_blocks import Start
+from refimpl.tracing.blocks.rolling import Rolling, may_roll
 from refimpl.tracing.code.frames import Line, unwatched
 
 aten = torch.ops.aten
@@ -34,13 +37,13 @@ _SORTED_DISTINCT = {aten._unique2, aten._unique}
 
 @dataclass(frozen=True)
 class Steps:
-    """Step `i` gives `item(i)` if `taken(i)`. None is taken from `count` on.
+    """Step `i` gives `item(i)`, if `taken(i)` where there is such a test, up to `count`.
 
     Items that are copies, where eager has views of `stands_for`, serve while nothing is written.
     """
 
     count: int | SymInt
-    taken: Callable[[int], bool | SymBool]
+    taken: Callable[[int], bool | SymBool] | None
     item: Callable[[int], Any]
     stands_for: Tensor | None = None
 
@@ -56,22 +59,37 @@ class Loop:
 
     def __iter__(self) -> Iterator[Any]:
         flow, at = flow_at(self.frame)
-        block = flow.block_of_for(at) if flow.name(at) == "GET_ITER" else None
         with unwatched():
-            if block is None or not self.merger.blocks.may_merge(Line.of(self.frame)):
+            if flow.name(at) != "GET_ITER" or not self.merger.blocks.has_room:
                 return iter(self.plainly())
-            return _unrolled(self.merger, self.frame, block, self.steps())
+            return self._items(self.steps())
+
+    def _items(self, steps: Steps) -> Iterator[Any]:
+        # Before Python 3.12 a comprehension has a frame of its own.
+        merger, frame = self.merger, sys._getframe(1)
+        (flow, at), line = flow_at(frame), Line.of(frame)
+        with unwatched():
+            block = flow.block_of_for(at) if frame is self.frame else None
+            body = block or flow.block_of_comprehension(at)
+            if body and steps.taken is None and may_roll(merger, line, steps.count):
+                rolling = Rolling(merger, frame, body, None if block else self.frame)
+                items = rolling.items(steps.count, steps.item)
+            elif block and merger.blocks.may_merge(line) and not has_hint(steps.count):
+                items = _unrolled(merger, frame, block, steps)
+            else:
+                items = iter(self.plainly())
+        yield from items
 
 
-def counting(count: SymInt, item: Callable[[int], Any]) -> Steps:
-    return Steps(count, lambda step: count > step, item)
+def counting(count: int | SymInt, item: Callable[[Any], Any]) -> Steps:
+    return Steps(count, None, item)
 
 
 def rows_of(merger: Merger, x: Tensor) -> Steps:
-    maker = _maker(merger.recorder.nodes(x), x)
+    maker = None if has_hint(x.shape[0]) else _maker(merger.recorder.nodes(x), x)
     count, present = _candidates(merger, maker) if maker else (0, None)
     if present is None:
-        return counting(x.shape[0], lambda step: x[step])  # type: ignore[arg-type]
+        return counting(x.shape[0], lambda step: x[step])
     options: dict[str, Any] = {"dtype": x.dtype, "device": x.device}
     return Steps(
         count,
@@ -134,9 +152,9 @@ def _unrolled(merger: Merger, frame: FrameType, block: Block, steps: Steps) -> I
             may_end = not merges or (not is_short and step >= 8 and step.bit_count() == 1)
             if known(steps.count <= step) or (may_end and not merger.goes_on(steps.count, step)):
                 return
-            taken = steps.taken(step)
+            taken = steps.taken(step) if steps.taken else steps.count > step
             if not known(taken) and merges:
-                merger.enter(frame, block, taken, step)  # type: ignore[arg-type]
+                merger.enter(Start.of(frame), block, taken, step)  # type: ignore[arg-type]
             elif taken:
                 blocks.ran.add(line)
             else:

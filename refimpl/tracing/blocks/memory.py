@@ -56,6 +56,11 @@ class Memory:
         """Whether the innermost block, which starts at `cut`, made `slot`."""
         return not cut.is_outside(self.journals[-1].get(slot, slot).node)
 
+    def take_back(self) -> None:
+        """Undoes the writes of the innermost block."""
+        for slot, was in self.journals[-1].items():
+            vars(slot).update(vars(was))
+
     def _read(self, read: Callable[[Slot], Node], slot: Slot) -> Node:
         if slot in self._stale:
             self._refuse(self._stale[slot], _SHARED)

@@ -1,25 +1,29 @@
-"""The guide that traces a block once for both sides, where the core would take one side."""
+"""The guide that traces both sides of a branch into one path, where the core would take one."""
 
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn, Protocol
 
+import sympy
 import torch
 from torch import SymBool, SymInt, Tensor
 from torch.fx.experimental.sym_node import SymNode
 
 from refimpl._torch_compat.patches import swapped
+from refimpl.tracing.blocks.differences import Ending, OpenBlock
+from refimpl.tracing.blocks.extremes import Extreme
 from refimpl.tracing.blocks.flow import Block, flow_at
 from refimpl.tracing.blocks.lists import SomeOf
-from refimpl.tracing.blocks.open_blocks import Blocks
+from refimpl.tracing.blocks.open_blocks import Blocks, Start
+from refimpl.tracing.blocks.sides import Sides
 from refimpl.tracing.code.frames import Line, unwatched, users_frame
 from refimpl.tracing.origin import is_library
-from refimpl.tracing.paths.chooser import Chooser
-from refimpl.tracing.paths.decisions import Answer, Retrace
-from refimpl.tracing.recording.one_path import OnePath
+from refimpl.tracing.paths.chooser import Chooser, NeedsPlainValues
+from refimpl.tracing.paths.decisions import Answer, Question, Retrace
+from refimpl.tracing.recording.one_path import OnePath, equals
 from refimpl.tracing.recording.sizes import Sizes
 from refimpl.tracing.state.heap import inside
 
@@ -31,8 +35,26 @@ _ASKING_FOR_TRUTH = (
 )
 
 
+class Awaited(Protocol):
+    """The list of a comprehension, which is on its frame's stack until the model uses it."""
+
+    def stepped(self, frame: FrameType, event: str) -> None: ...
+
+    def arrived(self, items: Any) -> SomeOf: ...
+
+    def give_up(self) -> NoReturn: ...
+
+
 class Merger(Chooser):
     """Where every path is wanted, each block is worth tracing."""
+
+    awaited: Awaited | None = None
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.extremes: list[Line] = []
+        self._asked: set[Line] = set()
+        self._against_hints = 0
 
     @cached_property
     def blocks(self) -> Blocks:
@@ -45,13 +67,15 @@ class Merger(Chooser):
 
     def returned(self, outputs: Any) -> Any:
         """Looks at all that outlives the call, for what a block made or left out of date."""
-        if self.blocks.has_merged:
+        if self.blocks.has_merged or self.extremes:
             with unwatched():
                 heap = self.recorder.weights.heap
                 stored = [x for change in heap.changes() for x in (change.key, change.new)]
                 for value in inside([outputs, *stored], heap):
                     if type(value) is SomeOf:
                         self.blocks.refuse(value.line, "it appends to a list that is kept")
+                    if type(value) is Extreme:
+                        self.blocks.refuse(value.line, "its result is kept")
                     if isinstance(value, Tensor) and self.recorder.fakes.is_our_fake(value):
                         self.recorder.nodes(value)
         return super().returned(outputs)
@@ -66,13 +90,22 @@ class Merger(Chooser):
         super().before_differentiating()
         self.blocks.refuse_open("it takes or changes a gradient")
 
+    def end_in(self, error: Exception) -> None:
+        if self.extremes and Extreme.__name__ in str(error):
+            self.blocks.refuse(self.extremes[-1], "a later line needs its result itself")
+        super().end_in(error)
+
     def called(self, frame: FrameType) -> None:
+        if self.awaited:
+            self.awaited.give_up()
         self.blocks.called(frame)
         super().called(frame)
 
     def stepped(self, frame: FrameType, event: str, value: Any) -> None:
         # First, since closing a block changes the counts of references that it compares.
         self.identities.after_instruction()
+        if self.awaited:
+            self.awaited.stepped(frame, event)
         self.blocks.stepped(frame, event, value)
         super().stepped(frame, event, value)
 
@@ -85,33 +118,121 @@ class Merger(Chooser):
             )
         return bool(count > step)
 
-    def enter(self, frame: FrameType, block: Block, condition: SymBool, step: int | None) -> None:
+    def enter(
+        self,
+        start: Start,
+        block: Block,
+        condition: SymBool,
+        step: int | None = None,
+        ending: Ending | None = None,
+    ) -> OpenBlock:
         """Traces on inside a block that runs if `condition` holds."""
         self.sizes.pin()
-        self._history = hash((self._history, Line.of(frame)))
-        self.blocks.open(frame, block, condition, step)
-        self.watcher.follow(frame)
+        self._history = hash((self._history, start.line))
+        opened = self.blocks.open(start, block, condition, step, ending)
+        if condition.node.hint is False:
+            opened.facts.enter_context(self._without_hints())
+        self.watcher.follow(start.frame)
+        start.frame.f_trace_lines = True
         self.require(self._as_fact(condition))
+        return opened
+
+    def may_join(self, line: Line) -> bool:
+        """Whether to trace both sides of `line`, though the call in hand takes only one."""
+        return bool(self.lessons.joins or self.blocks.open_loop) and self.blocks.may_merge(line)
+
+    def took(self, line: Line, side: bool) -> bool:
+        """Notes a path's side of a line that it could have joined."""
+        lessons = self.lessons
+        lessons.sides.setdefault(line, set()).add(side)
+        if line in self._asked:
+            lessons.repeated.add(line)
+        self._asked.add(line)
+        if not lessons.joins and lessons.paths_multiply:
+            lessons.start_joining()
+            self._abandon(Retrace())
+        return side
+
+    def answer(self, sym_node: SymNode) -> bool | int | float:
+        return super().answer(self._unhinted(sym_node))
+
+    def usually(self, condition: Any, message: str, error: type[Exception] | None) -> bool:
+        return super().usually(SymBool(self._unhinted(condition.node)), message, error)
+
+    def assume(self, condition: SymBool, message: str) -> bool:
+        condition, expr = SymBool(self._unhinted(condition.node)), condition.node.expr
+        if not self.blocks.open_loop or self.sizes.static_value(expr) is not None:
+            return super().assume(condition, message)
+        side = condition.node.hint is not False
+        self.hope(equals(expr, side), f"{message}: the trace assumed {self.graphs.describe(expr)}")
+        return side
+
+    def hope(self, fact: sympy.Basic, message: str) -> None:
+        """Relies on `fact` at every step of the open loop, which is unrolled if that fails."""
+        if node := self.require(fact, message):
+            node.meta["doubt"] = self.blocks.open_loop
 
     def _branch(self, condition: SymBool) -> bool:
-        frame = _frame_that_branches() if condition.node.hint is None else None
-        flow, at = flow_at(frame) if frame else (None, 0)
-        if frame is None or flow is None or (block := flow.block_of_if(at)) is None:
+        if (frame := _frame_that_branches()) is None:
             return super()._branch(condition)
-        question = self._question(wants_value=False)
-        line, runs_when = question.line, block.runs_when
+        (flow, at), line = flow_at(frame), Line.of(frame)
+        if self.blocks.open_loop and (side := flow.side_that_goes_on(at)) is not None:
+            self.hope(equals(condition.node.expr, side), "the model raises an error")
+            return side
+        if (block := flow.block_of_if(at)) and (not has_hint(condition) or self.may_join(line)):
+            return self._run_or_skip(frame, block, condition)
+        fork = None if block else flow.fork_of_if(at)
+        if fork and self.may_join(line):
+            Sides(self.blocks, self.enter, Start.of(frame), fork, condition)
+            return fork.first.runs_when
+        side = super()._branch(condition)
+        return self.took(line, side) if block or fork else side
+
+    def _run_or_skip(self, frame: FrameType, block: Block, condition: SymBool) -> bool:
+        line, runs_when, lessons = Line.of(frame), block.runs_when, self.lessons
         can_merge = self.blocks.can_merge(line)
-        is_trusted = can_merge and (line in self.lessons.trusted or not self.has_inputs)
         # A block that has never run isn't traced: it might print, or warn, of what didn't happen.
-        runs = is_trusted or self._answer(question, condition) == runs_when
+        has_run = line in lessons.trusted or runs_when in lessons.sides.get(line, ())
+        # But one that is met for each item of a list would take a path for the first to run it.
+        is_for_each = self.blocks.open_loop or (line in self._asked and has_hint(condition))
+        if can_merge and is_for_each and line in self.blocks.skipped:
+            lessons.trusted.add(line)
+            self._abandon(Retrace())
+        is_trusted = can_merge and (has_run or is_for_each or not self.has_inputs)
+        runs = is_trusted or self._answer(self._question(False), condition) == runs_when
         if runs and can_merge:
-            self.enter(frame, block, condition if runs_when else torch.sym_not(condition), None)
+            self.enter(Start.of(frame), block, condition if runs_when else torch.sym_not(condition))
             return runs_when
         if runs:
             self.blocks.ran.add(line)
         elif can_merge:
             self.blocks.skipped.add(line)
-        return self._take(question, condition, runs == runs_when)
+        return self.took(line, self._take(self._question(False), condition, runs == runs_when))
+
+    def _question(self, wants_value: bool) -> Question:
+        if loop := self.blocks.open_loop:
+            self.blocks.refuse(loop, "a step needs a run-time value in Python")
+        return super()._question(wants_value)
+
+    def _abandon(self, retrace: Retrace) -> NoReturn:
+        if isinstance(retrace, NeedsPlainValues) and (self.lessons.joins or self.blocks.open_loop):
+            self.blocks.refuse_open("it needs a run-time value in Python")
+        super()._abandon(retrace)
+
+    @contextmanager
+    def _without_hints(self) -> Iterator[None]:
+        """For a block that the example's sizes skip: they say nothing of what holds inside it."""
+        hints = dict(self.sizes.backed_var_to_val)
+        self.sizes.backed_var_to_val.clear()
+        self._against_hints += 1
+        try:
+            yield
+        finally:
+            self._against_hints -= 1
+            self.sizes.backed_var_to_val.update(hints)
+
+    def _unhinted(self, node: SymNode) -> SymNode:
+        return SymNode(node.expr, self.sizes, node.pytype, None) if self._against_hints else node
 
     def _in_this_call(self, value: SymBool | SymInt) -> Answer | None:
         is_reached = all(map(self.oracle.value, self.blocks.conditions))
@@ -119,6 +240,11 @@ class Merger(Chooser):
 
     def _may_be_skipped(self) -> bool:
         return bool(self.blocks.conditions) or super()._may_be_skipped()
+
+
+def has_hint(value: Any) -> bool:
+    """Whether it depends on the inputs' sizes alone."""
+    return isinstance(value, SymInt | SymBool) and value.node.hint is not None
 
 
 def _frame_that_branches() -> FrameType | None:

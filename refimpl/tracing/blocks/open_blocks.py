@@ -7,18 +7,25 @@ graph: the trace starts again, and the line is a branch between paths.
 """
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from torch import SymBool, Tensor
 from torch.fx import Node
 
 from refimpl._torch_compat.patches import swapped
 from refimpl.tracing.blocks.cutting import Cut
-from refimpl.tracing.blocks.differences import UNBOUND, Differences, OpenBlock, operand_of
+from refimpl.tracing.blocks.differences import (
+    UNBOUND,
+    Differences,
+    Ending,
+    OpenBlock,
+    Result,
+    operand_of,
+)
 from refimpl.tracing.blocks.flow import Block, flow_at
 from refimpl.tracing.blocks.memory import Memory
 from refimpl.tracing.blocks.snapshot import Snapshot
@@ -33,6 +40,21 @@ from refimpl.tracing.recording.recorder import Recorder
 _DEEPEST = 4
 
 
+class Start(NamedTuple):
+    """Where a block starts, and the frame's variables there."""
+
+    frame: FrameType
+    at: int
+    line: Line
+    variables: dict[str, Any]
+
+    @classmethod
+    def of(cls, frame: FrameType) -> "Start":
+        # The one with no name is the iterator of a comprehension.
+        variables = {name: x for name, x in frame.f_locals.items() if name.isidentifier()}
+        return cls(frame, flow_at(frame)[1], Line.of(frame), variables)
+
+
 class Blocks:
     def __init__(self, recorder: Recorder, lessons: Lessons, identities: Identities) -> None:
         self._recorder, self._lessons = recorder, lessons
@@ -40,15 +62,25 @@ class Blocks:
         self.twins = Twins(recorder, identities, self.refuse)
         self._open: list[OpenBlock] = []
         self._replaced: list[tuple[list[Any], list[Any], Line]] = []
-        self._frames_with_totals: set[FrameType] = set()
+        self.frames_with_totals: set[FrameType] = set()
         self.skipped: set[Line] = set()
         self.ran: set[Line] = set()
+        self.rolled: set[Line] = set()
         self.abandoned = self.has_merged = False
 
     @property
     def conditions(self) -> list[Node]:
         """What must hold for the code that is being traced to run at all."""
         return [each.cut.condition for each in self._open]
+
+    @property
+    def innermost(self) -> OpenBlock:
+        return self._open[-1]
+
+    @property
+    def open_loop(self) -> Line | None:
+        """The innermost loop that is being traced once for all its steps."""
+        return next((x.line for x in reversed(self._open) if x.line in self.rolled), None)
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -84,36 +116,44 @@ class Blocks:
         if self._open:
             self.refuse(self._open[-1].line, reason)
 
-    def may_merge(self, line: Line) -> bool:
+    @property
+    def has_room(self) -> bool:
         graphs = self._recorder.graphs
-        has_room = graphs.body is graphs.root and len(self._open) < _DEEPEST
-        return has_room and line not in self._lessons.refused
+        return graphs.body is graphs.root and len(self._open) < _DEEPEST
+
+    def may_merge(self, line: Line) -> bool:
+        return self.has_room and line not in self._lessons.refused
 
     def can_merge(self, line: Line) -> bool:
         """Whether the block that `line` is about to run can be merged."""
         return self.may_merge(line) and (line in self.ran or line not in self._lessons.warming)
 
     def open(
-        self, frame: FrameType, block: Block, condition: SymBool, step: int | None = None
-    ) -> ExitStack:
+        self,
+        start: Start,
+        block: Block,
+        condition: SymBool,
+        step: int | None = None,
+        ending: Ending | None = None,
+    ) -> OpenBlock:
         """Starts a block that runs if `condition` holds. What is learnt in it is then forgotten."""
-        recorder = self._recorder
-        flow, at = flow_at(frame)
+        recorder, (frame, at, line, present) = self._recorder, start
+        flow, _ = flow_at(frame)
         names = flow.live_locals(block.join) | {block.returns or ""}
-        variables = {name: frame.f_locals.get(name, UNBOUND) for name in sorted(names)}
-        heap = Snapshot(frame)
+        variables = {name: present.get(name, UNBOUND) for name in sorted(names)}
+        heap = Snapshot(frame, present)
         # The skipping side passes these on, so their nodes must come before the block.
         passed = sorted(names & {*flow.set_by(at, block), block.returns or ""})
         operands = {name: operand_of(recorder, variables[name]) for name in passed}
         cut = Cut(recorder, recorder.graphs.operand(condition))
         in_loop = flow.is_in_loop(at)
         opened = OpenBlock(
-            frame, block, Line.of(frame), step, in_loop, condition, variables, operands, cut, heap
+            frame, block, line, step, in_loop, condition, variables, operands, cut, heap, ending
         )
         self._open.append(opened)
         self.memory.journals.append({})
         opened.facts.enter_context(recorder.sizes.forgetting())
-        return opened.facts
+        return opened
 
     def called(self, frame: FrameType) -> None:
         for each in self._open:
@@ -131,12 +171,15 @@ class Blocks:
             top = self._open[-1]
             if event == "exception" and not issubclass(value[0], StopIteration):
                 self._raised(top, value[1])
-            ends = event == "return" and top.code.join is None
-            if not ends and (event != "opcode" or flow_at(frame)[1] != top.code.join):
+            if not (top.ending.is_due(event) if top.ending else has_reached_join(top, event)):
                 break
-            self._close(top, frame.f_locals | rebound, value)
+            if top.ending:
+                top.ending.end(frame.f_locals | rebound, event, value)
+            else:
+                found = self.differences()
+                self.close(found, found.in_python(frame.f_locals | rebound, value))
             rebound |= top.rebound
-        if event == "opcode" and frame in self._frames_with_totals and not self.abandoned:
+        if event == "opcode" and frame in self.frames_with_totals and not self.abandoned:
             rebound |= settle_totals_read_by(frame, frame.f_locals | rebound)
         if rebound:
             # Last, since reading f_locals again would undo this.
@@ -144,7 +187,9 @@ class Blocks:
 
     def refuse(self, line: Line, reason: str, may_pass: bool = False) -> NoReturn:
         """A reason that `may_pass` might hold only for the first block of a loop that runs."""
-        if may_pass and line not in self._lessons.warming:
+        if line in self.rolled:
+            self._lessons.unrolled.setdefault(line, reason)
+        elif may_pass and line not in self._lessons.warming:
             self._lessons.warming.add(line)
         else:
             self._lessons.refused.setdefault(line, reason)
@@ -162,16 +207,31 @@ class Blocks:
             self._retrace()
         self.refuse(top.line, f"it may raise {type(error).__name__}")
 
-    def _close(self, top: OpenBlock, variables: dict[str, Any], returned: Any) -> None:
-        found = Differences(
-            top, self._recorder, self.memory, self.twins, partial(self.refuse, top.line)
-        )
-        results = [*found.in_python(variables, returned), *found.in_memory()]
-        self._replaced += found.replaced_lists
+    def differences(self) -> Differences:
+        """Those that the innermost block has made."""
+        top, resizes = self.innermost, self._lessons.joins
+        refuse = partial(self.refuse, top.line)
+        return Differences(top, self._recorder, self.memory, self.twins, refuse, resizes)
+
+    def discard(self) -> None:
+        """Takes back all that the innermost block did, but for its variables."""
+        self.memory.take_back()
+        top = self._leave()
+        top.heap.restore()
+        top.cut.discard()
+
+    def _leave(self) -> OpenBlock:
+        top = self._open.pop()
         self.memory.journals.pop()
         top.facts.close()
-        self._open.pop()
         self.memory.moved |= dict.fromkeys(top.cut.inside(), top.line)
+        return top
+
+    def close(self, found: Differences, in_python: Iterable[Result]) -> None:
+        """Makes the innermost block a `cond`."""
+        results = [*in_python, *found.in_memory()]
+        self._replaced += found.replaced_lists
+        top = self._leave()
         is_trained = partial(depends_on_trained, self._recorder)
         trained = [
             all(isinstance(x, Node) and is_trained(x) for x in (r.after, r.before)) for r in results
@@ -183,7 +243,13 @@ class Blocks:
                 self.twins.may_lack_gradient[node] = top.line
         self.has_merged = True
         if Total in map(type, top.rebound.values()):
-            self._frames_with_totals.add(top.frame)
+            self.frames_with_totals.add(top.frame)
         self._lessons.trusted.add(top.line)
         if top.line in self.skipped:
             self._retrace()
+
+
+def has_reached_join(block: OpenBlock, event: str) -> bool:
+    if block.code.join is None:
+        return event == "return"
+    return event in ("line", "opcode") and flow_at(block.frame)[1] == block.code.join

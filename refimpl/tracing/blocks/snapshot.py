@@ -1,6 +1,6 @@
 """Notices whether a block of the model's Python changed any object that it could reach."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from types import FrameType
 from typing import Any
 
@@ -9,16 +9,16 @@ from torch import Tensor
 
 from refimpl._torch_compat import attributes_of
 from refimpl.tracing.origin import Author
-from refimpl.tracing.state.heap import Found, Heap, undo
+from refimpl.tracing.state.heap import Change, Found, Heap, undo
 from refimpl.tracing.state.holders import Entries, Holder, holders_of
 
 
 class Snapshot:
     """What a frame and those that it calls can reach. Tensors' values are not its job."""
 
-    def __init__(self, frame: FrameType) -> None:
+    def __init__(self, frame: FrameType, variables: Mapping[str, Any]) -> None:
         self._settings = _settings()
-        self._heap = Heap(frame.f_locals.items(), _open, Author.PACKAGE)
+        self._heap = Heap(variables.items(), _open, Author.PACKAGE)
         self._heap.add_frame(frame)
 
     def add_frame(self, frame: FrameType) -> None:
@@ -26,9 +26,16 @@ class Snapshot:
         self._heap.add((name, frame.f_locals.get(name)) for name in frame.f_code.co_freevars)
         self._heap.add_frame(frame)
 
+    def changes(self) -> list[Change]:
+        return self._heap.changes()
+
+    @property
+    def keeps_settings(self) -> bool:
+        return _settings() == self._settings
+
     def changed(self) -> list[Any]:
-        readings = dict.fromkeys(change.reading for change in self._heap.changes())
-        return [each.holder.target for each in readings] + [torch] * (_settings() != self._settings)
+        readings = dict.fromkeys(change.reading for change in self.changes())
+        return [each.holder.target for each in readings] + [torch] * (not self.keeps_settings)
 
     def before(self, items: list[Any]) -> list[Any]:
         reading = next(each for each in self._heap.readings if each.holder.target is items)

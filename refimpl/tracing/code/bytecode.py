@@ -31,6 +31,10 @@ class Listing:
     def name(self, at: int) -> str:
         return self.instructions[at].opname
 
+    def line(self, at: int) -> int | None:
+        positions = self.instructions[at].positions
+        return positions.lineno if positions else None
+
     def leads_to_raise(self, at: int) -> bool:
         while len(following := self._successors(at)) == 1 and following[0] > at:
             at = following[0]

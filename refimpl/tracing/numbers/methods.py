@@ -90,11 +90,17 @@ def extreme(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         types = set(map(type, values))
         if types & {SymInt, SymFloat} and types <= {int, float, SymInt, SymFloat}:
             is_max = original.__name__ == "max"
-            if is_model(sys._getframe(2)):
+            caller = sys._getframe(2)
+            if caller.f_code is extreme_for_the_model.__code__ or is_model(caller):
                 return reduce(partial(arithmetic.extreme, is_max), values)
             return reduce(torch.sym_max if is_max else torch.sym_min, values)
         args = (values,) if len(args) == 1 else args
     return original(*args, **kwargs)
+
+
+def extreme_for_the_model(swapped: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls `max` or `min` from a stand-in, as if the model had."""
+    return swapped(*args, **kwargs)
 
 
 def is_model(frame: FrameType | None) -> bool:

@@ -89,6 +89,10 @@ class Lessons:
     The blocks of a `trusted` line are traced even where the call skips them, and those of a
     `refused` one never are. A `warming` line's can be merged once one has run, as in
     `total = y if total is None else total + y`. `ends` has the first step at which a loop raised.
+    A loop is traced once for all its steps, unless it is `unrolled`.
+
+    `sides` has those that paths took at each line. Once they multiply, the model `joins`: both
+    sides of an `if` are traced into one path, and a block may change a size.
 
     The checks of a `failing` line are branches, since one has failed and Python goes on from
     there. So is the range of each int, once the model `overflows`. The bools of a `compared` line
@@ -102,6 +106,10 @@ class Lessons:
     refused: dict[Line, str] = field(default_factory=dict)
     warming: set[Line] = field(default_factory=set)
     ends: dict[Line, int] = field(default_factory=dict)
+    unrolled: dict[Line, str] = field(default_factory=dict)
+    sides: dict[Line, set[bool]] = field(default_factory=dict)
+    repeated: set[Line] = field(default_factory=set)
+    joins: bool = False
     failing: set[Line] = field(default_factory=set)
     overflows: bool = False
     differentiates: bool = False
@@ -113,7 +121,20 @@ class Lessons:
 
     @property
     def limits(self) -> tuple[object, ...]:
-        return set(self.refused), set(self.warming), dict(self.ends), set(self.compared)
+        lines = self.refused, self.warming, self.compared, self.unrolled
+        return *map(set, lines), dict(self.ends), self.joins
+
+    def start_joining(self) -> None:
+        if not self.joins:
+            self.joins = True
+            self.refused.clear()
+            self.warming.clear()
+
+    @property
+    def paths_multiply(self) -> bool:
+        """Whether three lines have gone both ways, or one that a call meets several times."""
+        both = {line for line, sides in self.sides.items() if len(sides) == 2}
+        return len(both) >= 3 or not both.isdisjoint(self.repeated)
 
 
 class Retrace(BaseException):

@@ -70,6 +70,8 @@ class Graphs:
         self.requiring_grad: dict[Node, Tensor] = {}
         # What the model has differentiated by.
         self.sources: set[Node] = set()
+        # Each has another value at each step of a loop.
+        self.carries: set[Node] = set()
         self.edges = Edges()
         # For each lifted placeholder, the node that it stands for.
         self.outer: dict[Node, Node] = {}
@@ -159,6 +161,15 @@ class Graphs:
         val, (args, kwargs) = node.meta["val"], map_arg((node.args, node.kwargs), operand)
         val = self.fakes.like(val) if isinstance(val, Tensor) else val
         return self._node(node.target, args, kwargs, val)
+
+    def changing(self, first: Node, has_gradient: bool) -> Node:
+        """A node that starts as `first`, and that a loop will give other values."""
+        node = self.call(aten.clone.default, (first,), {})
+        self._constant.discard(node)
+        self.carries.add(node)
+        if has_gradient and carries_gradient(node.meta["val"]):
+            self.differentiable.add(node)
+        return node
 
     def outermost(self, node: Node) -> Node:
         return self.outermost(self.outer[node]) if node in self.outer else node

@@ -25,6 +25,7 @@ class Runner(torch.fx.Interpreter):
         return super().run_node(node)
 
 
+@torch.no_grad()
 def run(path, args):
     """The outputs of a path, or OtherPath. The model's state is left as it was."""
     program = path.capture.program

@@ -58,7 +58,6 @@ def test_a_python_branch_on_data_is_explained(function, condition, capfd):
     ("source", "message"),
     [
         ("v.numpy()", r"\.numpy\(\)"),
-        ("torch.autograd.grad(v.sum(), x)", "forward only"),
         ("torch.rand(3, generator=torch.Generator())", "its own torch.Generator"),
         ("torch.manual_seed(0); torch.rand(3)", "seeds torch's generator"),
         ("iter([x])", "of type list_iterator"),
