@@ -150,6 +150,9 @@ class Cache:
             traces = self._by_kind[call.kind] = _Traces(self._variation(call, family), family)
         if self._is_automatic:
             traces.variation.note(call)
+        if traces.variation.ragged:
+            # Each item may take its own side of a branch on its size.
+            self._tracer.lessons.start_joining()
         dims = traces.variation.dims(call)
         path = self._tracer.trace(call, dims, {})
         guards = _guards(path, call, dims)

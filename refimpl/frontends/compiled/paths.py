@@ -92,6 +92,7 @@ class Paths:
     def __init__(self, first: Entry, guards: Guards, dims: Dims) -> None:
         self.entries, self.likeliest = [first], first
         self.guards, self.dims, self.used = guards, dims, 0
+        self._has_joined = first.path.lessons.joins
 
     def best_for(self, search: Search) -> Entry | None:
         allowed = filter(search.allows, self.entries)
@@ -107,6 +108,10 @@ class Paths:
                 raise too_many_paths(answers, max_paths, lessons)
             self.entries = [each for each in self.entries if each is not alike[0]]
         self.entries = [*self.entries, entry]
+        if lessons.joins and not raises and not self._has_joined:
+            # It serves what the earlier ones do, and they cost an attempt when they fail.
+            self._has_joined, self.likeliest = True, entry
+            entry.score = max(each.score for each in self.entries) + 1
 
     def credit(self, entry: Entry) -> None:
         if len(self.entries) > 1:

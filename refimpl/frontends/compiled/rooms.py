@@ -1,6 +1,8 @@
 """Chooses the buffers for the inputs whose sizes vary, so that few compilations serve them all."""
 
 import math
+import re
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +20,8 @@ aten = torch.ops.aten
 _LEAST_GROWING_ROOM = 64
 # A buffer that is compiled already also serves sizes a little under its half.
 _SLACK = 4 / 3
+# Up to here, the items of a list get equal buffers, or each mix of lengths would be compiled.
+_MOST_SHARED_ROOM = 128
 
 
 class Append(NamedTuple):
@@ -41,6 +45,7 @@ class Rooms:
         self.numbers = {i for i, x in enumerate(inputs) if type(x.meta["val"]) is torch.SymInt}
         self._places: list[tuple[int, int, int, int]] = []
         terms: dict[sympy.Basic, int] = {}
+        items: dict[Any, set[int]] = defaultdict(set)
         for position, node in enumerate(inputs):
             for dim, size in enumerate(getattr(node.meta["val"], "shape", ())):
                 if isinstance(size, torch.SymInt) and not size.node.expr.is_number:
@@ -49,6 +54,8 @@ class Rooms:
                     self.spare[expr_of(size)] = max(spare, self.spare.get(expr_of(size), 0))
                     group = terms.setdefault(size.node.expr.as_coeff_Add()[1], len(terms))
                     self._places.append((position, dim, group, spare))
+                    items[_but_for_its_index(node, dim)].add(group)
+        self._lists = [groups for groups in items.values() if len(groups) > 1]
         growing = {group for _, _, group, spare in self._places if spare}
         self._least = [_LEAST_GROWING_ROOM * (group in growing) for group in terms.values()]
         self._chosen: list[tuple[int, ...]] = []
@@ -60,6 +67,11 @@ class Rooms:
             needed = self._least.copy()
             for position, dim, group, spare in self._places:
                 needed[group] = max(needed[group], tensors[position].shape[dim] + spare)
+            for groups in self._lists:
+                earlier = (rooms[group] for rooms in self._chosen for group in groups)
+                shared = max([*(needed[group] for group in groups), *earlier])
+                for group in groups:
+                    needed[group] = max(needed[group], min(shared, _MOST_SHARED_ROOM))
             rooms = self._choose(needed)
             for position, dim, group, _ in self._places:
                 found.setdefault(position, {})[dim] = rooms[group]
@@ -77,6 +89,12 @@ class Rooms:
         )
         self._chosen.append(rooms)
         return rooms
+
+
+def _but_for_its_index(node: Node, dim: int) -> Any:
+    """What `targets[0]["boxes"]` and `targets[1]["boxes"]` have in common."""
+    others = [str(size) for i, size in enumerate(node.meta["val"].shape) if i != dim]
+    return re.sub(r"_\d+(?=_|$)", "_", node.name), dim, *others
 
 
 def _appends(graph: Graph, inputs: list[Node]) -> dict[int, Append]:

@@ -1,5 +1,6 @@
 """Which dimensions of one kind of call have been seen to change, and which change together."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
@@ -18,11 +19,14 @@ Place = tuple[int, int]
 Dims = dict[int, dict[int, Any]]
 Undo = Callable[[], None]
 
+_ITEM = re.compile(r"(?P<list>.*?)\[(?P<index>\d+)\](?P<part>.*)")
+
 
 class Variation:
     """Sizes that have always changed by the same amount share a symbol, and so a capacity.
 
-    With `starts_free`, each dimension of the arguments has its own from the start.
+    With `starts_free`, each dimension of the arguments has its own from the start. So does each
+    item of a ragged list, such as the boxes of each image, once one of them has changed.
     """
 
     def __init__(self, first: Call, starts_free: bool) -> None:
@@ -31,20 +35,28 @@ class Variation:
         is_models = range(len(first.leaves), len(first.leaves) + of_model).__contains__
         self._free = {x for x in self._first if starts_free and not is_models(x[0])}
         self._histories: dict[Place, Hashable] = {place: place for place in self._free}
+        self.ragged: set[Place] = set()
         self.fixed: set[Place] = set()
 
     def note(self, call: Call) -> None:
-        changes = {x: size - self._first[x] for x, size in _sizes(call).items()}
+        sizes = _sizes(call)
+        changes = {x: size - self._first[x] for x, size in sizes.items()}
+        for items in _across_items(call, sizes):
+            differ = any(len({each[x] for x in items}) > 1 for each in (sizes, self._first))
+            if differ and any(map(changes.get, items)):
+                for place in items.keys() - self.ragged:
+                    self._histories[place] = self._histories.get(place), items[place]
+                self.ragged.update(items)
         for place, change in changes.items():
             if change or place in self._histories:
                 self._histories[place] = hash((self._histories.get(place), str(change)))
 
     def dims(self, call: Call) -> Dims:
         """An argument's size of 1 stays static: it may broadcast, and decoders pass it."""
-        sizes, given = _sizes(call), len(call.leaves)
+        sizes, given, free = _sizes(call), len(call.leaves), self._free | self.ragged
         dims: Dims = defaultdict(dict)
         for number, places in enumerate(self._together()):
-            places = [x for x in places if sizes[x] != 1 or x in self._free or x[0] >= given]
+            places = [x for x in places if sizes[x] != 1 or x in free or x[0] >= given]
             least, symbol = min(map(sizes.__getitem__, places), default=0), Dim(f"_size{number}")
             for position, dim in places:
                 offset = sizes[position, dim] - least
@@ -74,6 +86,16 @@ def _sizes(call: Call) -> dict[Place, int]:
         if call.shapes[position] is not None and _may_vary(x, position >= len(leaves))
         for dim, size in enumerate(x.shape)
     }
+
+
+def _across_items(call: Call, places: Iterable[Place]) -> Iterable[dict[Place, str]]:
+    """The same dimension of each item of a list among the arguments, with that item's index."""
+    found: dict[Hashable, dict[Place, str]] = defaultdict(dict)
+    for position, dim in places:
+        item = _ITEM.fullmatch(call.names()[position]) if position < len(call.leaves) else None
+        if item:
+            found[item["list"], item["part"], dim][position, dim] = item["index"]
+    return found.values()
 
 
 def _may_vary(x: Any, is_held: bool) -> bool:
