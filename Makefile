@@ -12,12 +12,15 @@ ASV := $(BIN)/asv
 ON_CPU := JAX_PLATFORMS=cpu
 ON_TPU := JAX_PLATFORMS=tpu,cpu
 # The suite's programs are tiny, so two workers of one thread each beat one of two.
-PYTEST := $(ON_CPU) OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
+PYTEST = $(ON_CPU) OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 OLDEST := torch==2.11.0 jax==0.10.2 jaxlib==0.10.2 transformers==5.27.1
+# PyPI's torchvision doesn't import beside the pinned build of torch.
+VISION := .venv-vision
 # libtpu stays off the import path: loaded by a plain jax.devices(), it looks for a cloud server.
 INSTALL_COMPILER := $(BIN)/pip install --quiet --upgrade --no-deps --target $(VENV)/libtpu '$(LIBTPU)'
 
 .PHONY: setup tpu-compiler demo test sweep lint test-oldest test-newest test-versions
+.PHONY: test-vision sweep-vision bench-vision
 .PHONY: bench-machine bench bench-once bench-check bench-compare bench-report
 
 setup: $(VENV)/installed
@@ -52,6 +55,7 @@ sweep: setup
 	$(ON_CPU) $(BIN)/python -m tests.sweeps.spot_checks --check second_order
 	$(ON_CPU) $(BIN)/python -m tests.sweeps.spot_checks --check dtypes
 	$(ON_CPU) $(BIN)/python -m tests.sweeps.fuzzer
+	$(ON_CPU) $(BIN)/python -m tests.census
 
 lint: setup
 	$(BIN)/ruff check .
@@ -63,6 +67,23 @@ test-oldest:
 
 test-newest:
 	$(MAKE) test PYTHON=python3.12 VENV=.venv-newest REQUIREMENTS="-e '.[dev]'" LIBTPU=libtpu
+
+$(VISION)/installed: pyproject.toml requirements-vision.txt
+	$(PYTHON) -m venv $(VISION)
+	$(VISION)/bin/pip install --quiet -r requirements-vision.txt
+	touch $@
+
+test-vision sweep-vision bench-vision: BIN := $(VISION)/bin
+
+test-vision: $(VISION)/installed
+	$(PYTEST) tests/vision
+
+sweep-vision: $(VISION)/installed
+	$(PYTEST) tests/vision -m sweep
+
+bench-vision: $(VISION)/installed
+	$(ON_CPU) $(BIN)/python -m bench.vision_ops
+	$(ON_CPU) $(BIN)/python -m bench.detectors
 
 test-versions: test test-oldest test-newest
 

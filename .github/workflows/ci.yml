@@ -30,6 +30,7 @@ jobs:
         include:
           - { target: test-oldest, python: "3.13" }
           - { target: test-newest, python: "3.12" }
+          - { target: test-vision, python: "3.11" }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

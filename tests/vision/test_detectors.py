@@ -1,0 +1,59 @@
+import random
+
+import pytest
+import torch
+from torchvision.models import detection, list_models
+
+import refimpl
+from tests.vision import detectors
+from tests.vision.detectors import MOST_DETECTIONS, SMALL, images, shift_scores, target
+
+PUBLISHED = [pytest.param(name, marks=pytest.mark.sweep) for name in list_models(detection)]
+
+
+def build(name):
+    torch.manual_seed(0)
+    model = SMALL[name]() if name in SMALL else detectors.published(name)
+    return detectors.with_distinct_scores(model)
+
+
+@pytest.mark.parametrize("name", [*SMALL, *PUBLISHED])
+def test_inference_matches_eager_whatever_is_found(name):
+    model = build(name).eval()
+    fast, counts = refimpl.compile(model), set()
+    for shift in (0, -40, 37, -1, -1, 5):
+        shift_scores(model, shift)
+        batch = images(2)
+        with torch.no_grad():
+            found, expected = fast(batch), model(batch)
+        torch.testing.assert_close(found, expected, atol=2e-3, rtol=1e-4)
+        counts |= {len(each["boxes"]) for each in expected}
+    assert {0, MOST_DETECTIONS} <= counts
+    assert fast.compilations <= 3
+
+
+@pytest.mark.parametrize("name", [*SMALL, *PUBLISHED])
+def test_training_matches_eager_on_any_number_of_boxes(name):
+    model = detectors.without_sampling(build(name))
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    fast, draw = refimpl.compile(model), random.Random(0)
+    counts = [[draw.randrange(8) for _ in range(3)] for _ in range(17)]
+    for boxes in [*counts, (0, 0, 0), (1, 20, 0), (24, 2, 1)]:
+        batch = images(3), list(map(target, boxes))
+        losses = fast(*batch), model(*batch)
+        torch.testing.assert_close(*losses, atol=1e-5, rtol=1e-4)
+        found, expected = (
+            torch.autograd.grad(sum(each.values()), weights, allow_unused=True) for each in losses
+        )
+        assert [x is None for x in found] == [x is None for x in expected]
+        for mine, eagers in zip(found, expected, strict=True):
+            if eagers is not None:
+                assert (mine - eagers).norm() <= 1e-2 * eagers.norm() + 1e-6
+    assert fast.compilations <= 5
+
+
+def test_a_degenerate_box_gives_the_models_own_error():
+    model, bad = build("retinanet"), target(2)
+    bad["boxes"][1, 2] = 0
+    with pytest.raises(AssertionError, match="positive height and width"):
+        refimpl.compile(model)(images(1), [bad])
