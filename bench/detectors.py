@@ -8,6 +8,7 @@ import multiprocessing
 import re
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -55,8 +56,8 @@ def _softmax(logits):
 def seconds(name):
     """The times of the `COMPILERS`, whose best detections must agree."""
     model, images = detector(name)
-    contenders = [lambda run=each(model): run(images)[0] for each in COMPILERS.values()]
-    *found, expected = (run()["scores"][:10] for run in contenders)
+    contenders = [partial(compiler(model), images) for compiler in COMPILERS.values()]
+    *found, expected = (run()[0]["scores"][:10] for run in contenders)
     assert len(expected) == 10
     torch.testing.assert_close(found, [expected] * 2, rtol=1e-3, atol=1e-4)
     return median_seconds(*contenders, rounds=5)

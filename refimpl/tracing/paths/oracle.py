@@ -12,7 +12,6 @@ from refimpl.tracing.recording.derivative_ops import tracked
 from refimpl.tracing.recording.graphs import ancestors
 from refimpl.tracing.recording.recorder import Recorder
 
-
 # Of the large values whose users have all run, it keeps this many bytes for later answers.
 _MOST_TO_KEEP = 2**28
 _LARGE = 2**20
