@@ -132,7 +132,7 @@ def _codes(model):
 
 def _higgs(model):
     inputs = text_around(model.config.audio_token_id, [4, 2])
-    codes = tokens(BATCH, 4, model.config.num_codebooks)
+    codes = torch.randint(model.config.codebook_size, (BATCH, 4, model.config.num_codebooks))
     audio = {"audio_input_ids": codes, "audio_input_ids_mask": padding_mask(4).bool()}
     return Case(model, inputs | audio, next_tokens(inputs) | {"audio_labels": codes})
 
@@ -140,6 +140,7 @@ def _higgs(model):
 def _latents(model):
     size = model.config.latent_dim
     inputs = text_around(model.config.audio_latent_token_id, [5, 5])
+    inputs["input_ids"][[0, 1], [1, 2]] = model.config.audio_bos_token_id
     inputs["audio_latents"] = torch.randn(BATCH, 5, size)
     labels = {"labels": inputs["audio_latents"], "labels_mask": padding_mask(5, 0)}
     return Case(model, inputs, labels | {"audio_latents": None})
