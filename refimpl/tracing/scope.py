@@ -12,7 +12,7 @@ import random
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import ModuleType
@@ -35,6 +35,7 @@ from refimpl.tracing.autograd import functions, hooks, transforms
 from refimpl.tracing.calls import checkpoints, gradients, layers
 from refimpl.tracing.calls.functions import Functions
 from refimpl.tracing.numbers import arithmetic, methods
+from refimpl.tracing.numbers.undrawn import Undrawn, only_compared, range_of
 from refimpl.tracing.origin import is_library
 from refimpl.tracing.ragged import refusals
 from refimpl.tracing.recording import control_flow
@@ -54,7 +55,8 @@ _DRAWS = {
 @contextmanager
 def recording(recorder: Recorder) -> Iterator[None]:
     with ExitStack() as stack:
-        for swap in _replacements(recorder):
+        undrawn = stack.enter_context(only_compared())
+        for swap in _replacements(recorder, undrawn):
             stack.enter_context(patches.swapped(*swap))
         if function := patches.imported_function("torchvision.ops.boxes", "batched_nms"):
             stack.enter_context(patches.rerouted(function, partial(_batched_nms, recorder)))
@@ -77,7 +79,7 @@ def alone() -> Iterator[None]:
         yield
 
 
-def _replacements(recorder: Recorder) -> list[patches.Swap]:
+def _replacements(recorder: Recorder, undrawn: Callable[..., Undrawn]) -> list[patches.Swap]:
     weights = recorder.weights
 
     def call_module(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -123,17 +125,24 @@ def _replacements(recorder: Recorder) -> list[patches.Swap]:
         if seed is not None and recorder.sizes.guide.always_runs():
             seeded.add(library)
 
-    def draw_in_python(library: ModuleType, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def draw_in_python(
+        library: ModuleType, name: str, original: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
         if not recorder.sizes.guide.always_runs():
             seeded.discard(library)
         # Layers that drop out at random often draw in eval() too, and then ignore the number.
         in_eval = weights.running and not weights.running[-1].training
         if in_eval or library in seeded or not _called_by_model():
             return original(*args, **kwargs)
-        raise recorder.refusal(
-            "a random number from Python or NumPy would be the same on every call",
+        refusal = partial(
+            recorder.refusals.add,
+            "a random number from Python or NumPy would be the same on every call\n"
+            f"  {recorder.origin().source}\n"
             "Draw it with torch, or outside the model and pass it in as a tensor.",
         )
+        if kwargs or not (ends := range_of(name, args)):
+            raise refusal()
+        return undrawn(*ends, refusal)
 
     def put_in_queue(original: Any, channel: Any, item: Any, *args: Any, **kwargs: Any) -> Any:
         if any(map(is_traced, inside([item], weights.heap))):
@@ -154,7 +163,7 @@ def _replacements(recorder: Recorder) -> list[patches.Swap]:
     return [
         *((place, make_jagged) for place in patches.JAGGED_MAKERS),
         ((queue.Queue, "put"), put_in_queue),
-        *(((x, name), partial(draw_in_python, x)) for x in _DRAWS for name in _DRAWS[x]),
+        *(((x, name), partial(draw_in_python, x, name)) for x in _DRAWS for name in _DRAWS[x]),
         *(((x, "seed"), partial(seed_in_python, x)) for x in _DRAWS),
         (patches.GRADIENT_NODE, gradient_node),
         (patches.MANUAL_SEED, manual_seed),
