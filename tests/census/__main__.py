@@ -10,7 +10,6 @@ import os
 os.environ["HF_HUB_OFFLINE"] = "1"
 
 import gc
-import importlib
 import sys
 import threading
 import time
@@ -18,17 +17,15 @@ import time
 import jax
 import psutil
 
-from tests.census import check, table
+from tests.census import check, multipart, single_part, table
 from tests.sweeps import lowering, runner
 
 RESULTS = "build/sweeps/census.jsonl"
-BUILDERS = ("single_part", "multipart")
 
 
 def all_cases():
-    names = [f"tests.census.{name}" for name in BUILDERS]
-    modules = [importlib.import_module(name) for name in names if importlib.util.find_spec(name)]
-    return {"/".join(key): build for module in modules for key, build in module.cases().items()}
+    cases = single_part.cases() | multipart.cases()
+    return {"/".join(key): build for key, build in cases.items()}
 
 
 def within_memory(limit, function, *arguments):
@@ -55,6 +52,7 @@ def main(arguments=None):
     parser.add_argument("--verbose", action="store_true", help="print the tracebacks")
     options = parser.parse_args(arguments)
     lowering.compile_quickly()
+    gc.set_threshold(50_000)  # A trace makes many objects, and few of them are garbage.
     cases, cleared = all_cases(), time.monotonic()
 
     def check_one(name):

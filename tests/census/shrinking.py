@@ -54,7 +54,7 @@ def _small_options(config_class, layers):
     values = vars(config_class())
     # Some defaults are derived, so only the class says which are None.
     declared = {x.name: x.default for x in dataclasses.fields(config_class) if x.init}
-    values = {name: values.get(name) for name in declared}
+    values = {name: values.get(config_class.attribute_map.get(name, name)) for name in declared}
     options = {}
     for name, value in values.items():
         size = next((x for pattern, x in _SIZES.items() if re.fullmatch(pattern, name)), None)

@@ -15,7 +15,7 @@ from tests.census.shrinking import VOCABULARY, shrunk
 from tests.harness import first
 
 BATCH, LENGTH, SAMPLES = 2, 16, 100
-# These take text too, but the multi-part tasks run them with their pictures or sound.
+# These take text too, but a run without their pictures or sound would leave out their own code.
 _MULTI_PART = ("IMAGE_TEXT_TO_TEXT", "MULTIMODAL_LM", "SPEECH_SEQ_2_SEQ")
 
 

@@ -183,6 +183,10 @@ def arguments(model_type, config, inputs, labels):
         case "lxmert":
             inputs["visual_feats"] = torch.randn(batch, 3, config.visual_feat_dim)
             inputs["visual_pos"] = torch.rand(batch, 3, 4)
+        case "doge":
+            # It keeps the top few keys by a score of the token alone, so a repeated token ties.
+            distinct = torch.rand(batch, config.vocab_size - 4).argsort()[:, :length] + 4
+            inputs["input_ids"] = distinct * inputs["attention_mask"]
         case "omniasr_ctc":
             inputs["input_values"] = inputs["input_values"][:, None]
         case "granite_speech5_ctc":
