@@ -60,6 +60,9 @@ def trace_path(
             decisions, raised = tuple(chooser.decisions), chooser.raised
             traceback = raised.__traceback__ if raised else None
             return Path(captured, decisions, raised, chooser.quotes_data, traceback, lessons)
+        finally:
+            for run in runs:
+                run.oracle.forget()
 
 
 def _on_a_chosen_path(stand_ins: StandIns, call: Callable[[], Any]) -> Any:

@@ -57,7 +57,7 @@ def slope(y, x):
 
 class Rounded(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x.round())
-    backward = staticmethod(lambda ctx, gradient: gradient)
+    backward = staticmethod(lambda ctx, gradient: torch.from_numpy(gradient.numpy()))
 
 
 class Adapter(nn.Module):

@@ -17,11 +17,11 @@ _SIZES = {"min_size": 64, "max_size": 96}
 class Backbone(nn.Module):
     """Two levels, with strides of 8 and 16."""
 
-    out_channels = 32
+    out_channels = 64
 
     def __init__(self):
         super().__init__()
-        self.fine, self.coarse = nn.Conv2d(3, 32, 8, 8), nn.Conv2d(32, 32, 2, 2)
+        self.fine, self.coarse = nn.Conv2d(3, 64, 8, 8), nn.Conv2d(64, 64, 2, 2)
 
     def forward(self, images):
         fine = self.fine(images)
@@ -59,10 +59,10 @@ def _one_stage(kind, anchors):
 SMALL = {
     "faster_rcnn": lambda: _two_stage(detection.FasterRCNN),
     "mask_rcnn": lambda: _two_stage(
-        detection.MaskRCNN, mask_roi_pool=_pool(4), mask_head=nn.Conv2d(32, 256, 1)
+        detection.MaskRCNN, mask_roi_pool=_pool(4), mask_head=nn.Conv2d(64, 256, 1)
     ),
     "keypoint_rcnn": lambda: _two_stage(
-        detection.KeypointRCNN, keypoint_roi_pool=_pool(4), keypoint_head=nn.Conv2d(32, 512, 1)
+        detection.KeypointRCNN, keypoint_roi_pool=_pool(4), keypoint_head=nn.Conv2d(64, 512, 1)
     ),
     "retinanet": lambda: _one_stage(detection.RetinaNet, _anchors()),
     "fcos": lambda: _one_stage(detection.FCOS, _anchors((1.0,))),
@@ -71,7 +71,7 @@ SMALL = {
         DefaultBoxGenerator([[2], [2]]),
         (64, 64),
         CLASSES,
-        head=detection.ssd.SSDHead([32, 32], [4, 4], CLASSES),
+        head=detection.ssd.SSDHead([64, 64], [4, 4], CLASSES),
         detections_per_img=MOST_DETECTIONS,
     ),
 }

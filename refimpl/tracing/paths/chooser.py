@@ -81,10 +81,7 @@ class Chooser(Watched):
     @contextmanager
     def choosing(self) -> Iterator[None]:
         """Around the run of the model. Its program must also serve the inputs of other paths."""
-        try:
-            yield
-        finally:
-            self.oracle.forget()
+        yield
         self.sizes.var_to_range |= self.sizes.ranges_when_pinned
 
     def returned(self, outputs: Any) -> Any:

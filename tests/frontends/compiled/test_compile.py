@@ -202,10 +202,10 @@ def test_complex_gradients_follow_torchs_convention():
     assert_close(found, expected)
 
 
-def test_a_custom_backward_is_refused_by_name_when_it_is_needed():
+def test_a_backward_in_numpy_is_refused_by_name_when_it_is_needed():
     class StraightThrough(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x.round())
-        backward = staticmethod(lambda ctx, gradient: gradient)
+        backward = staticmethod(lambda ctx, gradient: torch.from_numpy(gradient.numpy()))
 
     x = torch.randn(4, requires_grad=True)
     y = refimpl.compile(lambda x: StraightThrough.apply(x) * 2)(x)

@@ -19,7 +19,8 @@ def doubler(name, lowering):
         return 2 * x
 
     op.register_fake(torch.empty_like)
-    op.register_autograd(lambda ctx, upstream: 2 * upstream)
+    # No trace holds this, so the compiled gradient is the lowering's.
+    op.register_autograd(lambda ctx, upstream: torch.from_numpy(2 * upstream.numpy()))
     target = getattr(torch.ops.verified, name).default
     refimpl.lowers(target, padding="zero")(lambda call, x: lowering(x.data))
     return target
