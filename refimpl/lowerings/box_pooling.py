@@ -6,7 +6,6 @@ And the pixels are laid out with their channels last, once, before the loop.
 
 from collections.abc import Callable
 from functools import partial
-from itertools import product
 from typing import NamedTuple
 
 import jax
@@ -26,8 +25,8 @@ from refimpl.padded import Extent, Padded, live_mask, positions, same_size, take
 
 Pair = tuple[jax.Array, jax.Array]
 
-# A tile's results stay in a core's cache.
-_TILE_ELEMENTS, _LARGEST_TILE = 2**17, 256
+# The pixels that a tile reads stay in a core's cache.
+_TILE_ELEMENTS, _LARGEST_TILE = 2**19, 256
 # Along each axis, a step reads this many pixels of each bin.
 _TAPS = 4
 # No float32 is between two integers past this.
@@ -46,15 +45,16 @@ class _Boxes(NamedTuple):
     is_live: jax.Array
 
 
-class _Tap(NamedTuple):
-    """For each box and each bin along one axis, a pixel and its weight. Pixel -1 is none."""
+class _Taps(NamedTuple):
+    """The pixels that bins read along one axis, as (box, bin, tap). The three broadcast."""
 
     pixel: jax.Array
     weight: jax.Array
+    counts: jax.Array
 
 
-# `taps(axis, box, block)` gives the taps of the block with that number, along that axis.
-_Taps = Callable[[int, jax.Array, jax.Array], list[_Tap]]
+# `(axis, box, block)` gives the taps of each box's block with that number.
+_TapsOf = Callable[[int, jax.Array, jax.Array], _Taps]
 
 
 @_lowers("torchvision::roi_align")
@@ -96,14 +96,14 @@ def ps_roi_pool(call: Call, x: Padded, rois: Padded, scale: float, height: int, 
     def means(data: jax.Array, boxes: _Boxes, limits: list[Extent]) -> jax.Array:
         spans = _spans(call, boxes, limits, inclusive=False)
 
-        def taps(axis: int, box: jax.Array, block: jax.Array) -> list[_Tap]:
-            start, length = (taken(each, 0, box) for each in spans[axis])
+        def taps(axis: int, box: jax.Array, block: jax.Array) -> _Taps:
+            start, length = (taken(each, 0, box)[..., None] for each in spans[axis])
+            step = block[:, None, None] * _TAPS + np.arange(_TAPS, dtype=np.int32)
             weight = 1 / jnp.maximum(length, 1).astype(boxes.low.dtype)
-            steps = (block[:, None] * _TAPS + tap for tap in range(_TAPS))
-            return [_Tap(jnp.where(step < length, start + step, -1), weight) for step in steps]
+            return _Taps(start + step, weight, step < length)
 
         longest = jnp.stack([length.max(1, initial=0) for _, length in spans], 1)
-        return _summed(call, data, boxes, -(-longest // _TAPS), taps, by_position=True)
+        return _summed(call, data, boxes, -(-longest // _TAPS), _TAPS, taps, by_position=True)
 
     @jax.custom_jvp
     def pooled(data: jax.Array, boxes: _Boxes, sizes: list[Extent]) -> jax.Array:
@@ -123,7 +123,7 @@ def roi_pool(call: Call, x: Padded, rois: Padded, scale: float, height: int, wid
     (tops, heights), (lefts, widths) = _spans(call, boxes, list(x.sizes[2:]), inclusive=True)
     dtype, (images, channels, rows, columns) = boxes.low.dtype, x.shape
     table = _table(lax.stop_gradient(x.data).astype(dtype), 1)
-    lowest = jnp.finfo(jnp.float32).min
+    lowest, tile = jnp.finfo(jnp.float32).min, _tile_size(call, _TAPS)
 
     def places(of_tile: OfTile) -> jax.Array:
         top, left, tall, wide = map(of_tile, (tops, lefts, heights, widths))
@@ -143,7 +143,7 @@ def roi_pool(call: Call, x: Padded, rois: Padded, scale: float, height: int, wid
         _, found = lax.fori_loop(jnp.int32(0), (tall.max(1) * across).max(), read, none)
         return found.transpose(0, 3, 1, 2)
 
-    winners = by_tiles(call, call.result(1), _tile_size(call), places)
+    winners = by_tiles(call, call.result(1), tile, places)
     planes = x.data.astype(dtype).reshape(images, channels, -1)
 
     def values(of_tile: OfTile) -> jax.Array:
@@ -153,7 +153,7 @@ def roi_pool(call: Call, x: Padded, rois: Padded, scale: float, height: int, wid
         value = at.get(mode="fill", fill_value=lowest, wrap_negative_indices=False)
         return jnp.where(is_empty[:, None], 0, value)
 
-    maxima = by_tiles(call, call.result(0), _tile_size(call), values)
+    maxima = by_tiles(call, call.result(0), tile, values)
     if not same_size(columns, x.sizes[3]):
         winners = jnp.where(winners < 0, -1, winners // columns * x.sizes[3] + winners % columns)
     return maxima, winners
@@ -212,35 +212,43 @@ def _sampled(
     is_countable = (grids.prod(1).sum() < 2**30) & jnp.all(grids < 2**30)
     call.check(is_countable, "the boxes are so large that their bins need over 2**30 samples")
 
-    def taps(axis: int, box: jax.Array, block: jax.Array) -> list[_Tap]:
-        start, step, grid = (taken(each[:, axis], 0, box)[:, None] for each in (low, steps, grids))
-        size = x.sizes[2 + axis]
-        edges = start + rounded(jnp.arange(call.shape[2 + axis], dtype=step.dtype) * step)
-        found = []
-        for within in range(per_block):
-            sample = (block[:, None] * per_block + within).astype(step.dtype)
-            at = edges + quotient((sample + 0.5) * step, grid)
-            counts = (sample < grid) & (at >= -1) & (at <= size)
-            at = jnp.clip(jnp.where(counts, at, 0), 0, size - 1)
-            before, share = at.astype(jnp.int32), at - jnp.floor(at)
-            for pixel, weight in ((before, 1 - share), (jnp.minimum(before + 1, size - 1), share)):
-                found.append(_Tap(jnp.where(counts, pixel, -1), weight / jnp.maximum(grid, 1)))
-        return found
+    of_boxes = jnp.stack([low, steps, grids])
+    # Two taps make a sample: the pixel before it, and the one after.
+    within, is_after = np.divmod(np.arange(2 * per_block, dtype=np.int32), 2)
+
+    def taps(axis: int, box: jax.Array, block: jax.Array) -> _Taps:
+        start, step, grid = taken(of_boxes[..., axis, None, None], 1, box)
+        size, bins = x.sizes[2 + axis], np.arange(call.shape[2 + axis], dtype=step.dtype)
+        sample = (block[:, None, None] * per_block + within).astype(step.dtype)
+        at = start + rounded(bins[:, None] * step) + quotient((sample + 0.5) * step, grid)
+        counts = (sample < grid) & (at >= -1) & (at <= size)
+        at = jnp.clip(jnp.where(counts, at, 0), 0, size - 1)
+        share, pixel = at - jnp.floor(at), jnp.minimum(at.astype(jnp.int32) + is_after, size - 1)
+        return _Taps(pixel, jnp.where(is_after, share, 1 - share) / jnp.maximum(grid, 1), counts)
 
     blocks = jnp.where(is_countable, jnp.ceil(grids / per_block), 0).astype(jnp.int32)
-    return _summed(call, x.data, boxes, blocks, taps, by_position)
+    return _summed(call, x.data, boxes, blocks, len(within), taps, by_position)
 
 
 def _summed(
-    call: Call, x: jax.Array, boxes: _Boxes, blocks: jax.Array, taps: _Taps, by_position: bool
+    call: Call,
+    x: jax.Array,
+    boxes: _Boxes,
+    blocks: jax.Array,
+    side: int,
+    taps: _TapsOf,
+    by_position: bool,
 ) -> jax.Array:
-    """Each box has a grid of `blocks`. A step takes a tile of them, whichever boxes they are in."""
+    """Each box has a grid of `blocks`, of `side` by `side` taps for each bin.
+
+    A step takes a tile of blocks, whichever boxes they are in, so none waits for a larger box.
+    """
     dtype, (count, _, height, width) = boxes.low.dtype, call.shape
     if 0 in call.shape or 0 in x.shape:
         return jnp.zeros(call.shape, dtype)
     kinds, (rows, columns) = height * width if by_position else 1, x.shape[2:]
-    table, tile = _table(x.astype(dtype), kinds), _tile_size(call)
-    kind = np.arange(kinds, dtype=np.int32).reshape(height, width) if by_position else 0
+    table, tile = _table(x.astype(dtype), kinds), _tile_size(call, side * side)
+    kind = np.arange(kinds, dtype=np.int32).reshape(height, width, 1, 1) if by_position else 0
     own = blocks[:, 0] * blocks[:, 1]
     ends = jnp.cumsum(own, dtype=jnp.int32)
 
@@ -249,23 +257,23 @@ def _summed(
         box = (ends <= item[:, None]).sum(1, dtype=jnp.int32)
         first, across, image = (taken(a, 0, box) for a in (ends - own, blocks[:, 1], boxes.image))
         row, column = jnp.divmod(item - first, jnp.maximum(across, 1))
-        plane = (image[:, None, None] * kinds + kind) * rows
-        total = jnp.zeros((), dtype)
-        for down, right in product(taps(0, box, row), taps(1, box, column)):
-            y, x = down.pixel[:, :, None], right.pixel[:, None]
-            counts = (y >= 0) & (x >= 0) & (box < count)[:, None, None]
-            read = pixels(table, (plane + y) * columns + x, counts)
-            total += (down.weight[:, :, None] * right.weight[:, None])[..., None] * read
-        # Fused with the transpose, the reads would go across the table's rows, ten times slower.
+        # As (block, bin's row, bin's column, tap's row, tap's column).
+        down = _Taps(*(each[:, :, None, :, None] for each in taps(0, box, row)))
+        right = _Taps(*(each[:, None, :, None, :] for each in taps(1, box, column)))
+        image, is_live = (each.reshape(-1, 1, 1, 1, 1) for each in (image, box < count))
+        place = ((image * kinds + kind) * rows + down.pixel) * columns + right.pixel
+        read = pixels(table, place, down.counts & right.counts & is_live)
+        total = ((down.weight * right.weight)[..., None] * read).sum((3, 4))
+        # Fused with the transpose, the reads would go across the table's rows.
         total = computed_once(total).transpose(0, 3, 1, 2)
         return jnp.zeros(call.shape, dtype).at[box].add(total, mode="drop")
 
     return call.summed([step], -(-ends[-1:] // tile), jnp.zeros(call.shape, dtype))
 
 
-def _tile_size(call: Call) -> int:
+def _tile_size(call: Call, per_bin: int) -> int:
     _, channels, height, width = call.shape
-    return max(min(_TILE_ELEMENTS // (channels * height * width), _LARGEST_TILE), 1)
+    return max(min(_TILE_ELEMENTS // (channels * height * width * per_bin), _LARGEST_TILE), 1)
 
 
 def _table(x: jax.Array, kinds: int) -> jax.Array:
