@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -26,6 +26,8 @@ aten = torch.ops.aten
 
 # Each place in the kernel costs `_patches` a slice.
 _MOST_TAPS = 27
+# Each input that reaches one output of a transposed convolution costs a copy of the result.
+_MOST_OVERLAPS = 9
 
 
 class _Axis(NamedTuple):
@@ -148,12 +150,24 @@ def _convolve(
         multiply = partial(jnp.einsum, "...k,nk->...n", precision=PRECISIONS[precision])
         return accumulated(multiply, patches, filters.reshape(len(filters), -1), widen_on_cpu=True)
 
+    def by_overlaps(images: jax.Array, filters: jax.Array) -> jax.Array:
+        multiply = partial(jnp.tensordot, axes=1, precision=PRECISIONS[precision])
+        spread = accumulated(multiply, images, jnp.moveaxis(filters, 0, -1), widen_on_cpu=True)
+        for dim, (axis, (before, after)) in enumerate(zip(axes, edges, strict=True), 1):
+            spread = _overlapped(spread, dim, len(axes) + 1, axis.stride, before, after)
+        return spread
+
     images = jnp.moveaxis(images, 1, -1)
     taps = math.prod(filters.shape[2:])
     pixels = len(images) * math.prod(axis.outputs for axis in axes)
+    overlaps = math.prod(-(-k // x.stride) for k, x in zip(filters.shape[2:], axes, strict=True))
+    is_plain = groups == 1 and all(axis.dilation == 1 for axis in axes)
+    # XLA's CPU gradient of a transposed convolution takes 15 to 50 times as long as torch's.
+    if transposed and is_plain and overlaps <= _MOST_OVERLAPS:
+        y = lax.platform_dependent(images, filters, cpu=by_overlaps, default=directly)
     # XLA's CPU convolution rearranges the filters on each call. A matmul reads them where they are
     # but rearranges the patches, which is less to move when there are fewer pixels than filters.
-    if transposed or groups > 1 or taps > _MOST_TAPS or (taps > 1 and pixels > len(filters)):
+    elif transposed or groups > 1 or taps > _MOST_TAPS or (taps > 1 and pixels > len(filters)):
         y = directly(images, filters)
     elif taps == 1:
         y = by_patches(images, filters)
@@ -176,6 +190,25 @@ def _patches(images: jax.Array, kernel: Sequence[int], axes: Sequence[_Axis]) ->
             tap = lax.slice_in_dim(tap, start, start + reach, axis.stride, dim)
         taps.append(tap)
     return jnp.stack(taps, -1).reshape(*taps[0].shape[:-1], -1)
+
+
+def _overlapped(
+    spread: jax.Array, dim: int, taps: int, stride: int, before: int, after: int
+) -> jax.Array:
+    """Adds up what each input along `dim` gives to the outputs that it reaches, along `taps`."""
+    spread = jnp.moveaxis(spread, taps, dim + 1)
+    inputs, span = spread.shape[dim : dim + 2]
+    reach = -(-span // stride)
+
+    def padded(x: jax.Array, at: int, low: int, high: int) -> jax.Array:
+        edges = [(low, high, 0) if each == at else (0, 0, 0) for each in range(x.ndim)]
+        return lax.pad(x, jnp.zeros((), x.dtype), edges)
+
+    parts = jnp.split(padded(spread, dim + 1, 0, reach * stride - span), reach, dim + 1)
+    summed = reduce(jnp.add, (padded(x, dim, i, reach - 1 - i) for i, x in enumerate(parts)))
+    whole = lax.collapse(summed, dim, dim + 2)
+    spare = whole.shape[dim] - (inputs - 1) * stride - span
+    return padded(whole, dim, before - span + 1, after - span + 1 - spare)
 
 
 def _delayed(data: jax.Array, dim: int, zeros: Extent, length: int) -> jax.Array:

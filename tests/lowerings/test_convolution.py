@@ -23,6 +23,12 @@ sweep = partial(pytest.param, marks=pytest.mark.sweep)
             (4, 3, 3, 2),
             6,
         ),
+        (
+            partial(F.conv_transpose2d, stride=(2, 3), padding=(1, 0), output_padding=(0, 2)),
+            (2, 7, 3),
+            (2, 3, 5, 2),
+            3,
+        ),
         sweep(partial(F.conv_transpose1d, stride=3, padding=3, dilation=2), (2, 7), (2, 3, 2), 3),
     ],
 )
