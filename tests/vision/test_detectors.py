@@ -1,10 +1,12 @@
 import random
 
+import jax
 import pytest
 import torch
 from torchvision.models import detection, list_models
 
 import refimpl
+from tests.harness import assert_close, to_jax_args
 from tests.vision import detectors
 from tests.vision.detectors import MOST_DETECTIONS, SMALL, images, shift_scores, target
 
@@ -50,6 +52,18 @@ def test_training_matches_eager_on_any_number_of_boxes(name):
             if eagers is not None:
                 assert (mine - eagers).norm() <= 1e-2 * eagers.norm() + 1e-6
     assert fast.compilations <= 5
+
+
+@pytest.mark.parametrize("name", ["retinanet", "faster_rcnn", "mask_rcnn"])
+def test_it_runs_from_jax_and_lowers_for_a_tpu(name):
+    model, batch = build(name).eval(), images(1)
+    net = refimpl.to_jax(model, (batch,))
+    operands = net.params, net.buffers, *to_jax_args((batch,))
+    found, effects = jax.jit(net.apply)(*operands)
+    effects.check()
+    with torch.no_grad():
+        assert_close(found, model(batch), tolerance=2e-3)
+    assert jax.export.export(jax.jit(net.apply), platforms=["tpu"])(*operands).platforms == ("tpu",)
 
 
 def test_a_degenerate_box_gives_the_models_own_error():
