@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.export import ExportedProgram
+from torch.fx import map_arg
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from refimpl._torch_compat import FakeTensorMode, OpOverload, patches
@@ -143,7 +144,7 @@ def _until_settled(start: Callable[[Sizes], Effects], model: Any, effects: Effec
         if effects.doubt is not None:
             again = start(Sizes(effects.recorder.sizes.drive))
             second = _once(model, again)
-            if again.changes_itself or code_of(first.program) != code_of(second.program):
+            if again.changes_itself or _code_of(first.program) != _code_of(second.program):
                 raise effects.doubt
     except BaseException:
         effects.take_back()
@@ -206,5 +207,10 @@ def _run(recorder: Recorder, model: Any, effects: Effects) -> Any:
         raise
 
 
-def code_of(exported: ExportedProgram) -> list[str]:
-    return [module.code for module in exported.graph_module.modules()]
+def _code_of(exported: ExportedProgram) -> list[str]:
+    """Without the nodes' names, whose numbers also count the ops that only set the model up."""
+    nodes = [node for module in exported.graph_module.modules() for node in module.graph.nodes]
+    places = {node: f"%{place}" for place, node in enumerate(nodes)}
+    calls = (node for node in nodes if node.op != "placeholder")
+    code = [repr((x.target, map_arg((x.args, x.kwargs), places.get))) for x in calls]
+    return code + [str(spec.target) for spec in exported.graph_signature.input_specs]

@@ -62,7 +62,8 @@ def test_it_runs_from_jax_and_lowers_for_a_tpu(name):
     found, effects = jax.jit(net.apply)(*operands)
     effects.check()
     with torch.no_grad():
-        assert_close(found, model(batch), tolerance=2e-3)
+        expected = [sorted(each.items()) for each in model(batch)]
+    assert_close(found, [x for each in expected for _, x in each], tolerance=2e-3)
     assert jax.export.export(jax.jit(net.apply), platforms=["tpu"])(*operands).platforms == ("tpu",)
 
 
