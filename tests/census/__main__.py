@@ -13,6 +13,7 @@ import gc
 import sys
 import threading
 import time
+from pathlib import Path
 
 import jax
 import psutil
@@ -50,10 +51,17 @@ def main(arguments=None):
     parser.add_argument("--memory", type=float, default=3, help="GiB for each architecture")
     parser.add_argument("--eager", action="store_true", help="only try the configs, in eager")
     parser.add_argument("--verbose", action="store_true", help="print the tracebacks")
+    parser.add_argument("--page", action="store_true", help="only write the results so far")
     options = parser.parse_args(arguments)
     lowering.compile_quickly()
     gc.set_threshold(50_000)  # A trace makes many objects, and few of them are garbage.
     cases, cleared = all_cases(), time.monotonic()
+
+    if options.page:
+        known = runner.load(options.results or Path(RESULTS))
+        results = {name: known[name] for name in cases if name in known}
+        table.write(results, not_run=[name for name in cases if name not in known])
+        return 0
 
     def check_one(name):
         nonlocal cleared

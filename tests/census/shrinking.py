@@ -47,11 +47,13 @@ _CONVOLUTIONS = {"conv_dim": (8, 8), "conv_stride": (2, 2), "conv_kernel": (4, 2
 
 def shrunk(config_class, layers=1, **overrides):
     """A small config, with a layer of each kind that the defaults list, and `layers` at least."""
-    return config_class(**_small_options(config_class, layers) | overrides)
+    # A config may reject its own default parts.
+    parts = {name: x for name, x in overrides.items() if dataclasses.is_dataclass(x)}
+    return config_class(**_small_options(config_class(**parts), layers) | overrides)
 
 
-def _small_options(config_class, layers):
-    values = vars(config_class())
+def _small_options(default, layers):
+    config_class, values = type(default), vars(default)
     # Some defaults are derived, so only the class says which are None.
     declared = {x.name: x.default for x in dataclasses.fields(config_class) if x.init}
     values = {name: values.get(config_class.attribute_map.get(name, name)) for name in declared}

@@ -142,6 +142,7 @@ _OPTIONS = {
     },
     "regnet": _TWO_STAGES,
     "resnet": _TWO_STAGES,
+    "rwkv": {"num_hidden_layers": 2},
     "segformer": _PYRAMID,
     "swiftformer": {"depths": [2, 1], "embed_dims": [8, 16], "downsamples": [True, True]},
     "swin": _SHIFTED,

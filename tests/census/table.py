@@ -19,13 +19,14 @@ _OUTCOMES = {
 }
 
 
-def write(results, page=PAGE):
+def write(results, page=PAGE, not_run=()):
     """Fills each `<!-- census: name -->` section of the page."""
     text = page.read_text()
     for section in (scores, failures, uncompared, matches):
         pattern = rf"(?s)(?<=<!-- census: {section.__name__} -->\n).*?(?=<!-- end -->)"
         before, after = re.split(pattern, text, maxsplit=1)
-        text = f"{before}{section(results)}\n{after}"
+        caveat = _caveat(not_run) if not_run and section is scores else ""
+        text = f"{before}{section(results)}{caveat}\n{after}"
     page.write_text(text)
 
 
@@ -45,6 +46,12 @@ def scores(results):
         f"({matched / max(total, 1):.1%}), and {wrong} are silently wrong**,\n"
         f"on a CPU, with {versions}.\n\n{_table(heads, rows)}"
     )
+
+
+def _caveat(not_run):
+    tasks = _by_task(dict.fromkeys(not_run))
+    counts = ", ".join(f"{len(each)} in {task}" for task, each in tasks.items())
+    return f"\n\n**{len(not_run)} more have not been run**, and count in none of these: {counts}."
 
 
 def failures(results):

@@ -97,8 +97,9 @@ def test_the_page_gets_the_score_once_and_each_cause(tmp_path):
         "sound/huge": {"status": "crash", "detail": f"ended with code {table.OUT_OF_MEMORY}"},
         "sound/absent": {"status": "skipped", "detail": "can't be built: ImportError"},
     }
-    table.write(results, page)
+    table.write(results, page, not_run=["text/later"])
     text = page.read_text()
+    assert "**1 more have not been run**" in text
     assert text.count("architectures that run in eager") == text.count("1 of the 3 ") == 1
     assert "| text | `bad` | an error | TraceError: a \\| b in model.py |" in text
     assert "| sound | `huge` | out of memory |" in text
