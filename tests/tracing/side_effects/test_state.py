@@ -202,3 +202,16 @@ def test_a_module_built_inside_the_model_is_no_state(function):
     assert not program.state_dict
     x = torch.randn(8, 4)
     assert_same(program.module()(x), function(x))
+
+
+def test_a_first_call_may_set_the_model_up_with_ops_that_later_calls_use_too():
+    class Scaled(torch.nn.Module):
+        scale = None
+
+        def forward(self, x):
+            if self.scale is None:
+                self.scale = torch.tensor(float(len(x))).log2().item()
+            return x.log2() * torch.tensor([self.scale])
+
+    x = torch.arange(1.0, 9)
+    torch.testing.assert_close(refimpl.trace(Scaled(), (x,)).module()(x), Scaled()(x))
