@@ -59,7 +59,8 @@ def trace_path(
             chooser = runs[0]
             decisions, raised = tuple(chooser.decisions), chooser.raised
             traceback = raised.__traceback__ if raised else None
-            return Path(captured, decisions, raised, chooser.quotes_data, traceback, lessons)
+            hopes = frozenset(chooser.hopes)
+            return Path(captured, decisions, raised, chooser.quotes_data, traceback, lessons, hopes)
         finally:
             for run in runs:
                 run.oracle.forget()

@@ -93,9 +93,12 @@ def with_distinct_scores(model):
     for weight in model.parameters():
         if weight.ndim > 1:
             nn.init.kaiming_normal_(weight, a=1.2)
-    for name, layer in model.named_modules():
-        if isinstance(layer, nn.BatchNorm2d):
-            layer.eps = 0.1
+    norms = [layer for layer in model.eval().modules() if isinstance(layer, nn.BatchNorm2d)]
+    for norm in norms:
+        norm.train().momentum, norm.eps = 1.0, 0.1
+    if norms:
+        model(images(4))
+    for name, layer in model.train().named_modules():
         if name.endswith("cls_logits") and isinstance(layer, nn.Conv2d):
             layer.bias.zero_()
     return model

@@ -68,7 +68,7 @@ class Search:
         return entry not in self.tried and not entry.path.is_ruled_out_by(self.known, self.doubtful)
 
     def reject_if_tried(self, path: Path) -> None:
-        if any(path.answers == entry.path.answers for entry in self.tried):
+        if any((path.answers, path.hopes) == (x.path.answers, x.path.hopes) for x in self.tried):
             raise self.error or CheckError(
                 "this line takes no one side: its condition changes from one step of a `map` "
                 "or loop op to the next, or with the rounding of a float\n"
@@ -108,9 +108,10 @@ class Paths:
                 raise too_many_paths(answers, max_paths, lessons)
             self.entries = [each for each in self.entries if each is not alike[0]]
         self.entries = [*self.entries, entry]
-        if lessons.joins and not raises and not self._has_joined:
+        hopes_less = entry.path.hopes < self.likeliest.path.hopes
+        if not raises and (hopes_less or (lessons.joins and not self._has_joined)):
             # It serves what the earlier ones do, and they cost an attempt when they fail.
-            self._has_joined, self.likeliest = True, entry
+            self._has_joined, self.likeliest = lessons.joins, entry
             entry.score = max(each.score for each in self.entries) + 1
 
     def credit(self, entry: Entry) -> None:

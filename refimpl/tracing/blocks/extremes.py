@@ -45,9 +45,8 @@ class Extreme:
         if not isinstance(other, Tensor):
             return self.settled()
         dtype, *others = {torch.result_type(other, side) for side in self._sides}
-        # Beside half precision, torch keeps a Python number's digits and rounds a tensor's.
-        is_half = dtype.is_floating_point and dtype.itemsize < 4
-        return self.settled() if others or is_half else self._value(dtype)
+        # A narrow dtype may not hold a number, whose own digits torch would use.
+        return self.settled() if others or dtype.itemsize < 4 else self._value(dtype)
 
     def as_index(self) -> Any:
         is_integer = torch.result_type(*self._sides) in (torch.int32, torch.int64)
@@ -64,7 +63,9 @@ class Extreme:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return self.settled().__class__ if is_model(sys._getframe(1)) else Extreme
+        caller = sys._getframe(1)
+        is_asked = is_model(caller) or caller.f_code is torch.is_tensor.__code__
+        return self.settled().__class__ if is_asked else Extreme
 
     def __getattr__(self, name: str) -> Any:
         if not is_model(sys._getframe(1)):

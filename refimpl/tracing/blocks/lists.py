@@ -31,8 +31,11 @@ class _Maybe(_Entry):
     present: SymBool
 
 
+@dataclass(frozen=True, eq=False)
 class _Rows(_Entry):
     """An entry for each row of `tensor`, as the steps of a loop appended them."""
+
+    on_split: Callable[[], object] | None
 
 
 class Appended(NamedTuple):
@@ -50,8 +53,8 @@ class SomeOf(list[Any]):
     def append_if(self, present: SymBool, tensor: Tensor) -> None:
         self.append(_Maybe(tensor, present))
 
-    def append_rows(self, tensor: Tensor) -> None:
-        self.append(_Rows(tensor))
+    def append_rows(self, tensor: Tensor, on_split: Callable[[], object] | None) -> None:
+        self.append(_Rows(tensor, on_split))
 
     def entries(self) -> list[Any]:
         return list.copy(self)
@@ -119,7 +122,7 @@ class SomeOf(list[Any]):
         """`sum` of the entries that are there. That of none is the int 0."""
         if _Rows in map(type, self.entries()):
             rows = self._as_rows()
-            if rows is None or not rows.is_floating_point():
+            if rows is None or rows.dtype not in (torch.float32, torch.float64):
                 return sum(self.settled().entries())
             return rows.sum(0) if self else 0
         tensors = [x.tensor if isinstance(x, _Maybe) else x for x in self.entries()]
@@ -144,6 +147,8 @@ def _kind(x: Tensor, along: int | None) -> tuple[Any, ...]:
 
 def _tensors(entry: Any) -> Iterable[Any]:
     if isinstance(entry, _Rows):
+        if entry.on_split:
+            entry.on_split()
         return entry.tensor.unbind()
     return [entry.tensor if isinstance(entry, _Maybe) else entry]
 

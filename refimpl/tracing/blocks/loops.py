@@ -101,7 +101,7 @@ def rows_of(merger: Merger, x: Tensor) -> Steps:
 
 def numbers_of(merger: Merger, x: Tensor) -> Steps:
     rows = rows_of(merger, x)
-    return replace(rows, item=lambda step: rows.item(step).item(), stands_for=None)
+    return replace(rows, item=lambda step: rows.item(step).tolist(), stands_for=None)
 
 
 def _maker(node: Node, x: Tensor) -> Node | None:

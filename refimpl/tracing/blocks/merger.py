@@ -21,7 +21,7 @@ from refimpl.tracing.blocks.open_blocks import Blocks, Start
 from refimpl.tracing.blocks.sides import Sides
 from refimpl.tracing.code.frames import Line, unwatched, users_frame
 from refimpl.tracing.origin import is_library
-from refimpl.tracing.paths.chooser import Chooser, NeedsPlainValues
+from refimpl.tracing.paths.chooser import Chooser
 from refimpl.tracing.paths.decisions import Answer, Question, Retrace
 from refimpl.tracing.recording.one_path import OnePath, equals
 from refimpl.tracing.recording.sizes import Sizes
@@ -138,18 +138,24 @@ class Merger(Chooser):
         return opened
 
     def may_join(self, line: Line) -> bool:
-        """Whether to trace both sides of `line`, though the call in hand takes only one."""
+        """Whether `line` may have both its sides in this path."""
         return bool(self.lessons.joins or self.blocks.open_loop) and self.blocks.may_merge(line)
 
-    def took(self, line: Line, side: bool) -> bool:
+    def took(self, line: Line, side: bool, is_of_sizes: bool = False) -> bool:
         """Notes a path's side of a line that it could have joined."""
         lessons = self.lessons
-        lessons.sides.setdefault(line, set()).add(side)
+        sides = lessons.sides.setdefault(line, set())
+        had_both = len(sides) == 2
+        sides.add(side)
         if line in self._asked:
             lessons.repeated.add(line)
+            # Among the items of a ragged list, a later call will take the other side.
+            sides |= {not side} if is_of_sizes and lessons.joins else set()
         self._asked.add(line)
         if not lessons.joins and lessons.paths_multiply:
             lessons.start_joining()
+            self._abandon(Retrace())
+        if len(sides) == 2 and not had_both and self.may_join(line):
             self._abandon(Retrace())
         return side
 
@@ -167,10 +173,14 @@ class Merger(Chooser):
         self.hope(equals(expr, side), f"{message}: the trace assumed {self.graphs.describe(expr)}")
         return side
 
-    def hope(self, fact: sympy.Basic, message: str) -> None:
-        """Relies on `fact` at every step of the open loop, which is unrolled if that fails."""
+    def hope(self, fact: sympy.Basic, message: str, line: Line | None = None) -> None:
+        """Relies on `fact` at every step of the open loop.
+
+        If that fails, `line` is traced again with both its sides, or else the loop is unrolled.
+        """
         if node := self.require(fact, message):
-            node.meta["doubt"] = self.blocks.open_loop
+            node.meta["doubt"] = line or self.blocks.open_loop
+            self.hopes.add(node.meta["doubt"])
 
     def _branch(self, condition: SymBool) -> bool:
         if (frame := _frame_that_branches()) is None:
@@ -183,41 +193,50 @@ class Merger(Chooser):
             return self._run_or_skip(frame, block, condition)
         fork = None if block else flow.fork_of_if(at)
         if fork and self.may_join(line):
-            Sides(self.blocks, self.enter, Start.of(frame), fork, condition)
-            return fork.first.runs_when
+            if self._has_run(line, True) and self._has_run(line, False):
+                Sides(self.blocks, self.enter, Start.of(frame), fork, condition)
+                return fork.first.runs_when
+            if self.blocks.open_loop:
+                return self._at_every_step(line, condition, bool(self._in_this_call(condition)))
         side = super()._branch(condition)
-        return self.took(line, side) if block or fork else side
+        return self.took(line, side, has_hint(condition)) if block or fork else side
+
+    def _has_run(self, line: Line, side: bool) -> bool:
+        """Code that has never run isn't traced: it might print, or warn, of what didn't happen."""
+        lessons = self.lessons
+        has_failed = self.blocks.open_loop and line in lessons.failing
+        is_known = line in lessons.trusted or side in lessons.sides.get(line, ())
+        return bool(is_known or has_failed or not self.has_inputs)
+
+    def _at_every_step(self, line: Line, condition: SymBool, side: bool) -> bool:
+        fact = equals(condition.node.expr, side)
+        self.hope(fact, f"the trace assumed {self.graphs.describe(fact)}", line)
+        return side
 
     def _run_or_skip(self, frame: FrameType, block: Block, condition: SymBool) -> bool:
-        line, runs_when, lessons = Line.of(frame), block.runs_when, self.lessons
-        can_merge = self.blocks.can_merge(line)
-        # A block that has never run isn't traced: it might print, or warn, of what didn't happen.
-        has_run = line in lessons.trusted or runs_when in lessons.sides.get(line, ())
-        # But one that is met for each item of a list would take a path for the first to run it.
-        is_for_each = self.blocks.open_loop or (line in self._asked and has_hint(condition))
-        if can_merge and is_for_each and line in self.blocks.skipped:
-            lessons.trusted.add(line)
-            self._abandon(Retrace())
-        is_trusted = can_merge and (has_run or is_for_each or not self.has_inputs)
-        runs = is_trusted or self._answer(self._question(False), condition) == runs_when
+        line, runs_when, blocks = Line.of(frame), block.runs_when, self.blocks
+        can_merge = blocks.can_merge(line)
+        if can_merge and self._has_run(line, runs_when):
+            runs = True
+        elif can_merge and blocks.open_loop:
+            if not (runs := self._in_this_call(condition) == runs_when):
+                return self._at_every_step(line, condition, not runs_when)
+        else:
+            runs = self._answer(self._question(wants_value=False), condition) == runs_when
         if runs and can_merge:
             self.enter(Start.of(frame), block, condition if runs_when else torch.sym_not(condition))
             return runs_when
         if runs:
-            self.blocks.ran.add(line)
+            blocks.ran.add(line)
         elif can_merge:
-            self.blocks.skipped.add(line)
-        return self.took(line, self._take(self._question(False), condition, runs == runs_when))
+            blocks.skipped.add(line)
+        side = self._take(self._question(wants_value=False), condition, runs == runs_when)
+        return self.took(line, side, has_hint(condition))
 
     def _question(self, wants_value: bool) -> Question:
         if loop := self.blocks.open_loop:
             self.blocks.refuse(loop, "a step needs a run-time value in Python")
         return super()._question(wants_value)
-
-    def _abandon(self, retrace: Retrace) -> NoReturn:
-        if isinstance(retrace, NeedsPlainValues) and (self.lessons.joins or self.blocks.open_loop):
-            self.blocks.refuse_open("it needs a run-time value in Python")
-        super()._abandon(retrace)
 
     @contextmanager
     def _without_hints(self) -> Iterator[None]:

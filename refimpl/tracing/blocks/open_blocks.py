@@ -202,6 +202,8 @@ class Blocks:
         raise Retrace
 
     def _raised(self, top: OpenBlock, error: BaseException) -> NoReturn:
+        if type(error) is Retrace:
+            self._retrace()
         if top.step:
             self._lessons.ends[top.line] = top.step
             self._retrace()

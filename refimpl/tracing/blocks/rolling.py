@@ -7,6 +7,7 @@ as by indexing a list, is given up and unrolled.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -29,7 +30,7 @@ from refimpl.tracing.code.frames import Line, unwatched
 from refimpl.tracing.recording.aliases import Slot
 from refimpl.tracing.state.holders import same
 
-aten = torch.ops.aten
+aten, higher_order = torch.ops.aten, torch.ops.higher_order
 
 # A scan keeps each step that it has room for, so a count that may be larger takes a path for each
 # factor of 4.
@@ -54,7 +55,7 @@ class _Carried:
 
     variables: dict[str, Tensor] = field(default_factory=dict)
     memory: list[Slot] = field(default_factory=list)
-    has_gradient: bool = False
+    with_gradient: set[str | Slot] = field(default_factory=set)
 
     @property
     def places(self) -> set[str | Slot]:
@@ -70,6 +71,7 @@ class Rolling:
         self._merger, self._blocks, self._recorder = merger, merger.blocks, merger.recorder
         self._start, self._body, self._owner = Start.of(frame), body, owner
         self._is_next_step = self._has_called = False
+        self._carried = _Carried()
 
     def items(self, count: Any, item: Callable[[Any], Any]) -> Iterator[Any]:
         with unwatched():
@@ -78,7 +80,7 @@ class Rolling:
                 most *= 4
             self._count = count if known(count >= 0) else torch.sym_max(count, 0)
             self._blocks.rolled.add(self._start.line)
-            self._begin(_Carried())
+            self._begin(self._carried)
         while self._is_next_step:
             self._is_next_step = False
             with unwatched():
@@ -98,10 +100,13 @@ class Rolling:
             self._before = variables if self._owner is block.frame else {**self._owner.f_locals}
             self._merger.awaited = self
             self._merger.watcher.follow(self._owner)
-        elif carried.places == self._carried.places:
-            block.rebound |= self._finish(found, variables, appended)
-        elif self._carried.places:
+        elif self._carried.places and carried.places != self._carried.places:
             self.give_up("its first step changes other things than the rest")
+        elif (carried.places, carried.with_gradient) == (
+            self._carried.places,
+            self._carried.with_gradient,
+        ):
+            block.rebound |= self._finish(found, variables, appended)
         else:
             self._blocks.discard()
             block.rebound |= self._begin(carried)
@@ -146,7 +151,9 @@ class Rolling:
         indices = aliases.node(torch.arange(count))
 
         self._step = Cut(recorder, self._block.cut.condition)
-        inner = {key: graphs.changing(node, carried.has_gradient) for key, node in first.items()}
+        inner = {
+            key: graphs.changing(node, key in carried.with_gradient) for key, node in first.items()
+        }
         index = graphs.call(aten.select.int, (indices, 0, 0), {})
         self._inputs = {inner[key]: node for key, node in first.items()} | {index: indices}
         self._index: Any = aliases.tensor(index).item()
@@ -174,10 +181,14 @@ class Rolling:
                 if name not in block.operands or not (is_alike or can_start_a_total(old, new)):
                     self.give_up(f"it gives `{name}` another type, shape or constant")
                 changed[name] = new
-        nodes = [*(slot.node for slot in memory), *map(aliases.node, changed.values())]
-        if not all(is_dense(val := node.meta["val"], range(val.ndim)) for node in nodes):
+        nodes: dict[str | Slot, Node] = {slot: slot.node for slot in memory}
+        nodes |= {name: aliases.node(x) for name, x in changed.items()}
+        if not all(is_dense(val := x.meta["val"], range(val.ndim)) for x in nodes.values()):
             self.give_up("it changes a tensor that isn't contiguous")
-        return _Carried(changed, memory, not self._recorder.graphs.differentiable.isdisjoint(nodes))
+        with_gradient = {
+            key for key, x in nodes.items() if x in self._recorder.graphs.differentiable
+        }
+        return _Carried(changed, memory, with_gradient | self._carried.with_gradient)
 
     def _find_appended(self) -> dict[str, tuple[list[Any], Tensor]]:
         """For each list, the object itself and the tensor that a step appends."""
@@ -191,6 +202,29 @@ class Rolling:
             found[names[0]] = changed, added.tensors[0]
         return found
 
+    def _check_sharing(self, last: list[Tensor], rows: list[Tensor]) -> None:
+        """A scan carries copies, which don't see a later step's write."""
+        carried, slot = self._carried, self._recorder.aliases.slot
+        first = [self._start.variables[name] for name in carried.variables]
+        roots = [slot(x).root for x in (*last, *rows, *first) if isinstance(x, Tensor)]
+        totals = [
+            slot(x).root
+            for x, start in zip(last, first, strict=True)
+            if not isinstance(start, Tensor)
+        ]
+        if not set(roots).isdisjoint(carried.memory) or any(roots.count(x) > 1 for x in totals):
+            self.give_up("it keeps another name for a tensor that it writes to")
+
+    def _check_gradients(self, results: list[Node]) -> None:
+        """A block in a scan can't report that it never ran, and so left a `.grad` None."""
+        graphs = self._recorder.graphs
+        reached = graphs.edges.reached_from(results) & graphs.differentiable
+        for node in reached.intersection(self._step.inside()) if self._merger.has_inputs else ():
+            if node.target is higher_order.cond:
+                ran = graphs.body.children[str(node.all_input_nodes[1].target)].graph
+                if not ran.find_nodes(op="call_function", target=higher_order.scan):
+                    self.give_up("a gradient passes a block that its steps may skip")
+
     def _finish(
         self,
         found: Differences,
@@ -202,14 +236,14 @@ class Rolling:
         aliases = recorder.aliases
         last = [variables[name] for name in carried.variables]
         rows = [row for _, row in appended.values()]
-        if any(aliases.slot(x).root in carried.memory for x in (*last, *rows)):
-            self.give_up("it keeps a view of a tensor that it writes to")
+        self._check_sharing(last, rows)
         if not all(self._step.is_visible(size) for row in rows for size in row.shape):
             self.give_up("its steps append tensors of different shapes")
         states = [*(aliases.tensor(slot.node) for slot in carried.memory), *last]
         # The results of a scan's step share no memory.
         copies = (x.clone(memory_format=torch.contiguous_format) for x in (*states, *rows))
         nodes = list(map(aliases.node, copies))
+        self._check_gradients(nodes)
         vals = [blank(recorder, x.shape, x) for x in states]
         vals += [blank(recorder, (self._count, *x.shape), x) for x in rows]
         list(found.written())  # Resets the views that were just read.
@@ -224,9 +258,13 @@ class Rolling:
         lists = {name: SomeOf(list.copy(items)[:-1], line) for name, (items, _) in appended.items()}
         after = variables | dict(zip(carried.variables, merged, strict=False))
         in_python = list(found.in_variables(after))
+        refuse = partial(self._blocks.refuse, line, "its list is taken apart")
         for (name, (items, _)), stacked in zip(appended.items(), merged[len(last) :], strict=True):
             found.replaced_lists += [(items, lists[name].entries(), line)] if name else []
-            in_python += found.carried_out(stacked, lists[name].append_rows)
+            # Rows that the model leaves out would get zeros, where eager's get no gradient.
+            has_gradient = aliases.node(stacked) in recorder.graphs.differentiable
+            append = partial(lists[name].append_rows, on_split=refuse if has_gradient else None)
+            in_python += found.carried_out(stacked, append)
         # Nothing may still hold a list that has been replaced.
         self._start.variables.clear()
         del self._block

@@ -21,6 +21,7 @@ from refimpl.tracing.blocks.flow import flow_at
 from refimpl.tracing.blocks.lists import SomeOf, settle
 from refimpl.tracing.blocks.merger import Merger
 from refimpl.tracing.blocks.ranges import range_of
+from refimpl.tracing.calls.gradients import may_get_gradient
 from refimpl.tracing.code.frames import Line, unwatched, users_frame
 from refimpl.tracing.numbers.methods import extreme_for_the_model
 from refimpl.tracing.numbers.watched import eagers_type
@@ -111,7 +112,7 @@ class MergingStandIns(StandIns):
         frame = users_frame()
         flow, at = flow_at(frame)
         is_direct = frame is sys._getframe(2) and flow.only_iterates_result(at)
-        if not (is_direct and x.ndim == 1 and _is_run_time(x.shape[0])):
+        if not (is_direct and x.ndim and _is_run_time(x.shape[0])):
             return original(x)
         x = x.clone()  # A list doesn't follow later writes to the tensor.
         steps = partial(loops.numbers_of, self.chooser, x)
@@ -159,6 +160,9 @@ class MergingStandIns(StandIns):
         if kwargs or not are_scalars(args):
             return extreme_for_the_model(plainly, *args, **kwargs)
         merger = self.chooser
+        # The side that loses gets no gradient, where a `where` would give it zeros or NaN.
+        if any(may_get_gradient(merger.recorder, x) for x in args):
+            return plainly(*args)
         if not merger.may_join(line):
             result = plainly(*args)
             merger.took(line, result is args[0])

@@ -64,11 +64,11 @@ def _as_float64(original: Callable[[Any], Any], number: Any) -> Any:
     return number.double() if isinstance(number, Tensor) else number
 
 
-def _with_scalars_stacked(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def _with_scalars_stacked(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Adamax passes a list of those tensors, where the op takes one tensor or a list of floats."""
     if len(args) == 4 and isinstance(args[3], list) and all(map(torch.is_tensor, args[3])):
         args = (*args[:3], torch.stack(args[3]))
-    original(*args, **kwargs)
+    return original(*args, **kwargs)
 
 
 def _update(held: HeldGradients, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:

@@ -70,6 +70,7 @@ class Chooser(Watched):
         placeholders = self.graphs.root.graph.find_nodes(op="placeholder")
         self.oracle = Oracle(recorder, dict(zip(placeholders, inputs or (), strict=False)))
         self.decisions: list[Decision] = []
+        self.hopes: set[Line] = set()
         self.raised: Exception | None = None
         self.quotes_data = self.gave_stand_in = False
         self._forced = forced

@@ -43,7 +43,8 @@ class Decision:
 class Path:
     """A program that holds where its decisions do. If the model `raises`, it has no outputs.
 
-    An exception that `quotes_data` has a tensor of the traced call in its message.
+    An exception that `quotes_data` has a tensor of the traced call in its message. `hopes` are
+    the lines whose checks say that every step of a loop goes one way.
     """
 
     capture: Capture
@@ -52,6 +53,7 @@ class Path:
     quotes_data: bool
     traceback: TracebackType | None
     lessons: "Lessons"
+    hopes: frozenset[Line]
 
     @cached_property
     def answers(self) -> dict[Question, Answer]:

@@ -88,6 +88,13 @@ def pairs(x, keep):
     return total
 
 
+def over_numbers(x, keep):
+    out = x.new_zeros(8)
+    for start, stop, _ in x[keep].abs().long().tolist():
+        out[start : stop + 2] += 1
+    return out
+
+
 def totalling(x, keep):
     total = 0
     for row in x[keep]:
@@ -104,8 +111,8 @@ def summing_at_once(x, keep):
 
 
 ANY_COUNT = [
-    *(writing_rows, recurrence, counting_in_a_tensor, appending, branching_in_each_step),
-    *(from_the_second, pairs),
+    *(writing_rows, recurrence, counting_in_a_tensor, appending, from_the_second, pairs),
+    over_numbers,
 ]
 
 
@@ -178,6 +185,22 @@ def writing_to_its_entries(x, keep):
     return torch.stack(found)
 
 
+def starting_as_what_it_writes(x, keep):
+    start = buffer = x[0].clone()
+    for row in x[keep]:
+        buffer += row
+        start = start + 1
+    return start * 1
+
+
+def appending_its_total(x, keep):
+    total, found = 0, []
+    for row in x[keep]:
+        total += row
+        found.append(total)
+    return torch.stack(found)
+
+
 def appending_other_shapes(x, keep):
     return torch.cat([row[row > 2.9] for row in x[keep]])
 
@@ -193,6 +216,7 @@ def reading_its_variable_afterwards(x, keep):
     [
         *(reading_its_list, zipping_with_a_list, indexing_a_list, filtering, handing_its_list_on),
         *(writing_to_the_first_and_rebinding, keeping_a_view_of_what_it_writes),
+        *(starting_as_what_it_writes, appending_its_total),
         *(writing_to_its_entries, appending_other_shapes, reading_its_variable_afterwards),
     ],
 )
@@ -231,10 +255,68 @@ def test_sizes_that_each_step_takes_from_clipped_values_need_no_bound():
     assert fast.compilations == 1
 
 
-def test_a_step_that_raises_gives_the_models_own_error():
-    fast, x = refimpl.compile(branching_in_each_step), X[:4].clone()
-    keep = first(3, of=4)
-    torch.testing.assert_close(fast(x, keep), branching_in_each_step(x, keep))
+def test_a_branch_in_a_step_is_joined_once_taken_and_raises_the_models_own_error():
+    fast = refimpl.compile(branching_in_each_step)
+    for call in (*CALLS, NOTHING, *CALLS):
+        torch.testing.assert_close(fast(*call), branching_in_each_step(*call))
+    assert fast.compilations == 2
+    x = X.clone()
     x[1, 0] = torch.nan
     with pytest.raises(ValueError, match="NaN"):
-        fast(x, keep)
+        fast(x, CALLS[0][1])
+
+
+def test_a_block_that_no_step_runs_is_not_traced(capsys):
+    def guarded(x, keep):
+        total = x[0]
+        for row in x[keep]:
+            if row.isnan().any():
+                print("NaN")
+            total = total + row
+        return total
+
+    assert paths_needed(guarded, CALLS) == 1
+    assert not capsys.readouterr().out
+
+
+def with_a_floor(x, w, rows):
+    total = x.new_zeros(())
+    for row in rows:
+        total = total + max(row.square().sum().sqrt(), 1e-3)
+    return total
+
+
+def never_using_a_weight(x, w, rows):
+    total = x.sum()
+    for row in rows:
+        if row[0] > 100:
+            total = total + (row * w).sum()
+        if row[0] > 0:
+            total = total * 2
+    return total
+
+
+def taking_the_first(x, w, rows):
+    found = [row.sqrt() for row in rows]
+    return found[0]
+
+
+@pytest.mark.parametrize("function", [with_a_floor, never_using_a_weight, taking_the_first])
+def test_what_no_step_uses_gets_no_gradient(function):
+    x, keep = torch.tensor([[1.0, 1.0], [0.0, 0.0], [4.0, 4.0]]), first(3, of=3)
+    assert_trains_like_eager(lambda x, w, keep: function(x, w, x[keep]), (x, torch.ones(2), keep))
+
+
+def test_a_buffer_that_steps_update_gains_no_history():
+    weight, average = torch.ones(3, requires_grad=True), torch.ones(3)
+
+    def averaging(x, keep):
+        total = x.new_zeros(())
+        for row in x[keep]:
+            total = total + (row * weight / average.clone()).sum()
+            with torch.no_grad():
+                average.lerp_(row * weight, 0.1)
+        return total
+
+    refimpl.compile(averaging)(*CALLS[0]).backward()
+    assert not average.requires_grad

@@ -202,7 +202,13 @@ def advancing_an_iterator(x):
 
 def asking_what_an_extreme_is(x):
     extremes = [max(row[0], 0) for row in x]
-    return [torch.tensor([isinstance(y, int), type(y) is int, y is x]) for y in extremes]
+    return [
+        torch.tensor([isinstance(y, int), type(y) is int, torch.is_tensor(y)]) for y in extremes
+    ]
+
+
+def dividing_bytes(x):
+    return [torch.full((2,), 50).byte() / max(1, row[0].long() * 300) for row in x]
 
 
 def returning_an_extreme(x):
@@ -218,7 +224,7 @@ def computing_with_an_extreme(x):
     [
         *(with_other_types, appending_more_on_one_side, writing_through_the_result),
         *(advancing_an_iterator, asking_what_an_extreme_is, returning_an_extreme),
-        computing_with_an_extreme,
+        *(computing_with_an_extreme, dividing_bytes),
     ],
 )
 def test_sides_that_python_tells_apart_are_eagers(function):
