@@ -23,6 +23,8 @@ x[: keep.sum()], x[keep.sum() - 4 :], x[keep.sum() - 4 : 5 - keep.sum()], x[:, :
 n = keep.sum(); torch.zeros(2, n, 4), x.new_ones((2, n)), v.view(1, n, 4), x[:1].expand(size=(n, 4))
 n = keep.sum(); F.pad(x, (1, n)), x.repeat(1, n), x.split([n, 8 - n]), x.clamp(max=n), x.roll(n, 0)
 x[[0, v.shape[0] - 1]], x[keep.sum() - 1, [0, 2]]
+i, j = zip(*x.argsort(1)[:, :2]); y = x.clone(); y[i, j] = 0.0; y, x[i, j], x[:, list(j)]
+i = x.argmax(1); y = x * v.sum(); y[[i[0], i[1]]] = v.sum(); y, x[[i[0], i[1]]], x[list(i) * 4]
 v.narrow(0, 1, 2), v.narrow(0, -2, 1)
 x.narrow(0, keep.sum() - 3, 2)
 v.split([1, v.shape[0] - 1]), v.split(3, dim=1), v.chunk(3, dim=1), v.unbind(1)

@@ -5,16 +5,18 @@ from typing import Any
 import torch
 from torch import SymInt, Tensor
 
+from refimpl._torch_compat import pytree
 from refimpl.decomps.checks import assume, known
 from refimpl.tracing.calls import literals
 from refimpl.tracing.calls.size_arguments import is_integer_scalar
-from refimpl.tracing.recording.fakes import is_symbolic
+from refimpl.tracing.recording.fakes import SYMBOLIC, is_symbolic
 
 aten = torch.ops.aten
+_NO_NUMBER = (Tensor, list, tuple, slice, type(None), type(Ellipsis))
 
 
 def getitem(x: Tensor, key: Any) -> Any:
-    items = key if isinstance(key, tuple) else (key,)
+    items = _items(key)
     # Torch's own check of an int against a run-time size has neither a message nor a class.
     selects = int in map(type, items) and is_symbolic(x)
     if not (selects or any(map(_is_run_time_number, items))):
@@ -24,7 +26,7 @@ def getitem(x: Tensor, key: Any) -> Any:
 
 
 def setitem(x: Tensor, key: Any, value: Any) -> Any:
-    items = key if isinstance(key, tuple) else (key,)
+    items = _items(key)
     if not (any(map(_is_run_time_number, items)) or is_symbolic((x, value, items))):
         return NotImplemented
     x, rest = _basic(x, items)
@@ -47,12 +49,21 @@ def setitem(x: Tensor, key: Any, value: Any) -> Any:
     return None
 
 
+def _items(key: Any) -> tuple[Any, ...]:
+    """As NumPy once did, torch takes a short list that holds more than numbers for a tuple."""
+    if isinstance(key, list) and len(key) < 32 and any(isinstance(x, _NO_NUMBER) for x in key):
+        return tuple(key)
+    return key if isinstance(key, tuple) else (key,)
+
+
 def _is_run_time_number(item: Any) -> bool:
     if isinstance(item, slice):
         return any(isinstance(end, SymInt | Tensor) for end in (item.start, item.stop, item.step))
     if isinstance(item, Tensor):
         return is_integer_scalar(item)
-    return isinstance(item, SymInt) or (isinstance(item, list) and is_symbolic(item))
+    if isinstance(item, list | tuple):
+        return any(isinstance(x, (Tensor, *SYMBOLIC)) for x in pytree.tree_leaves(item))
+    return isinstance(item, SymInt)
 
 
 def _is_mask(item: Any) -> bool:
