@@ -1,6 +1,7 @@
 """torchvision's ops on the boxes that a mask selects, over eager's time. It needs torchvision."""
 
 import importlib
+import itertools
 
 import torch
 
@@ -73,7 +74,7 @@ class Pooling(_NeedsTorchvision):
 
 
 class DeformableConvolution(_NeedsTorchvision):
-    params, param_names = [False, True], ("backward",)
+    params, param_names = ([False, True],), ("backward",)
 
     def track_over_eager(self, backward):
         def convolve(x, offset, weight, mask):
@@ -82,3 +83,17 @@ class DeformableConvolution(_NeedsTorchvision):
         x, offset, mask = (torch.randn(2, n, SIDE // 16, SIDE // 16) for n in (128, 18, 9))
         args = x, offset, torch.randn(128, 128, 3, 3), mask
         return _over_eager(convolve, *(each.requires_grad_(backward) for each in args))
+
+
+def main():
+    for suite in (Suppression(), Pooling(), DeformableConvolution()):
+        for params in itertools.product(*suite.params):
+            suite.setup()
+            print(
+                f"{type(suite).__name__} {params}: {suite.track_over_eager(*params):.2f}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -71,6 +71,9 @@ def roi_align(
     boxes = _boxes(call, x, rois, scale)
     low, high = boxes.low - 0.5 * aligned, boxes.high - 0.5 * aligned
     sides = high - low if aligned else jnp.maximum(high - low, 1)
+    if sampling_ratio <= 0:
+        samples = jnp.ceil(_per_bin(call, sides)).prod(1)
+        call.check(~jnp.any(samples < 0), "a box has a negative width or height")
     return _sampled(call, x, boxes, low, sides, sampling_ratio, by_position=False)
 
 
@@ -123,7 +126,7 @@ def roi_pool(call: Call, x: Padded, rois: Padded, scale: float, height: int, wid
     (tops, heights), (lefts, widths) = _spans(call, boxes, list(x.sizes[2:]), inclusive=True)
     dtype, (images, channels, rows, columns) = boxes.low.dtype, x.shape
     table = _table(lax.stop_gradient(x.data).astype(dtype), 1)
-    lowest, tile = jnp.finfo(jnp.float32).min, _tile_size(call, _TAPS)
+    lowest, tile = jnp.finfo(jnp.float32).min, _tile_size(call, _TAPS**2)
 
     def places(of_tile: OfTile) -> jax.Array:
         top, left, tall, wide = map(of_tile, (tops, lefts, heights, widths))

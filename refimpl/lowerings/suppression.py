@@ -29,10 +29,10 @@ _SHORTEST_SORT, _SORT_STEP = 1024, 8
 
 
 class _Progress(NamedTuple):
-    """`kept` has a column for each of the `count` boxes kept so far, and `places` its place."""
+    """`kept` has a column for each of the `total` boxes kept so far, and `places` its place."""
 
     start: jax.Array
-    count: jax.Array
+    total: jax.Array
     kept: jax.Array
     places: jax.Array
 
@@ -107,23 +107,23 @@ def _survivors(
             hits &= share_class(_tile(at.places, first, tile)[:, None], places)
             return first, free & ~hits.any(0)
 
-        start = at.count, (places < live) & share_class(places, places)
+        start = at.total, (places < live) & share_class(places, places)
         _, free = lax.while_loop(has_rivals, against_kept, start)
         hits = overlaps(own, own) & (lane[:, None] < lane) & share_class(places[:, None], places)
         keep = _settled(lambda keep: free & ~(hits & keep[:, None]).any(0), free)
         chosen = true_positions(keep, tile)
         return _Progress(
             at.start + tile,
-            at.count + keep.sum(dtype=jnp.int32),
-            _written(at.kept, taken(own, 1, chosen), at.count),
-            _written(at.places, at.start + chosen, at.count),
+            at.total + keep.sum(dtype=jnp.int32),
+            _written(at.kept, taken(own, 1, chosen), at.total),
+            _written(at.places, at.start + chosen, at.total),
         )
 
     zero = jnp.int32(0)
     empty = _Progress(zero, zero, jnp.zeros((5, room), boxes.dtype), jnp.zeros(room, jnp.int32))
     empty = vary_together((empty, boxes, order, classes))[0]
     done = lax.while_loop(lambda at: at.start < live, advance, empty)
-    return done.places, done.count
+    return done.places, done.total
 
 
 def _overlaps(threshold: np.ndarray, rows: jax.Array, columns: jax.Array) -> jax.Array:

@@ -23,12 +23,14 @@ from tests.lowerings.poison import poisoned_padding
 from tests.lowerings.vision_references import standing_in
 
 tv = torch.ops.torchvision
-sweep = pytest.mark.sweep
+IS_INSTALLED = importlib.util.find_spec("torchvision") is not None
+# `make test` has no time for these, and `make test-vision` has.
+sweep = pytest.mark.sweep if not IS_INSTALLED else pytest.mark.usefixtures("box_ops")
 
 
 @pytest.fixture(scope="module", autouse=True)
 def box_ops():
-    if importlib.util.find_spec("torchvision"):
+    if IS_INSTALLED:
         yield importlib.import_module("torchvision.ops.boxes")
     else:
         with standing_in() as module:
@@ -97,7 +99,8 @@ def test_nms_of_a_chain_in_which_each_box_frees_the_next_but_one():
     assert_matches_eager(suppress, (boxes, -left, first(299, of=300)))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float64, marks=sweep)])
+@sweep
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_nms_rounds_as_eager_does_at_the_threshold(dtype):
     """Each pair overlaps by a third, give or take a rounding. A float32's third is too large."""
     width, height = torch.rand(2, 128, dtype=dtype) + 0.5
@@ -170,6 +173,15 @@ def test_deform_conv2d_trains_like_eager():
 
 
 @sweep
+def test_a_box_that_is_inside_out_along_one_axis_has_no_adaptive_grid():
+    """Eager fails to allocate a negative number of samples."""
+    rois = awkward_rois()
+    rois[3, 3:] = torch.tensor([-9.0, 20])
+    with pytest.raises(refimpl.CheckError, match="negative width or height"):
+        refimpl.compile(POOLS["roi_align_adaptive"])(torch.randn(2, 3, 7, 9), rois)
+
+
+@sweep
 @pytest.mark.parametrize("image", [-1.0, 2.0, math.nan])
 def test_a_box_in_no_image_is_an_error(image):
     rois = awkward_rois()
@@ -208,6 +220,7 @@ def detector(box_ops):
     ]
 
 
+@sweep
 def test_a_traced_program_saves_and_loads(box_ops):
     detect, calls = detector(box_ops)
     torch.export.save(refimpl.trace(detect, calls[0]), file := io.BytesIO())
@@ -239,6 +252,7 @@ def exported_for_a_tpu(function, args, differentiate):
     return jax.export.export(run, platforms=["tpu"])(*to_jax_args(args)).mlir_module()
 
 
+@sweep
 def test_nms_lowers_for_a_tpu_with_no_buffer_of_the_capacity_squared(box_ops):
     def detect(boxes, scores, classes):
         keep = scores > 0.5
