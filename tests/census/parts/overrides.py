@@ -51,6 +51,7 @@ _VISION = _merged(
     _each("mobilevitv2", width_multiplier=0.125),
     _each("omdet-turbo", backbone_config={"model_type": "swin", "out_indices": [2, 3, 4]}),
     _each("omdet-turbo", image_size=64, encoder_in_channels=[8, 16, 32]),
+    _each("omdet-turbo", encoder_hidden_dim=WIDTH),
     _each("omdet-turbo", apply_layernorm_after_vision_backbone=False),
     _each("pp_doclayout_v2", class_thresholds=[0.5, 0.5], class_order=[1, 0]),
     _each("pp_doclayout_v2", reading_order_config={"coordinate_size": 4, "shape_size": 8}),
@@ -60,6 +61,7 @@ _VISION = _merged(
     _each(
         "pp_ocrv5_server_det pp_ocrv6_medium_det", intraclass_block_config=_INTRACLASS, **_DB_HEAD
     ),
+    _each("pp_ocrv5_mobile_det pp_ocrv6_small_det", layer_list_out_channels=[16] * 4),
     _each("pp_ocrv6_medium_det pp_ocrv6_small_det", backbone_config={"out_indices": _STAGES}),
     _each("rf_detr_dinov2", num_windows=2, num_hidden_layers=2),
     _each(
