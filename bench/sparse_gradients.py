@@ -1,5 +1,5 @@
 """A training step of a model with a sparse embedding table, over eager's. It should not grow with
-the table."""
+the table. `python -m bench.sparse_gradients` prints the ratios."""
 
 import copy
 
@@ -51,3 +51,16 @@ class SparseGradients:
         return ratio(_step(fast, ids), _step(model, ids), calls=5)
 
     track_step_over_eager.unit = "ratio"
+
+
+def main():
+    sizes, lookups = SparseGradients.params
+    print("| Lookup |", *(f"{rows:,} rows |" for rows in sizes))
+    print("|---" * (1 + len(sizes)) + "|")
+    for lookup in lookups:
+        ratios = (SparseGradients().track_step_over_eager(rows, lookup) for rows in sizes)
+        print(f"| {lookup} |", *(f"{each:.2f} |" for each in ratios), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -13,7 +13,9 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+
+from refimpl.runtime.jaxprs import variables
 
 Blocks = tuple[int, ...]
 
@@ -53,8 +55,8 @@ def with_checkpoints(jaxpr: Jaxpr) -> Jaxpr:
         return inner if isinstance(body, Jaxpr) else ClosedJaxpr(inner, body.consts)
 
     def wrapped(jaxpr: Jaxpr, depth: int) -> Iterator[JaxprEqn]:
-        last_reader = {x: i for i, each in enumerate(jaxpr.eqns) for x in _variables(each.invars)}
-        last_reader |= dict.fromkeys(_variables(jaxpr.outvars), len(jaxpr.eqns))
+        last_reader = {x: i for i, each in enumerate(jaxpr.eqns) for x in variables(each.invars)}
+        last_reader |= dict.fromkeys(variables(jaxpr.outvars), len(jaxpr.eqns))
         end = 0
         for block, run in groupby(_owners(jaxpr.eqns, depth)):
             start, end = end, end + len(list(run))
@@ -63,7 +65,7 @@ def with_checkpoints(jaxpr: Jaxpr) -> Jaxpr:
                 yield from (opened(each, depth) for each in equations)
                 continue
             made = dict.fromkeys(x for each in equations for x in each.outvars)
-            read = dict.fromkeys(x for each in equations for x in _variables(each.invars))
+            read = dict.fromkeys(x for each in equations for x in variables(each.invars))
             body = Jaxpr(
                 [],
                 [x for x in read if x not in made],
@@ -106,10 +108,6 @@ def _owners(equations: Sequence[JaxprEqn], depth: int) -> list[int | None]:
                 owners[previous:] = owners[-1:] * (place + 1 - previous)
             previous = place
     return owners
-
-
-def _variables(atoms: Sequence[Any]) -> Iterator[Any]:
-    return (x for x in atoms if not isinstance(x, Literal))
 
 
 def _checkpoint(body: Jaxpr) -> JaxprEqn:

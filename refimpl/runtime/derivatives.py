@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var
 from jax.interpreters import ad, batching, mlir
 from torch.fx import Node
 
@@ -19,6 +19,7 @@ from refimpl.errors import UnsupportedError
 from refimpl.padded import resized
 from refimpl.runtime.checkpoints import with_checkpoints
 from refimpl.runtime.checks import located
+from refimpl.runtime.jaxprs import through_jaxpr, variables
 from refimpl.tracing.recording.opaque import refusal_of
 
 _Result = TypeVar("_Result")
@@ -80,19 +81,12 @@ def request(
 
 def with_derivatives(function: Callable[[], _Result]) -> _Result:
     """`function()`, with its requests answered."""
-    leaves: list[Any] = []
-    structure: Any = None
 
-    def arrays() -> list[jax.Array]:
-        nonlocal leaves, structure
-        leaves, structure = jax.tree.flatten(function())
-        return [x for x in leaves if isinstance(x, jax.Array)]
+    def answered(traced: ClosedJaxpr) -> list[Any]:
+        rewriting = _Rewriting(traced.jaxpr, traced.consts)
+        return jax.core.eval_jaxpr(rewriting.finished(), list(rewriting.constants.values()))
 
-    traced = jax.make_jaxpr(arrays)()
-    rewriting = _Rewriting(traced.jaxpr, traced.consts)
-    results = iter(jax.core.eval_jaxpr(rewriting.finished(), list(rewriting.constants.values())))
-    merged = [jnp.asarray(next(results)) if isinstance(x, jax.Array) else x for x in leaves]
-    return jax.tree.unflatten(structure, merged)
+    return through_jaxpr(function, answered)
 
 
 def with_taps(
@@ -164,7 +158,7 @@ class _Rewriting:
         directions = request.invars[1 + count :]
         span = self._between(outputs, set(options["tags"]))
         made = [x for equation in span for x in equation.outvars]
-        read = _variables([*(x for equation in span for x in equation.invars), *outputs])
+        read = variables([*(x for equation in span for x in equation.invars), *outputs])
         others = {*made, alarm}
         given = [x for x in dict.fromkeys(read) if x not in others]
         part, nudged = self._as_jaxpr(span, [alarm, *given], [*outputs, *made], options["tags"])
@@ -186,15 +180,15 @@ class _Rewriting:
         self._done = [*early, *forward, *late, *backward]
 
     def _between(self, outputs: Sequence[Any], tags: set[Hashable]) -> list[JaxprEqn]:
-        needed, leading = set(_variables(outputs)), []
+        needed, leading = set(variables(outputs)), []
         for equation in reversed(self._done):
             if not needed.isdisjoint(equation.outvars):
-                needed.update(_variables(equation.invars))
+                needed.update(variables(equation.invars))
                 leading.append(equation)
         moving: set[Var] = set()
         span = []
         for equation in reversed(leading):
-            if _tag(equation) in tags or not moving.isdisjoint(_variables(equation.invars)):
+            if _tag(equation) in tags or not moving.isdisjoint(variables(equation.invars)):
                 moving.update(equation.outvars)
                 span.append(equation)
         return span
@@ -262,7 +256,7 @@ def _split(
     waiting = set(awaited)
     early, late = [], []
     for equation in equations:
-        if waiting.isdisjoint(_variables(equation.invars)):
+        if waiting.isdisjoint(variables(equation.invars)):
             early.append(equation)
         else:
             waiting.update(equation.outvars)
@@ -276,7 +270,3 @@ def _tag(equation: JaxprEqn) -> Hashable:
 
 def _renamed(atoms: Sequence[Any], names: dict[Any, Any]) -> list[Any]:
     return [x if isinstance(x, Literal) else names.get(x, x) for x in atoms]
-
-
-def _variables(atoms: Sequence[Any]) -> list[Var]:
-    return [x for x in atoms if not isinstance(x, Literal)]

@@ -35,6 +35,7 @@ from refimpl.runtime.checks import Check
 from refimpl.runtime.derivatives import Tap, mark
 from refimpl.runtime.expressions import Interval
 from refimpl.runtime.frame import GRAPH_OPS, Frame, RowAxes, Walk
+from refimpl.runtime.jaxprs import through_jaxpr
 from refimpl.runtime.layer_loops import with_layers_in_loops
 from refimpl.runtime.platforms import with_refusals
 from refimpl.runtime.repeats import SharingLayers
@@ -143,21 +144,14 @@ class Program:
 
 def _suited_to_hardware(function: Callable[[], Any], is_last_on_cpu: bool) -> Any:
     """`function()`, by way of a jaxpr that is narrowed, and refuses what a platform can't run."""
-    leaves: list[Any] = []
-    structure: Any = None
 
-    def arrays() -> list[jax.Array]:
-        nonlocal leaves, structure
-        leaves, structure = jax.tree.flatten(function())
-        return [x for x in leaves if isinstance(x, jax.Array)]
+    def evaluate(traced: ClosedJaxpr) -> list[Any]:
+        live, _ = dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=True)
+        live = with_checkpoints(live)
+        live = with_refusals(with_layers_in_loops(live) if is_last_on_cpu else live)
+        return narrowing.evaluate(ClosedJaxpr(live, traced.consts))
 
-    traced = jax.make_jaxpr(arrays)()
-    live, _ = dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=True)
-    live = with_checkpoints(live)
-    live = with_refusals(with_layers_in_loops(live) if is_last_on_cpu else live)
-    results = map(jnp.asarray, narrowing.evaluate(ClosedJaxpr(live, traced.consts)))
-    merged = [next(results) if isinstance(x, jax.Array) else x for x in leaves]
-    return jax.tree.unflatten(structure, merged)
+    return through_jaxpr(function, evaluate)
 
 
 def _reject_missing_ops(module: GraphModule) -> None:

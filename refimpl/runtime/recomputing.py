@@ -5,7 +5,7 @@ may be computed again from any set of values that lies across all the ways to th
 and the smallest such set is a minimum cut.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +16,7 @@ from scipy.sparse import csgraph, csr_array
 
 from refimpl.kernels._half import half_product_p
 from refimpl.lowerings.fusion import once_p
+from refimpl.runtime.jaxprs import variables
 
 # These may round otherwise when XLA fuses them with other ops.
 _ROUNDING = {
@@ -54,7 +55,7 @@ class _Recipe(NamedTuple):
 def worth_saving(jaxpr: Jaxpr, residuals: Sequence[Any], free: Collection[Any]) -> list[Any]:
     """The variables to save, in order, if the backward pass is given the `free` ones anyway."""
     recipes = _recipes(jaxpr, set(free), outermost=True)
-    involved = _ancestors(_variables(residuals), recipes)
+    involved = _ancestors(variables(residuals), recipes)
     for jump in [recipes[x] for x in involved if x in recipes and recipes[x].jumps]:
         # The gradient of a maximum looks for the element that equals it, and must find one.
         exact = _ancestors(jump.sources, recipes, through_rounding=False)
@@ -62,10 +63,10 @@ def worth_saving(jaxpr: Jaxpr, residuals: Sequence[Any], free: Collection[Any]) 
             if source in recipes and recipes[source].rounds:
                 del recipes[source]
     recipes |= dict.fromkeys(free, _Recipe([]))
-    involved = _ancestors(_variables(residuals), recipes)
+    involved = _ancestors(variables(residuals), recipes)
     made = (x for equation in jaxpr.eqns for x in equation.outvars)
     ordered = [x for x in (*jaxpr.constvars, *jaxpr.invars, *made) if x in involved]
-    return _least_cut(ordered, recipes, list(_variables(residuals)))
+    return _least_cut(ordered, recipes, variables(residuals))
 
 
 def is_cheap(equation: JaxprEqn) -> bool:
@@ -80,7 +81,7 @@ def _recipes(jaxpr: Jaxpr, fixed: set[Any], outermost: bool = False) -> dict[Any
     recipes = {}
     fixed.update(x for x in jaxpr.constvars if not outermost or _is_number(x))
     for equation in jaxpr.eqns:
-        operands = list(_variables(equation.invars))
+        operands = variables(equation.invars)
         if equation.effects or any(map(_is_key, operands)):
             continue
         if fixed.issuperset(operands):
@@ -99,7 +100,7 @@ def _recipes(jaxpr: Jaxpr, fixed: set[Any], outermost: bool = False) -> dict[Any
 
 
 def _of_equation(equation: JaxprEqn, fixed: set[Any]) -> list[_Recipe | None]:
-    name, operands = equation.primitive.name, list(_variables(equation.invars))
+    name, operands = equation.primitive.name, variables(equation.invars)
     if name in _CALLS or name == "cond":
         return _of_call(equation, fixed)
     recipe = None
@@ -131,25 +132,24 @@ def _of_call(equation: JaxprEqn, fixed: set[Any]) -> list[_Recipe | None]:
         sides.append([_in_terms_of(outer, result, recipes, body) for result in body.outvars])
     if equation.params.get("branches_platforms"):
         # A kernel costs what its reference does, and may read any operand.
-        every = _Recipe(list(_variables(operands)), rounds=True)
+        every = _Recipe(variables(operands), rounds=True)
         sides = [
             [own or (last and every) for own, last in zip(side, sides[-1], strict=True)]
             for side in sides
         ]
     return [
-        _merged(each, list(_variables(choice))) if all(each) else None
-        for each in zip(*sides, strict=True)
+        _merged(each, variables(choice)) if all(each) else None for each in zip(*sides, strict=True)
     ]
 
 
 def _in_terms_of(
     outer: dict[Any, Any], result: Any, recipes: dict[Any, _Recipe], body: Jaxpr
 ) -> _Recipe | None:
-    involved = _ancestors(_variables([result]), recipes)
+    involved = _ancestors(variables([result]), recipes)
     if not all(x in recipes or x in outer or x in body.constvars for x in involved):
         return None
     steps = [recipes[x] for x in involved if x in recipes]
-    sources = list(_variables([outer[x] for x in body.invars if x in involved]))
+    sources = variables([outer[x] for x in body.invars if x in involved])
     return _Recipe(sources, any(x.rounds for x in steps), any(x.jumps for x in steps))
 
 
@@ -158,10 +158,8 @@ def _merged(recipes: Sequence[Any], more: list[Any]) -> _Recipe:
     return _Recipe(sources, any(x.rounds for x in recipes), any(x.jumps for x in recipes))
 
 
-def _ancestors(
-    variables: Any, recipes: dict[Any, _Recipe], through_rounding: bool = True
-) -> set[Any]:
-    found, pending = set(), list(variables)
+def _ancestors(values: Any, recipes: dict[Any, _Recipe], through_rounding: bool = True) -> set[Any]:
+    found, pending = set(), list(values)
     while pending:
         if (x := pending.pop()) not in found:
             found.add(x)
@@ -170,14 +168,14 @@ def _ancestors(
     return found
 
 
-def _least_cut(variables: list[Any], recipes: dict[Any, _Recipe], wanted: list[Any]) -> list[Any]:
+def _least_cut(values: list[Any], recipes: dict[Any, _Recipe], wanted: list[Any]) -> list[Any]:
     """Each variable is an edge as wide as its bytes. Of equal cuts it gives the last."""
-    entries = {x: 2 * place for place, x in enumerate(variables)}
-    source, sink = 2 * len(variables), 2 * len(variables) + 1
-    sizes = [_size(x) * x.aval.dtype.itemsize for x in variables]
+    entries = {x: 2 * place for place, x in enumerate(values)}
+    source, sink = 2 * len(values), 2 * len(values) + 1
+    sizes = [_size(x) * x.aval.dtype.itemsize for x in values]
     unit = 1 + 2 * sum(sizes) // _UNCUTTABLE
     edges = {(entries[x] + 1, sink): _UNCUTTABLE for x in wanted}
-    for x, size in zip(variables, sizes, strict=True):
+    for x, size in zip(values, sizes, strict=True):
         edges[entries[x], entries[x] + 1] = 1 + size // unit
         starts = [entries[each] + 1 for each in recipes[x].sources] if x in recipes else [source]
         edges |= {(start, entries[x]): _UNCUTTABLE for start in starts}
@@ -187,15 +185,11 @@ def _least_cut(variables: list[Any], recipes: dict[Any, _Recipe], wanted: list[A
     )
     has_room = (widths - csgraph.maximum_flow(widths, source, sink).flow) > 0
     beyond = set(csgraph.breadth_first_order(has_room.T, sink, return_predecessors=False).tolist())
-    return [x for x in variables if entries[x] + 1 in beyond and entries[x] not in beyond]
+    return [x for x in values if entries[x] + 1 in beyond and entries[x] not in beyond]
 
 
 def _bodies(equation: JaxprEqn) -> list[Jaxpr]:
     return list(jaxprs_in_params(equation.params))
-
-
-def _variables(atoms: Sequence[Any]) -> Iterator[Any]:
-    return (x for x in atoms if not isinstance(x, Literal))
 
 
 def _size(x: Any) -> int:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import SymInt, Tensor
@@ -156,7 +156,7 @@ class Rolling:
         }
         index = graphs.call(aten.select.int, (indices, 0, 0), {})
         self._inputs = {inner[key]: node for key, node in first.items()} | {index: indices}
-        self._index: Any = aliases.tensor(index).item()
+        self._index = cast(SymInt, aliases.tensor(index).item())
         check_that(self._index >= 0)
         check_that(self._index < count)
         self._carried, self._is_next_step = carried, True

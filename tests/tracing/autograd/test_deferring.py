@@ -147,7 +147,8 @@ class Field(nn.Linear):
     ("solve", "method"),
     [
         pytest.param(torchdiffeq.odeint, "rk4", marks=sweep),
-        pytest.param(torchdiffeq.odeint_adjoint, "euler"),
+        pytest.param(torchdiffeq.odeint, "euler"),
+        pytest.param(torchdiffeq.odeint_adjoint, "euler", marks=sweep),
         pytest.param(torchdiffeq.odeint_adjoint, "rk4", marks=sweep),
         pytest.param(torchdiffeq.odeint, "dopri5", marks=sweep),
         pytest.param(torchdiffeq.odeint_adjoint, "dopri5", marks=sweep),

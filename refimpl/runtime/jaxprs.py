@@ -1,0 +1,31 @@
+"""What the passes over a JAX program have in common."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, Literal, Var
+
+_Result = TypeVar("_Result")
+
+
+def variables(atoms: Iterable[Any]) -> list[Var]:
+    return [x for x in atoms if not isinstance(x, Literal)]
+
+
+def through_jaxpr(
+    function: Callable[[], _Result], evaluate: Callable[[ClosedJaxpr], Iterable[Any]]
+) -> _Result:
+    """`function()`, with the arrays that `evaluate` makes of their jaxpr."""
+    leaves: list[Any] = []
+    structure: Any = None
+
+    def arrays() -> list[jax.Array]:
+        nonlocal leaves, structure
+        leaves, structure = jax.tree.flatten(function())
+        return [x for x in leaves if isinstance(x, jax.Array)]
+
+    results = map(jnp.asarray, evaluate(jax.make_jaxpr(arrays)()))
+    merged = [next(results) if isinstance(x, jax.Array) else x for x in leaves]
+    return jax.tree.unflatten(structure, merged)
