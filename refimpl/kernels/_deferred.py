@@ -1,8 +1,8 @@
-"""A call to a kernel that is traced only if, and when, the program is lowered for its platform.
+"""Holds a back end's place in a program, and traces it only if it is lowered for its platform.
 
-`lax.platform_dependent` traces every branch, so "auto" would make each CPU program pay for choosing
-blocks and tracing kernels that it then drops. Lowering is also the first moment at which it is
-known that XLA will partition the program, which it can't do to a Pallas kernel.
+`lax.platform_dependent` traces every branch, so each CPU program would pay for choosing blocks and
+tracing kernels that it then drops. Lowering is also the first moment at which it is known that XLA
+will partition the program, which it can't do to a Pallas kernel.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,9 +19,7 @@ _deferred_p = Primitive("refimpl_kernel")
 _deferred_p.multiple_results = True
 
 
-def deferred(
-    kernel: Callable[..., Any], reference: Callable[..., Any], *args: Any, on: str = "tpu"
-) -> Any:
+def deferred(kernel: Callable[..., Any], reference: Callable[..., Any], *args: Any, on: str) -> Any:
     """`kernel(*args)` where it can run, and elsewhere `reference(*args)`. It has no derivative."""
     leaves, structure = jax.tree.flatten(args)
     # The program may be lowered after the `enable_x64` block in which it is traced has ended.
@@ -72,5 +70,5 @@ _deferred_p.def_impl(
 )
 _deferred_p.def_abstract_eval(_shapes)
 batching.primitive_batchers[_deferred_p] = _batch
-for _platform in (None, "cpu", "tpu"):
+for _platform in (None, "cpu", "cuda", "tpu"):
     mlir.register_lowering(_deferred_p, partial(_lower, _platform), platform=_platform)

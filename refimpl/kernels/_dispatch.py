@@ -12,13 +12,21 @@ from jax.typing import DTypeLike
 from refimpl.kernels._deferred import deferred
 
 Kernels = Literal["auto", "pallas", "xla"]
+# What a gradient's rules pass on to `launch`: "auto" has by then become the name of a platform.
+Choice = Kernels | Literal["tpu", "cuda"]
+Function = Callable[..., Any]
 
 # Mosaic has no float16 or int32 matmul for a v5e or v6e, and no 64-bit type at all.
-_DTYPES = {"matmul": ("float32", "bfloat16", "int8"), "batch_norm": ("float32", "bfloat16")}
+_DTYPES = {
+    "attention": ("float32", "bfloat16"),
+    "batch_norm": ("float32", "bfloat16"),
+    "grouped_matmul": ("float32", "bfloat16"),
+    "matmul": ("float32", "bfloat16", "int8"),
+}
 
 
 def supports(kernel: str, dtype: DTypeLike) -> bool:
-    """Whether the Pallas kernel "matmul" or "batch_norm" takes operands of this type."""
+    """Whether the Pallas kernel of this name takes operands of this type."""
     return jnp.dtype(dtype).name in _DTYPES[kernel]
 
 
@@ -33,20 +41,54 @@ def check_choice(kernel: str, kernels: str, dtype: DTypeLike) -> None:
 
 
 def launch(
-    kernel: Callable[..., Any], reference: Callable[..., Any], kernels: Kernels, *args: Any
+    kernel: Function,
+    reference: Function,
+    kernels: Choice,
+    *args: Any,
+    cuda: Function | None = None,
+    gradient: tuple[Function, Function] | None = None,
 ) -> Any:
-    """Calls `kernel(*args, interpret=...)`, which computes the same as `reference(*args)`."""
+    """Runs whichever suits the platform that the program is lowered for. No other code chooses.
 
-    def call(*args: Any, interpret: bool) -> Any:
+    `kernel(*args, interpret=...)` and `cuda(*args)` compute the same as `reference(*args)`.
+
+        kernels     TPU       CUDA                   elsewhere
+        "auto"      kernel    cuda, or reference     reference
+        "pallas"    kernel    kernel, interpreted    kernel, interpreted
+        "xla"       reference everywhere
+
+    `gradient` holds the two rules of a `jax.custom_vjp` for `kernel` and `cuda`, while JAX
+    differentiates the reference by itself. Each rule first takes the `kernels` to launch with.
+    To give every platform the same rules, leave `gradient` out and call `launch` inside them.
+    """
+
+    def pallas(*args: Any, interpret: bool = False) -> Any:
         # In 64-bit mode the literals in an index map become int64, which Mosaic rejects.
         with jax.enable_x64(False):
             return kernel(*args, interpret=interpret)
 
-    if kernels == "auto":
-        return deferred(partial(call, interpret=False), reference, *args)
-    return lax.platform_dependent(
-        *args, tpu=partial(call, interpret=False), default=partial(call, interpret=True)
-    )
+    def differentiable(function: Function, choice: Choice) -> Function:
+        if gradient is None:
+            return function
+        with_rules = jax.custom_vjp(lambda *args: function(*args))
+        with_rules.defvjp(*(partial(rule, choice) for rule in gradient))
+        return with_rules
+
+    def back_end(platform: Literal["tpu", "cuda"]) -> Function:
+        function = pallas if platform == "tpu" else cuda or reference
+        return differentiable(partial(deferred, function, reference, on=platform), platform)
+
+    if kernels == "xla":
+        return reference(*args)
+    if kernels == "pallas":
+        interpreted = partial(pallas, interpret=True)
+        either = partial(lax.platform_dependent, tpu=pallas, default=interpreted)
+        return differentiable(either, kernels)(*args)
+    if kernels != "auto":
+        return back_end(kernels)(*args)
+    reference = jax.jit(reference, inline=True)  # Traced once, for all of its uses.
+    on_cuda = {"cuda": back_end("cuda")} if cuda else {}
+    return lax.platform_dependent(*args, tpu=back_end("tpu"), default=reference, **on_cuda)
 
 
 def vary_together(args: Any) -> Any:

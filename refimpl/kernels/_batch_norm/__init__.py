@@ -4,12 +4,11 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import ArrayLike
 
 from refimpl.kernels._batch_norm.blocks import beats_xla
-from refimpl.kernels._batch_norm.gradient import differentiable
-from refimpl.kernels._batch_norm.reference import Statistics, reference
+from refimpl.kernels._batch_norm.gradient import normalise
+from refimpl.kernels._batch_norm.reference import Statistics
 from refimpl.kernels._dispatch import Kernels, check_choice, supports, vary_together
 from refimpl.kernels._extents import Extent, clamp_extent
 
@@ -82,13 +81,7 @@ def _dispatch(
     eps: float,
     kernels: Kernels,
 ) -> tuple[jax.Array, Statistics]:
-    args = vary_together((x, scale, bias, given, rows))
-    xla = partial(reference, axis=axis, eps=eps)
-    pallas = partial(differentiable, axis, eps, kernels)
-    if kernels == "xla" or not x.size:
-        return xla(*args)
-    if kernels == "pallas":
-        return pallas(*args)
-    if not (supports("batch_norm", x.dtype) and beats_xla(rows, training=given is None)):
-        return xla(*args)
-    return lax.platform_dependent(*args, tpu=pallas, default=xla)
+    wanted = kernels == "pallas" or beats_xla(rows, training=given is None)
+    if not (wanted and x.size and supports("batch_norm", x.dtype)):
+        kernels = "xla"
+    return normalise(axis, eps, kernels, *vary_together((x, scale, bias, given, rows)))

@@ -13,18 +13,17 @@ from refimpl.kernels._batch_norm.reference import (
     reference_backward,
     statistics_gradient,
 )
-from refimpl.kernels._dispatch import Kernels, launch
+from refimpl.kernels._dispatch import Choice, launch
 from refimpl.kernels._extents import Extent
 
 Result = tuple[jax.Array, Statistics]
 Residuals = tuple[jax.Array, jax.Array, Statistics | None, Statistics | None, Extent]
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def differentiable(
+def normalise(
     axis: int,
     eps: float,
-    kernels: Kernels,
+    kernels: Choice,
     x: jax.Array,
     scale: jax.Array,
     bias: jax.Array,
@@ -32,17 +31,18 @@ def differentiable(
     rows: Extent,
 ) -> Result:
     kernel, xla = (partial(f, axis=axis, eps=eps) for f in (tpu.forward, reference))
-    return launch(kernel, xla, kernels, x, scale, bias, given, rows)
+    rules = partial(_forward, axis, eps), partial(_backward, axis, eps)
+    return launch(kernel, xla, kernels, x, scale, bias, given, rows, gradient=rules)
 
 
-def _forward(axis: int, eps: float, kernels: Kernels, *args: Any) -> tuple[Result, Residuals]:
+def _forward(axis: int, eps: float, kernels: Choice, *args: Any) -> tuple[Result, Residuals]:
     x, scale, _, given, rows = args
-    y, statistics = differentiable(axis, eps, kernels, *args)
+    y, statistics = normalise(axis, eps, kernels, *args)
     return (y, statistics), (x, scale, given, statistics if given is None else None, rows)
 
 
 def _backward(
-    axis: int, eps: float, kernels: Kernels, residuals: Residuals, cotangents: Result
+    axis: int, eps: float, kernels: Choice, residuals: Residuals, cotangents: Result
 ) -> tuple[jax.Array, jax.Array, jax.Array, Statistics | None, None]:
     x, scale, given, computed, rows = residuals
     dy, d_statistics = cotangents
@@ -58,16 +58,13 @@ def _backward(
     return dx, sum_dy_centred * lax.rsqrt(statistics.variance + eps), sum_dy, d_given, None
 
 
-differentiable.defvjp(_forward, _backward)
-
-
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
-def _dx_and_sums(axis: int, eps: float, kernels: Kernels, *args: Any) -> Any:
+def _dx_and_sums(axis: int, eps: float, kernels: Choice, *args: Any) -> Any:
     kernel, xla = (partial(f, axis=axis, eps=eps) for f in (tpu.backward, reference_backward))
     return launch(kernel, xla, kernels, *args)
 
 
 @_dx_and_sums.defjvp
-def _second_order(axis: int, eps: float, kernels: Kernels, primals: Any, tangents: Any) -> Any:
+def _second_order(axis: int, eps: float, kernels: Choice, primals: Any, tangents: Any) -> Any:
     """Too rare to deserve a third kernel."""
     return jax.jvp(partial(reference_backward, axis=axis, eps=eps), primals, tangents)

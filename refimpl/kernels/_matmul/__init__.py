@@ -11,8 +11,15 @@ from jax.typing import ArrayLike, DTypeLike
 
 from refimpl.kernels._dispatch import Kernels, check_choice, supports, vary_together
 from refimpl.kernels._extents import clamp_extent
-from refimpl.kernels._matmul.gradient import differentiable
-from refimpl.kernels._matmul.reference import ACTIVATIONS, PRECISIONS, Live, Product, reference
+from refimpl.kernels._matmul.gradient import multiply
+from refimpl.kernels._matmul.reference import (
+    ACTIVATIONS,
+    PRECISIONS,
+    Live,
+    Product,
+    accumulator,
+    reference,
+)
 from refimpl.kernels._matmul.tiny import is_tiny
 from refimpl.kernels._matmul.tpu import may_beat_xla
 
@@ -114,12 +121,9 @@ def _dispatch(
         a, b = a.reshape(-1, product.k), b.reshape(b.shape[-2:])
         product = replace(product, batch=(), m=len(a))
 
-    args = vary_together((a, b, bias, live))
-    xla = partial(reference, product=product)
-    pallas = partial(differentiable, product=product, kernels=kernels)
-    if kernels == "pallas":
-        return pallas(*args).reshape(shape)
-    return lax.platform_dependent(*args, tpu=pallas, default=xla).reshape(shape)
+    if bias is not None:
+        bias = bias.astype(accumulator(a.dtype))
+    return multiply(product, kernels, *vary_together((a, b, bias, live))).reshape(shape)
 
 
 def _kernel_writes(dtype: np.dtype) -> bool:

@@ -8,31 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from refimpl.kernels._dispatch import Kernels, launch
+from refimpl.kernels._dispatch import Choice, launch
 from refimpl.kernels._extents import keep_live
-from refimpl.kernels._matmul.reference import ACTIVATIONS, Live, Product, accumulator, reference
+from refimpl.kernels._matmul.reference import ACTIVATIONS, Live, Product, reference
 from refimpl.kernels._matmul.tpu import beats_xla, matmul_on_tpu
 
 Residuals = tuple[jax.Array, jax.Array, jax.Array | None, Live, jax.Array | None]
 
 
-def differentiable(
-    a: jax.Array,
-    b: jax.Array,
-    bias: jax.Array | None,
-    live: Live,
+def multiply(
     product: Product,
-    kernels: Kernels,
-) -> jax.Array:
-    if bias is not None:
-        bias = bias.astype(accumulator(a.dtype))
-    return _multiply(product, kernels, a, b, bias, live)
-
-
-@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _multiply(
-    product: Product,
-    kernels: Kernels,
+    kernels: Choice,
     a: jax.Array,
     b: jax.Array,
     bias: jax.Array | None,
@@ -42,11 +28,12 @@ def _multiply(
 
     def kernel(a: jax.Array, b: jax.Array, bias: Any, live: Live, interpret: bool) -> jax.Array:
         # Each of the gradient's products is judged on its own shape.
-        if kernels == "auto" and not beats_xla(a, b, live, product):
+        if kernels != "pallas" and not beats_xla(a, b, live, product):
             return xla(a, b, bias, live)
         return matmul_on_tpu(a, b, bias, live, product, interpret)
 
-    return launch(kernel, xla, kernels, a, b, bias, live)
+    rules = partial(_forward, product), partial(_backward, product)
+    return launch(kernel, xla, kernels, a, b, bias, live, gradient=rules)
 
 
 def _activate(product: Product, live: Live, total: jax.Array) -> jax.Array:
@@ -57,24 +44,24 @@ def _activate(product: Product, live: Live, total: jax.Array) -> jax.Array:
 
 def _forward(
     product: Product,
-    kernels: Kernels,
+    kernels: Choice,
     a: jax.Array,
     b: jax.Array,
     bias: jax.Array | None,
     live: Live,
 ) -> tuple[jax.Array, Residuals]:
     if product.activation is None:
-        return _multiply(product, kernels, a, b, bias, live), (a, b, bias, live, None)
+        return multiply(product, kernels, a, b, bias, live), (a, b, bias, live, None)
     if product.activation == "relu":  # Its slope can be read from its result, so it stays fused.
-        result = _multiply(product, kernels, a, b, bias, live)
+        result = multiply(product, kernels, a, b, bias, live)
         return result, (a, b, bias, live, result)
     linear = replace(product, activation=None, out_dtype=np.dtype(np.float32), zero_padding=True)
-    total = _multiply(linear, kernels, a, b, bias, live)
+    total = multiply(linear, kernels, a, b, bias, live)
     return _activate(product, live, total), (a, b, bias, live, total)
 
 
 def _backward(
-    product: Product, kernels: Kernels, residuals: Residuals, g: jax.Array
+    product: Product, kernels: Choice, residuals: Residuals, g: jax.Array
 ) -> tuple[jax.Array | None, jax.Array | None, jax.Array | None, None]:
     a, b, bias, live, total = residuals
     if jnp.issubdtype(a.dtype, jnp.integer) or not jnp.issubdtype(g.dtype, jnp.floating):
@@ -99,13 +86,10 @@ def _backward(
         transposes = left[1][0] == shared, right[1][1] == shared
         transposed = Product(of.shape[:-2], m, k, n, *transposes, product.precision, of.dtype)
         extents = Live(*(getattr(live, role) for role in roles))
-        return _multiply(transposed, kernels, left[0], right[0], None, extents)
+        return multiply(transposed, kernels, left[0], right[0], None, extents)
 
     a_axes = "km" if product.transpose_a else "mk"
     b_axes = "nk" if product.transpose_b else "kn"
     d_a = gradient(a, a_axes, (g, "mn"), (b, b_axes))
     d_b = gradient(b, b_axes, (a, a_axes), (g, "mn"))
     return d_a, d_b, d_bias, None
-
-
-_multiply.defvjp(_forward, _backward)
