@@ -52,9 +52,9 @@ class Suppression(_NeedsTorchvision):
             by_class = [classes[keep]] if op == "batched_nms" else []
             return getattr(self.ops, op)(boxes[keep], scores[keep], *by_class, 0.5)
 
-        room = 100_000
-        classes, keep = torch.randint(CLASSES, [room]), torch.randperm(room) < live
-        return _over_eager(detect, _boxes(room), torch.rand(room), classes, keep)
+        capacity = 100_000
+        classes, keep = torch.randint(CLASSES, [capacity]), torch.randperm(capacity) < live
+        return _over_eager(detect, _boxes(capacity), torch.rand(capacity), classes, keep)
 
 
 class Pooling(_NeedsTorchvision):

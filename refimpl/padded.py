@@ -196,13 +196,19 @@ def reshaped(x: Padded, shape: Sequence[int], sizes: Sequence[Extent]) -> jax.Ar
     """A buffer of `shape` that holds the live elements of `x`, in order, with extents `sizes`."""
     if 0 in shape or 0 in x.shape:
         return jnp.zeros(shape, x.dtype)
-    old = [(size, room) for size, room in zip(x.sizes, x.shape, strict=True) if not _is_one(size)]
-    new = [(size, room) for size, room in zip(sizes, shape, strict=True) if not _is_one(size)]
+    old = [
+        (size, capacity)
+        for size, capacity in zip(x.sizes, x.shape, strict=True)
+        if not _is_one(size)
+    ]
+    new = [
+        (size, capacity) for size, capacity in zip(sizes, shape, strict=True) if not _is_one(size)
+    ]
     before, old, new = _without_shared_start(old, new)
     after, old, new = _without_shared_start(old[::-1], new[::-1])
     old, new = old[::-1], new[::-1]
     data = x.data.reshape(before, -1, after)
-    new_shape = [room for _, room in new]
+    new_shape = [capacity for _, capacity in new]
     if all(is_static(size) for size, _ in old[1:] + new[1:]):
         # Padding only ever trails the live elements, so they are in the right places already.
         return resized(data, (before, math.prod(new_shape), after)).reshape(shape)
@@ -210,9 +216,9 @@ def reshaped(x: Padded, shape: Sequence[int], sizes: Sequence[Extent]) -> jax.Ar
     for dim, (size, _) in enumerate(new):
         rank = rank * jnp.asarray(size, jnp.int32) + positions(new_shape, dim)
     source, stride = jnp.zeros_like(rank), 1
-    for size, room in reversed(old):
+    for size, capacity in reversed(old):
         rank, position = jnp.divmod(rank, jnp.maximum(jnp.asarray(size, jnp.int32), 1))
-        source, stride = source + position * stride, stride * room
+        source, stride = source + position * stride, stride * capacity
     return taken(data, 1, source.reshape(-1)).reshape(shape)
 
 

@@ -5,8 +5,8 @@ from refimpl.decomps import (  # noqa: F401
     einsum,
     families,
     matmul,
+    predicates,
     slicing,
-    truth,
     views,
 )
 from refimpl.decomps.registry import transcribes

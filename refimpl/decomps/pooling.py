@@ -44,9 +44,9 @@ def _pooled(
         # In ceil mode a last window counts unless it would start in the padding. Eager asks that
         # of the output's size, but the most that a window may overhang depends on no size.
         overhang = min(step - 1, max(span - pad - 1, -1)) if ceil_mode else 0
-        room = size + 2 * pad + overhang - span
-        check(room >= 0, "pooling: the window is larger than the padded input")
-        shape.append(room // step + 1)
+        slack = size + 2 * pad + overhang - span
+        check(slack >= 0, "pooling: the window is larger than the padded input")
+        shape.append(slack // step + 1)
     return empty_image(x, shape, x.ndim == rank + 2 and is_channels_last(x))
 
 

@@ -109,16 +109,16 @@ def by_dlpack(device: torch.device) -> bool:
     return device.type == "cuda" and jax.default_backend() == "gpu"
 
 
-def to_argument(tensor: torch.Tensor, room: Sequence[int] | None = None) -> Any:
-    """What a jitted call takes for `tensor`, in the leading corner of a buffer of shape `room`.
+def to_argument(tensor: torch.Tensor, buffer_shape: Sequence[int] | None = None) -> Any:
+    """What a jitted call takes for `tensor`, in the leading corner of a `buffer_shape`.
 
     It may be the tensor's own memory, so the call must end before the tensor is next written to.
     """
     is_local = by_dlpack(HOST if tensor.is_cpu else tensor.device)
     if _counters and not is_local:
         _count(to_device=tensor.nbytes)
-    if room is not None and tuple(room) != tensor.shape:
-        buffer = tensor.new_zeros(room)
+    if buffer_shape is not None and tuple(buffer_shape) != tensor.shape:
+        buffer = tensor.new_zeros(buffer_shape)
         buffer[tuple(map(slice, tensor.shape))] = tensor.detach()
         tensor = buffer
     return _imported(tensor) if is_local else to_numpy(tensor)
@@ -175,11 +175,13 @@ def await_writes(tensors: Sequence[torch.Tensor]) -> None:
 
 
 def upload(
-    tensor: torch.Tensor, sharding: Sharding | None = None, room: Sequence[int] | None = None
+    tensor: torch.Tensor,
+    sharding: Sharding | None = None,
+    buffer_shape: Sequence[int] | None = None,
 ) -> jax.Array:
     """An array that no later write to `tensor` reaches."""
     copy = tensor.detach().clone(memory_format=torch.contiguous_format)
-    return jax.device_put(to_argument(copy, room), sharding, may_alias=True)
+    return jax.device_put(to_argument(copy, buffer_shape), sharding, may_alias=True)
 
 
 def to_torch(
@@ -215,8 +217,8 @@ def is_in_host_memory(array: jax.Array) -> bool:
 def _download_in_pieces(array: jax.Array, sizes: Sequence[int]) -> np.ndarray:
     """A slice needs a compilation for its shape, so each live size is cut into powers of two."""
     cuts = [
-        [(0, size)] if size == room else list(_powers_of_two(size))
-        for size, room in zip(sizes, array.shape, strict=True)
+        [(0, size)] if size == capacity else list(_powers_of_two(size))
+        for size, capacity in zip(sizes, array.shape, strict=True)
     ]
     pieces = [
         (spans, _piece(array, *zip(*spans, strict=True))) for spans in product(*cuts)

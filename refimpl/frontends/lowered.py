@@ -16,16 +16,16 @@ from refimpl.lowerings.precision import current_precision
 from refimpl.padded import Padded
 from refimpl.runtime.bounds import Bounds
 from refimpl.runtime.frame import RowAxes
-from refimpl.runtime.program import Outcome, Program
+from refimpl.runtime.program import JaxProgram, WalkResult
 
 logger = logging.getLogger("refimpl")
 
-_LEAST_ROOM = 16
+_LEAST_CAPACITY = 16
 
 
-def room_for(size: int) -> int:
+def capacity_for(size: int) -> int:
     """The next power of two, so that any run of sizes needs a logarithmic number of capacities."""
-    return max(_LEAST_ROOM, 1 << (size - 1).bit_length())
+    return max(_LEAST_CAPACITY, 1 << (size - 1).bit_length())
 
 
 @contextmanager
@@ -47,7 +47,7 @@ class Lowered:
     def __init__(self, exported: ExportedProgram, kernels: str) -> None:
         self.exported = exported
         options = Options(cast(Any, kernels), current_precision())
-        self.program = Program(exported, options)
+        self.program = JaxProgram(exported, options)
         self.placeholders = list(exported.graph.find_nodes(op="placeholder"))
         self.stored: dict[Any, Any] = {**exported.state_dict, **exported.constants}
         self.specs = exported.graph_signature.input_specs
@@ -74,7 +74,7 @@ class Lowered:
         bounds: Bounds,
         row_axes: RowAxes = (),
         is_last_on_cpu: bool = False,
-    ) -> Outcome:
+    ) -> WalkResult:
         padded = [
             Padded(operand)
             if self.is_tensor(position) and not isinstance(operand, Padded)

@@ -82,7 +82,7 @@ class Call(Protocol):
         """The first operand's strides and storage offset in eager's memory."""
 
     def capacity(self, size: Extent, at_most: int | None) -> int:
-        """Room for a size that this op makes: `at_most`, or the user's bound with a check."""
+        """The capacity of a size that this op makes: `at_most`, or a bound with its check."""
 
     def check(self, ok: jax.Array | bool, message: str, *observed: Extent) -> None:
         """Fails the call, as eager would, unless `ok`. `message` formats two integers at most."""

@@ -30,7 +30,7 @@ _MOST_TAPS = 27
 _MOST_OVERLAPS = 9
 
 
-class _Axis(NamedTuple):
+class _FilterAxis(NamedTuple):
     """How the filter moves along one spatial dimension, to fill a buffer of `outputs`."""
 
     stride: int
@@ -60,26 +60,26 @@ def convolution(
     if not all(map(is_static, [*stride, *dilation])):
         call.refuse("its stride and its dilation must be known when it is traced")
     settings = (per_dimension(each, x.ndim - 2) for each in (stride, padding, dilation))
-    axes = [_Axis(*each) for each in zip(*settings, call.shape[2:], strict=True)]
+    axes = [_FilterAxis(*each) for each in zip(*settings, call.shape[2:], strict=True)]
     dtype = computation_dtype(call.dtype)
     if 0 in (*x.shape, *weight.shape, *call.shape):
         y = jnp.zeros(call.shape, dtype)
     else:
-        room = _room_for_groups(call, x, weight, groups, transposed)
-        images = split_groups(x, 1, groups, room).data
-        filters = split_groups(weight, 0, groups, room)
+        capacity = _capacity_for_groups(call, x, weight, groups, transposed)
+        images = split_groups(x, 1, groups, capacity).data
+        filters = split_groups(weight, 0, groups, capacity)
         if transposed:
             filters = Padded(filters.data.swapaxes(1, 2), _swapped(filters.sizes))
         depth = min(images.shape[2], filters.shape[2])
         y = at_precision(
-            partial(_convolve, axes=axes, transposed=transposed, groups=room),
+            partial(_convolve, axes=axes, transposed=transposed, groups=capacity),
             "conv",
             call.options.flags,
             call.dtype,
             images[:, :, :depth].reshape(x.shape[0], -1, *x.shape[2:]).astype(call.dtype),
             filters.data[:, :, :depth].reshape(-1, depth, *weight.shape[2:]).astype(call.dtype),
         )
-        y = y.reshape(y.shape[0], room, filters.shape[1], *y.shape[2:])
+        y = y.reshape(y.shape[0], capacity, filters.shape[1], *y.shape[2:])
         grouped = Padded(y, (y.shape[0], *filters.sizes[:2], *y.shape[3:]))
         y = join_groups(grouped, 1, call.shape[1], call.sizes[1]).data
     if bias is None:
@@ -91,25 +91,25 @@ def _swapped(sizes: Sequence[Extent]) -> list[Extent]:
     return [sizes[0], sizes[2], sizes[1], *sizes[3:]]
 
 
-def _room_for_groups(
+def _capacity_for_groups(
     call: Call, x: Padded, weight: Padded, groups: Extent, transposed: bool
 ) -> int:
     if is_static(groups):
         return groups
     channels = call.shape[1] if transposed else x.shape[1]
-    room = min(channels // weight.shape[1], x.shape[1], weight.shape[0])
-    if not is_static(weight.sizes[1]) or not room:
+    capacity = min(channels // weight.shape[1], x.shape[1], weight.shape[0])
+    if not is_static(weight.sizes[1]) or not capacity:
         call.refuse("the number of groups and their width can't both be run-time sizes")
     for operand, dim in ((x, 1), (weight, 0)):
-        each, fits = operand.sizes[dim] // jnp.maximum(groups, 1), operand.shape[dim] // room
+        each, fits = operand.sizes[dim] // jnp.maximum(groups, 1), operand.shape[dim] // capacity
         call.check(each <= fits, "a group of {0} channels doesn't fit the room for {1}", each, fits)
-    return room
+    return capacity
 
 
 def _convolve(
     images: jax.Array,
     filters: jax.Array,
-    axes: Sequence[_Axis],
+    axes: Sequence[_FilterAxis],
     transposed: bool,
     groups: int,
     precision: str,
@@ -180,7 +180,7 @@ def _convolve(
     return y
 
 
-def _patches(images: jax.Array, kernel: Sequence[int], axes: Sequence[_Axis]) -> jax.Array:
+def _patches(images: jax.Array, kernel: Sequence[int], axes: Sequence[_FilterAxis]) -> jax.Array:
     """For each output pixel, a last dimension of what it reads, in the order of a filter."""
     taps = []
     for place in itertools.product(*map(range, kernel)):

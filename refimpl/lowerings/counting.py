@@ -49,14 +49,14 @@ def _lexicographic_order(keys: jax.Array) -> jax.Array:
 
 def _distinct_slices(call: Call, x: Padded, dim: int, consecutive: bool) -> Distinct:
     """The first slice of each run of equal ones, each slice's run, and each run's length."""
-    room, size = x.shape[dim], x.sizes[dim]
-    place = jnp.arange(room, dtype=jnp.int32)
+    length, size = x.shape[dim], x.sizes[dim]
+    place = jnp.arange(length, dtype=jnp.int32)
     order = place if consecutive else _lexicographic_order(_columns(sort_keys(x), dim))
     ordered = taken(_columns(filled(x, 0).data, dim), 1, order)
     differs = (ordered != jnp.roll(ordered, 1, 1)).any(0)
     starts_run = (differs | (place == 0)) & (place < size)
     count = starts_run.sum()
-    capacity = call.capacity(count, room)
+    capacity = call.capacity(count, length)
 
     starts = true_positions(starts_run, capacity)
     values = Padded(taken(x.data, dim, taken(order, 0, starts)), replaced(x.sizes, dim, count))

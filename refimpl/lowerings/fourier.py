@@ -16,10 +16,10 @@ from refimpl.padded import Extent, Padded, is_static, positions, replaced, resiz
 aten = torch.ops.aten
 
 
-def _squares(room: int, modulus: jax.Array) -> jax.Array:
+def _squares(capacity: int, modulus: jax.Array) -> jax.Array:
     """The squares of 0, 1, 2, ... as running sums of odd numbers, which never overflow."""
-    index = jnp.arange(room, dtype=jnp.uint32)
-    if room <= 2**16:
+    index = jnp.arange(capacity, dtype=jnp.uint32)
+    if capacity <= 2**16:
         return index * index % modulus
     odd = jnp.where(index > 0, 2 * index - 1, 0) % modulus
     return lax.associative_scan(lambda a, b: (a + b) % modulus, odd)
@@ -27,14 +27,16 @@ def _squares(room: int, modulus: jax.Array) -> jax.Array:
 
 def _bluestein(data: jax.Array, dim: int, length: Extent, forward: bool) -> jax.Array:
     """As 2jk = j^2 + k^2 - (k - j)^2, a transform is a convolution with a chirp, of any length."""
-    data, room = jnp.moveaxis(data, dim, -1), data.shape[dim]
+    data, capacity = jnp.moveaxis(data, dim, -1), data.shape[dim]
     length, real = jnp.maximum(length, 1), data.real.dtype
-    half_turns = _squares(room, 2 * length.astype(jnp.uint32)).astype(real) / length.astype(real)
+    half_turns = _squares(capacity, 2 * length.astype(jnp.uint32)).astype(real) / length.astype(
+        real
+    )
     chirp = jnp.exp((-1j if forward else 1j) * math.pi * half_turns)
-    period = 1 << (2 * room - 2).bit_length()
-    kernel = jnp.concatenate([resized(chirp, [period - room + 1]), chirp[:0:-1]]).conj()
+    period = 1 << (2 * capacity - 2).bit_length()
+    kernel = jnp.concatenate([resized(chirp, [period - capacity + 1]), chirp[:0:-1]]).conj()
     convolved = jnp.fft.ifft(jnp.fft.fft(data * chirp, period) * jnp.fft.fft(kernel))
-    return jnp.moveaxis(convolved[..., :room] * chirp, -1, dim)
+    return jnp.moveaxis(convolved[..., :capacity] * chirp, -1, dim)
 
 
 def _transformed(data: jax.Array, x: Padded, dims: Sequence[int], forward: bool) -> jax.Array:

@@ -75,7 +75,7 @@ def _overwritten_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[A
     result = _overwritten(*primals)
     if not is_inexact(x.dtype):
         return result, x_change
-    shape = [1 if part is None else room for part, room in zip_longest(indices, x.shape)]
+    shape = [1 if part is None else capacity for part, capacity in zip_longest(indices, x.shape)]
     kept = jnp.where(_overwritten(jnp.zeros(shape, bool), indices, True), 0, x_change)
     return result, _at(kept, indices).add(values_change, mode="drop", wrap_negative_indices=False)
 
@@ -162,7 +162,7 @@ def _select_dims(op: Any) -> str | None:
 @lowers(aten.index.Tensor, aten._unsafe_index.Tensor, padding="unread", dims=_read_dims, work=MOVE)
 def index(call: Call, x: Padded, indices: Indices) -> Padded:
     by_dim = _resolved(call, x, indices, makes_size=True)
-    data = resized(x.data, [max(room, dim in by_dim) for dim, room in enumerate(x.shape)])
+    data = resized(x.data, [max(capacity, dim in by_dim) for dim, capacity in enumerate(x.shape)])
     where = [by_dim[dim].data if dim in by_dim else None for dim in range(x.ndim)]
     sizes = _arranged(x.sizes, list(by_dim), next(iter(by_dim.values())).sizes)
     return Padded(
@@ -210,8 +210,8 @@ def index_put(
         return x.data
     live = live_mask(first)
     where = tuple(
-        jnp.where(live, by_dim[dim].data, room) if dim in by_dim else slice(None)
-        for dim, room in enumerate(x.shape)
+        jnp.where(live, by_dim[dim].data, capacity) if dim in by_dim else slice(None)
+        for dim, capacity in enumerate(x.shape)
     )
     update = broadcast(values, shape, sizes).data
     if not accumulate:

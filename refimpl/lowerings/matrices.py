@@ -33,9 +33,9 @@ def live_diagonal(x: Padded) -> jax.Array:
 
 def squared_up(x: Padded) -> Padded:
     """Tracing has checked that the two sizes are equal, but their capacities may differ."""
-    room = min(x.shape[-2:])
-    size = x.sizes[-1] if room == x.shape[-1] else x.sizes[-2]
-    return Padded(resized(x.data, (*x.shape[:-2], room, room)), (*x.sizes[:-2], size, size))
+    capacity = min(x.shape[-2:])
+    size = x.sizes[-1] if capacity == x.shape[-1] else x.sizes[-2]
+    return Padded(resized(x.data, (*x.shape[:-2], capacity, capacity)), (*x.sizes[:-2], size, size))
 
 
 def embedded(x: Padded, diagonal: Any = 1) -> jax.Array:

@@ -52,9 +52,9 @@ class _Windows:
     dilation: int
     grid: _Grid | None
 
-    def edges(self, grid: _Grid, room: int) -> tuple[int, int]:
+    def edges(self, grid: _Grid, capacity: int) -> tuple[int, int]:
         read = (len(self.start) - 1) * grid.stride + (self.width - 1) * self.dilation + 1
-        return grid.padding, max(read - room - grid.padding, 0)
+        return grid.padding, max(read - capacity - grid.padding, 0)
 
     def along(self, table: jax.Array, ndim: int) -> jax.Array:
         """Shapes a table with a row for each output, to broadcast over the later dimensions."""
@@ -105,12 +105,12 @@ def _sliding(
 
 
 def _adaptive(call: Call, x: Padded, dim: int) -> _Windows:
-    size, outputs, room = x.sizes[dim], call.sizes[dim], x.shape[dim]
+    size, outputs, capacity = x.sizes[dim], call.sizes[dim], x.shape[dim]
     if is_static(size) and is_static(outputs) and size % outputs == 0:
         return _sliding(call, x, dim, size // outputs, size // outputs, 0, 1)
     cell, cells = jnp.arange(call.shape[dim]), jnp.maximum(outputs, 1)
     start, stop = cell * size // cells, jnp.minimum(-(-(cell + 1) * size // cells), size)
-    width = min(room // outputs + 2, room) if is_static(outputs) else room
+    width = min(capacity // outputs + 2, capacity) if is_static(outputs) else capacity
     return _Windows(dim, width, start.astype(jnp.int32), stop.astype(jnp.int32), 1, None)
 
 

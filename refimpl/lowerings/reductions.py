@@ -35,7 +35,7 @@ _LENGTHS_FOR_TWO_PASSES = range(64, 2**24)
 def with_elements(call: Call, x: Padded, dims: tuple[int, ...]) -> jax.Array:
     """The buffer, for a reduction that has no result over nothing."""
     call.check(live_count(x, dims) > 0, "it can't reduce a dimension of size 0")
-    return resized(x.data, [max(room, dim in dims) for dim, room in enumerate(x.shape)])
+    return resized(x.data, [max(capacity, dim in dims) for dim, capacity in enumerate(x.shape)])
 
 
 def reduction(

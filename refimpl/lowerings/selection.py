@@ -66,8 +66,8 @@ def _by_walking_bits(capacity: int, mask: jax.Array) -> jax.Array:
 def coordinates(mask: jax.Array, capacity: int, count: Extent) -> list[Padded]:
     """`nonzero(as_tuple=True)`, each index in a buffer of `capacity`."""
     rest, found = true_positions(mask, capacity), []
-    for room in reversed(mask.shape[1:]):
-        rest, position = jnp.divmod(rest, max(room, 1))
+    for length in reversed(mask.shape[1:]):
+        rest, position = jnp.divmod(rest, max(length, 1))
         found.append(position)
     return [Padded(position, (count,)) for position in reversed([*found, rest])][: mask.ndim]
 
@@ -107,12 +107,12 @@ def broadcast_together(operands: list[Padded]) -> list[Padded]:
     sizes: list[Extent] = []
     for dim in range(-max(x.ndim for x in operands), 0):
         present = [(x.shape[dim], x.sizes[dim]) for x in operands if x.ndim >= -dim]
-        rooms = [each for each in present if not (isinstance(each[1], int) and each[1] == 1)]
-        static = [each for each in rooms if isinstance(each[1], int)]
-        room, size = (static or rooms or present)[0]
-        for other_room, other in () if static else rooms[1:]:
+        capacities = [each for each in present if not (isinstance(each[1], int) and each[1] == 1)]
+        static = [each for each in capacities if isinstance(each[1], int)]
+        capacity, size = (static or capacities or present)[0]
+        for other_capacity, other in () if static else capacities[1:]:
             if other is not size:
-                room, size = max(room, other_room), jnp.where(size == 1, other, size)
-        shape.append(room)
+                capacity, size = max(capacity, other_capacity), jnp.where(size == 1, other, size)
+        shape.append(capacity)
         sizes.append(size)
     return [broadcast(x, shape, sizes) for x in operands]

@@ -67,20 +67,22 @@ def slice_(
     call: Call, x: Padded, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
 ) -> jax.Array | Padded:
     first, length = _slice_range(x.sizes[dim], start, end, step)
-    room = max(x.shape[dim] - first, 0) if is_static(first) else x.shape[dim]
+    capacity = max(x.shape[dim] - first, 0) if is_static(first) else x.shape[dim]
     if is_static(end) and end >= 0:
-        room = min(room, max(end - first, 0) if is_static(first) else end)
+        capacity = min(capacity, max(end - first, 0) if is_static(first) else end)
     if is_static(start) and start < 0:
-        room = min(room, -start)
-    room = length if is_static(length) else -(-room // step) if is_static(step) else room
-    room = room if is_static(length) else call.capacity(length, room)
+        capacity = min(capacity, -start)
+    capacity = (
+        length if is_static(length) else -(-capacity // step) if is_static(step) else capacity
+    )
+    capacity = capacity if is_static(length) else call.capacity(length, capacity)
     if is_static(step) and step == 1:
-        data = window(x.data, dim, first, room)
+        data = window(x.data, dim, first, capacity)
     elif is_static(step):
-        span = window(x.data, dim, first, max((room - 1) * step + 1, 0))
+        span = window(x.data, dim, first, max((capacity - 1) * step + 1, 0))
         data = lax.slice_in_dim(span, 0, None, step, dim)
     else:
-        data = taken(x.data, dim, first + step * jnp.arange(room))
+        data = taken(x.data, dim, first + step * jnp.arange(capacity))
     return Padded(data, replaced(x.sizes, dim, length))
 
 
@@ -108,8 +110,11 @@ def split_with_sizes(
     *starts, total = accumulate(lengths, initial=0)
     message = "the pieces add up to {0}, but the dimension has size {1}"
     call.check(total == x.sizes[dim], message, total, x.sizes[dim])
-    rooms = [min(call.result(piece).shape[dim], x.shape[dim]) for piece in range(len(lengths))]
-    return [window(x.data, dim, start, room) for start, room in zip(starts, rooms, strict=True)]
+    capacities = [min(call.result(piece).shape[dim], x.shape[dim]) for piece in range(len(lengths))]
+    return [
+        window(x.data, dim, start, capacity)
+        for start, capacity in zip(starts, capacities, strict=True)
+    ]
 
 
 @lowers(aten.cat.default, padding="unread", dims=_cat_dims)
@@ -143,8 +148,8 @@ def slice_scatter(
     step: Any = 1,
 ) -> jax.Array:
     first, length = _slice_range(x.sizes[dim], start, end, step)
-    room = length if is_static(length) else source.shape[dim]
-    source = broadcast(source, replaced(x.shape, dim, room), replaced(x.sizes, dim, length))
+    capacity = length if is_static(length) else source.shape[dim]
+    source = broadcast(source, replaced(x.shape, dim, capacity), replaced(x.sizes, dim, length))
     update = cast(source.data, x.dtype)
     if all(map(is_static, (first, length, step))) and step == 1 and first + length <= x.shape[dim]:
         return lax.dynamic_update_slice_in_dim(x.data, update, first, dim)
@@ -172,12 +177,12 @@ def constant_pad(call: Call, x: Padded, amounts: Sequence[Extent], value: Any = 
     dims = range(x.ndim - 1, x.ndim - 1 - len(amounts) // 2, -1)
     data = filled(x, value, dims).data
     for dim, before in zip(dims, amounts[::2], strict=True):
-        room, wanted = data.shape[dim], call.shape[dim]
+        capacity, wanted = data.shape[dim], call.shape[dim]
         if is_static(before):
-            edges = replaced([(0, 0, 0)] * x.ndim, dim, (before, wanted - before - room, 0))
+            edges = replaced([(0, 0, 0)] * x.ndim, dim, (before, wanted - before - capacity, 0))
             data = lax.pad(data, value, edges)
         else:
             source = positions(replaced(data.shape, dim, wanted), dim) - before
             moved = taken(data, dim, source.reshape(-1))
-            data = jnp.where((source >= 0) & (source < room), moved, value)
+            data = jnp.where((source >= 0) & (source < capacity), moved, value)
     return data

@@ -67,13 +67,13 @@ def lu_factor(call: Call, x: Padded, pivot: bool = True, check_errors: bool = Fa
     return packed, pivots + 1, jnp.where(zero.any(-1), zero.argmax(-1) + 1, 0)
 
 
-def _row_order(call: Call, pivots: Padded, rows: Extent, room: int) -> jax.Array:
+def _row_order(call: Call, pivots: Padded, rows: Extent, capacity: int) -> jax.Array:
     """The permutation that LAPACK's swaps amount to. Padded rows stay where they are."""
     live = live_mask(pivots)
     inside = (pivots.data >= 1) & (pivots.data <= rows)
     call.check((inside | ~live).all(), "a pivot is outside 1 to {0}", rows)
-    swaps = jnp.where(live & inside, pivots.data - 1, jnp.arange(pivots.shape[-1]))[..., :room]
-    return lax.linalg.lu_pivots_to_permutation(swaps.astype(jnp.int32), room)
+    swaps = jnp.where(live & inside, pivots.data - 1, jnp.arange(pivots.shape[-1]))[..., :capacity]
+    return lax.linalg.lu_pivots_to_permutation(swaps.astype(jnp.int32), capacity)
 
 
 @lowers(aten.lu_unpack.default, padding="unread")

@@ -87,17 +87,17 @@ def sort(
 def topk(
     call: Call, x: Padded, k: Extent, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> Pair:
-    """A run-time `k` takes as many as there is room for, and the surplus is padding."""
+    """A run-time `k` takes as many as its capacity, and the surplus is padding."""
     if x.ndim == 0:
         return x.data, jnp.zeros((), int)
-    room = call.capacity(k, x.shape[dim]) if isinstance(k, jax.Array) else k
+    capacity = call.capacity(k, x.shape[dim]) if isinstance(k, jax.Array) else k
     keys = sort_keys(x, largest)
-    if largest and x.dtype != bool and 0 < room <= x.shape[dim]:
+    if largest and x.dtype != bool and 0 < capacity <= x.shape[dim]:
         # top_k is faster than a sort, but orders a NaN by its sign.
         keys = jnp.where(keys != keys, jnp.nan, keys) if dtypes.is_inexact(x.dtype) else keys
-        order = lax.top_k(keys, room, axis=dim % x.ndim)[1]
+        order = lax.top_k(keys, capacity, axis=dim % x.ndim)[1]
     else:
-        order = resized(stable_order(keys, dim, largest), replaced(x.shape, dim, room))
+        order = resized(stable_order(keys, dim, largest), replaced(x.shape, dim, capacity))
     return _in_order(Padded(resized(x.data, replaced(x.shape, dim, x.shape[dim] or 1))), order, dim)
 
 

@@ -15,7 +15,7 @@ from refimpl.planning.nodes import Builder, copy_of, is_random, items_of, tensor
 from refimpl.planning.rows import APART, Rows
 from refimpl.planning.symbols import SYMBOLIC, new_symbols, run_time_sizes, tensors_of
 from refimpl.tracing.origin import as_traced
-from refimpl.tracing.recording.backward_op import Operands, custom_backward
+from refimpl.tracing.recording.backward_op import BackwardOperands, custom_backward
 
 aten = torch.ops.aten
 
@@ -28,7 +28,7 @@ _LINEAR = {
 def detach_totals(graph: Graph) -> None:
     """`f(total)` becomes `total + f(0)`, so that the node needn't wait for the end of a loop."""
     for node in graph.find_nodes(op="call_function", target=custom_backward):
-        values, inputs, _ = Operands.of(*node.args)
+        values, inputs, _ = BackwardOperands.of(*node.args)
         results = _body(node).find_nodes(op="placeholder")[len(values) : 2 * len(values)]
         is_total = any(map(run_time_sizes, inputs)) and not run_time_sizes(node)
         if not is_total or any(x.users for x in results):
@@ -45,7 +45,7 @@ def detach_totals(graph: Graph) -> None:
 
 def role(node: Node, rows: Rows) -> str | None:
     """As `Rows.role`."""
-    values, inputs, _ = Operands.of(*node.args)
+    values, inputs, _ = BackwardOperands.of(*node.args)
     body = copy_of(_body(node))
     if not rows.size.is_Symbol or (sums := _sums_over(rows, body)) is None:
         return None

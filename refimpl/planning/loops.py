@@ -25,7 +25,7 @@ from refimpl.planning.nodes import (
     wide,
 )
 from refimpl.planning.regions import Region
-from refimpl.planning.rows import Place, dropped_dims
+from refimpl.planning.rows import RowDim, dropped_dims
 from refimpl.planning.schedules import Schedule
 from refimpl.planning.sinks import Sinks
 from refimpl.planning.symbols import Shaped, tensors_of, traced_values
@@ -48,7 +48,7 @@ class End(NamedTuple):
     """
 
     kind: str
-    place: Place | None = None
+    place: RowDim | None = None
     onto: int | None = None
     gives_ties: bool = False
 
@@ -65,7 +65,7 @@ class Loop:
     ends: list[End]
     # For each operand, where a tile's rows are cut from it. A bucket cuts them too, or XLA would
     # hoist its gathers out of its loop, and so run those of every bucket.
-    cuts: list[Place | None]
+    cuts: list[RowDim | None]
     relayed: list[int]
     is_random: bool
     # What the body calls the number of a tile's live rows.
@@ -78,7 +78,7 @@ class Loop:
             "buckets" if self.schedule.mixes is None else "tiles",
             [x.kind for x in self.ends],
         )
-        return f"<{self.rows} in {way} of {list(self.schedule.rooms)}: {', '.join(kinds)}>"
+        return f"<{self.rows} in {way} of {list(self.schedule.tile_sizes)}: {', '.join(kinds)}>"
 
 
 def extract(region: Region, sinks: Sinks, schedule: Schedule, on_tpu: Schedule) -> Loop:
@@ -99,7 +99,7 @@ class _Extraction:
         self._output = self._body.output([])
         self._copies: dict[Node, Node] = {}
         self._operands: list[Node] = []
-        self._cuts: list[Place | None] = []
+        self._cuts: list[RowDim | None] = []
         self._ends: list[End] = []
         self._results: list[Node] = []
         # For each of the loop's results, the node that it stands for, and its traced value.
@@ -192,7 +192,11 @@ class _Extraction:
     def _operand(self, node: Node, value: Shaped | None) -> Node:
         with self._body.inserting_before(self._output):
             made = self._body.placeholder(node.name)
-        made.meta = {"val": value, "rooms": node.meta["rooms"], "traced": node.meta["traced"]}
+        made.meta = {
+            "val": value,
+            "capacities": node.meta["capacities"],
+            "traced": node.meta["traced"],
+        }
         self._operands.append(node)
         self._cuts.append(self._rows.place(value) if value else None)
         return made

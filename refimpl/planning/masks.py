@@ -24,7 +24,7 @@ from refimpl.planning.nodes import (
 )
 from refimpl.planning.rows import APART, Rows
 from refimpl.planning.selections import READS, WRITES, Selections
-from refimpl.planning.survey import Survey, room
+from refimpl.planning.survey import Survey, capacity_of
 from refimpl.planning.symbols import run_time_sizes, tensors_of
 
 aten = torch.ops.aten
@@ -89,12 +89,12 @@ class _Chains:
                 found.add(link)
                 pending += [] if self._starts_chain(link) else link.all_input_nodes
         chain = sorted(found, key=self._positions.__getitem__)
-        capacity, machine = room(self._rows(mask).size, end), self._survey.machine
+        capacity, machine = capacity_of(self._rows(mask).size, end), self._survey.machine
         if work.is_worth_gathering(chain, capacity, end.target in WRITES, machine):
             return False
         fresh = [link for link in chain if link not in self.spread]
         # An element that isn't selected must not fail a check.
-        if any(self._survey.checks(link) for link in fresh if not self._starts_chain(link)):
+        if any(self._survey.can_fail(link) for link in fresh if not self._starts_chain(link)):
             return False
         for link in fresh:
             self.spread[link] = self._on_every_element(link, mask)

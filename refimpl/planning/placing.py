@@ -11,10 +11,10 @@ from refimpl.planning import work
 from refimpl.planning.loops import Loop, extract
 from refimpl.planning.regions import Region
 from refimpl.planning.rows import Rows
-from refimpl.planning.schedules import Load
+from refimpl.planning.schedules import Workload
 from refimpl.planning.selections import Selections
 from refimpl.planning.sinks import Sinks
-from refimpl.planning.survey import Survey, room
+from refimpl.planning.survey import Survey, capacity_of
 from refimpl.planning.symbols import run_time_sizes, without_factor
 
 # About a quarter of a buffer that fits its input is dead, and most of any other.
@@ -58,14 +58,14 @@ class _Placer:
         sizes = self._sizes_of(node)
         if self._survey.fitted.issuperset(sizes):
             return "its buffer fits its input"
-        if max(room(size, node) for size in sizes) < 2 * min(self._survey.machine.tiles):
+        if max(capacity_of(size, node) for size in sizes) < 2 * min(self._survey.machine.tiles):
             return "it has too few rows to divide"
         return "a loop over it would cost more than it saves"
 
     def _sizes_of(self, node: Node) -> list[sympy.Basic]:
         sizes = (size for each in (node, *node.all_input_nodes) for size in run_time_sizes(each))
         found = [size for size in dict.fromkeys(map(without_factor, sizes)) if size in self._sizes]
-        return sorted(found, key=lambda size: -room(size, node))
+        return sorted(found, key=lambda size: -capacity_of(size, node))
 
     def _place_next(self, passed: dict[sympy.Basic, set[Node]], repeats_gathers: bool) -> bool:
         for node in self._graph.nodes:
@@ -98,15 +98,17 @@ class _Placer:
         is_fitted = size in survey.fitted
         if region.saving() < survey.machine.least_work * (_FITTED_WORK if is_fitted else 1):
             return False
-        capacity = min(room(size, node) for node in members)
+        capacity = min(capacity_of(size, node) for node in members)
         if capacity < 2:
             return False
         own = sum(map(work.is_heavy, members))
-        peers = max(self._heavy_ops // own, 1) if own else len(self._selections.counts) or 1
+        region_count = max(self._heavy_ops // own, 1) if own else len(self._selections.counts) or 1
         others = {x for node in members for x in self._sizes_of(node)}
         others = {x for x in others - survey.fitted if not x.has(*size.free_symbols)}
         is_nested, is_inner = region.tiled and bool(others), self._sizes is not survey.varying
-        load = Load(members, region.rows, capacity, peers, is_fitted, is_nested, is_inner)
+        load = Workload(
+            members, region.rows, capacity, region_count, is_fitted, is_nested, is_inner
+        )
         schedule = (load.in_tiles if region.tiled else load.in_buckets)(survey.machine)
         if schedule is None:
             return False
@@ -120,9 +122,11 @@ class _Placer:
     def _place_inside(self, loop: Loop, sizes: Set[sympy.Basic]) -> None:
         for node in loop.body.nodes:
             kept = {
-                x: most for x, most in node.meta.get("rooms", {}).items() if not x.has(loop.tile)
+                x: most
+                for x, most in node.meta.get("capacities", {}).items()
+                if not x.has(loop.tile)
             }
-            node.meta["rooms"] = kept | {loop.tile: loop.schedule.rooms[0]}
+            node.meta["capacities"] = kept | {loop.tile: loop.schedule.tile_sizes[0]}
         _Placer(loop.body, Selections(Graph()), self._survey, sizes).place_all()
 
 

@@ -95,7 +95,7 @@ class Region:
 
     def _is_caught(self, node: Node) -> bool:
         """The model catches its error, and may then not reach the next one, so it can't wait."""
-        return line_doubted_by(node) is not None and self._survey.checks(node)
+        return line_doubted_by(node) is not None and self._survey.can_fail(node)
 
     def _join(self, node: Node) -> bool:
         is_op = makes_no_size(node) if node.target is custom_backward else node.target in LOWERINGS

@@ -20,7 +20,7 @@ from refimpl.tracing.origin import origin_of
 APART = "apart"
 
 
-class Place(NamedTuple):
+class RowDim(NamedTuple):
     """The dimension that holds the rows. After `flatten`, a row spans `factor` of its entries."""
 
     dim: int
@@ -46,14 +46,14 @@ class Rows:
             return False
         return self.size in size.free_symbols if self.size.is_Symbol else size == self.size
 
-    def place(self, x: Shaped) -> Place | None:
+    def place(self, x: Shaped) -> RowDim | None:
         """Where the rows are, if exactly one dimension holds them, and holds nothing else."""
         dims = self.dims(x)
         if len(dims) != 1 or without_factor(x.shape[dims[0]]) != self.size:
             return None
         # sympy doesn't cancel every expression against itself.
         size = x.shape[dims[0]]
-        return Place(dims[0], 1 if size == self.size else int(size / self.size))
+        return RowDim(dims[0], 1 if size == self.size else int(size / self.size))
 
     def shape(self, node: Any) -> bool:
         """Whether the number of rows shapes a result of `node`."""

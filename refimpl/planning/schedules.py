@@ -24,9 +24,9 @@ _FEWEST_FITTED_TILES = 8
 
 
 class Schedule(NamedTuple):
-    """`rooms` are the sizes of tiles or buckets, largest first."""
+    """`tile_sizes` are the sizes of tiles or buckets, largest first."""
 
-    rooms: tuple[int, ...]
+    tile_sizes: tuple[int, ...]
     # For tiles: the counts that cover each multiple of their common divisor, up to the largest.
     mixes: np.ndarray | None = None
     # The sizes of tile that save their products for the backward pass.
@@ -34,8 +34,8 @@ class Schedule(NamedTuple):
 
 
 @dataclass
-class Load:
-    """`peers` is the number of such regions in the graph. They share its time to compile.
+class Workload:
+    """`region_count` is the number of such regions in the graph. They share its time to compile.
 
     With `is_fitted` over half the capacity is live. With `is_nested` the members have a second
     run-time size, which is cut up by a loop that `is_inner`.
@@ -44,7 +44,7 @@ class Load:
     members: Sequence[Node]
     rows: Rows
     capacity: int
-    peers: int
+    region_count: int
     is_fitted: bool
     is_nested: bool
     is_inner: bool
@@ -73,45 +73,56 @@ class Load:
         elif self.is_fitted:
             wanted = machine.tiles[:1]
         else:
-            wanted = machine.tiles[:: 3 if self.peers > _MANY_REGIONS else 1]
+            wanted = machine.tiles[:: 3 if self.region_count > _MANY_REGIONS else 1]
         sizes = {max(tile // within, least) for tile in wanted}
-        rooms = tuple(sorted((size for size in sizes if size <= capacity), reverse=True))
-        if not rooms or rooms[-1] * (_FEWEST_FITTED_TILES if self.is_fitted else 2) > capacity:
+        tile_sizes = tuple(sorted((size for size in sizes if size <= capacity), reverse=True))
+        if (
+            not tile_sizes
+            or tile_sizes[-1] * (_FEWEST_FITTED_TILES if self.is_fitted else 2) > capacity
+        ):
             return None
-        mixes = _cheapest_mixes(rooms, machine.overhead / within)
-        if self.is_fitted and len(rooms) == 1:
+        mixes = _cheapest_mixes(tile_sizes, machine.overhead / within)
+        if self.is_fitted and len(tile_sizes) == 1:
             # To compute the products again would cost more than the dead rows do.
-            return Schedule(rooms, mixes, rooms)
-        budget, saving = machine.saved_rows / self.peers, []
-        for room, most in reversed(list(zip(rooms, mixes.max(0), strict=True))[1:]):
-            budget -= room * within
-            saving += [room] if most == 1 and budget >= 0 else []
-        return Schedule(rooms, mixes, tuple(saving))
+            return Schedule(tile_sizes, mixes, tile_sizes)
+        budget, saving = machine.saved_rows / self.region_count, []
+        for tile_size, most in reversed(list(zip(tile_sizes, mixes.max(0), strict=True))[1:]):
+            budget -= tile_size * within
+            saving += [tile_size] if most == 1 and budget >= 0 else []
+        return Schedule(tile_sizes, mixes, tuple(saving))
 
     def in_buckets(self, machine: Machine) -> Schedule | None:
         """A geometric series down from the capacity, as fine as the budget allows."""
-        affordable = machine.bucket_budget // (len(self.members) * self.peers * machine.octaves)
+        affordable = machine.bucket_budget // (
+            len(self.members) * self.region_count * machine.octaves
+        )
         per_octave = min(affordable, machine.buckets_per_octave) or 0.5
         step, capacity = max(machine.bucket_step // self.within, 1), self.capacity
         count = per_octave if self.is_fitted else per_octave * machine.octaves + 1
         shares = (2 ** (-each / per_octave) for each in range(math.ceil(count)))
         sizes = {min(math.ceil(capacity * share / step) * step, capacity) for share in shares}
-        rooms = tuple(sorted(sizes, reverse=True))
-        return Schedule(rooms) if rooms[-1] * (1.5 if self.is_fitted else 2) <= capacity else None
+        tile_sizes = tuple(sorted(sizes, reverse=True))
+        return (
+            Schedule(tile_sizes)
+            if tile_sizes[-1] * (1.5 if self.is_fitted else 2) <= capacity
+            else None
+        )
 
     def beside(self, own: Schedule, machine: Machine, most_elements: int) -> Schedule:
         """For a second machine, with at most one size that `own` lacks, since each is traced."""
         if own.mixes is None:
             wanted = self.in_buckets(machine) or Schedule((self.capacity,))
-            fitting = {min(x for x in own.rooms if x >= room) for room in wanted.rooms}
+            fitting = {
+                min(x for x in own.tile_sizes if x >= tile_size) for tile_size in wanted.tile_sizes
+            }
             return Schedule(tuple(sorted(fitting, reverse=True)))
         tiles = self.in_tiles(machine)
-        if self.is_nested or self.is_inner or (tiles and tiles.rooms == own.rooms):
+        if self.is_nested or self.is_inner or (tiles and tiles.tile_sizes == own.tile_sizes):
             return own
-        room = tiles.rooms[0] if tiles else self.capacity
-        if room * max(map(work.elements, self.members)) > most_elements * self.capacity:
-            room = own.rooms[0]
-        return Schedule((room,), _cheapest_mixes([room], 0))
+        tile_size = tiles.tile_sizes[0] if tiles else self.capacity
+        if tile_size * max(map(work.elements, self.members)) > most_elements * self.capacity:
+            tile_size = own.tile_sizes[0]
+        return Schedule((tile_size,), _cheapest_mixes([tile_size], 0))
 
 
 def _cheapest_mixes(tiles: Sequence[int], overhead: float) -> np.ndarray:

@@ -16,9 +16,9 @@ from refimpl.lowerings.reductions import EXTREMES
 from refimpl.padded import replaced
 from refimpl.planning.loops import Loop
 from refimpl.planning.nodes import arguments, tensor_of, tensor_operands
-from refimpl.planning.rows import Place, Rows
+from refimpl.planning.rows import RowDim, Rows
 from refimpl.planning.selections import READS, WRITES
-from refimpl.planning.survey import room
+from refimpl.planning.survey import capacity_of
 from refimpl.planning.symbols import Shaped, expr_of, tensors_of, traced_values
 
 aten = torch.ops.aten
@@ -26,7 +26,7 @@ aten = torch.ops.aten
 _GATHERS = (*READS, aten.index_select.default)
 _SCATTERS = (*WRITES, aten.index_add.default)
 _RESHAPES = (aten.alias.default, aten.view.default, aten.squeeze.dim, aten.squeeze.dims)
-_LEADING = Place(0, 1)
+_LEADING = RowDim(0, 1)
 
 
 @dataclass
@@ -73,7 +73,7 @@ def split_loops(graph: Graph, shards: int) -> None:
         if found:
             nonzero = found[min(found)].nonzero
             mask = nonzero.all_input_nodes[0]
-            split.part = room(tensor_of(mask).shape[0], nonzero) // shards
+            split.part = capacity_of(tensor_of(mask).shape[0], nonzero) // shards
             split.columns = {i: x.numbers for i, x in found.items() if x.nonzero is nonzero}
             _index_within_parts(split, operands, nonzero)
         split.rows_stay = not (found or free_unbacked_symbols(loop.rows))
@@ -129,7 +129,7 @@ def _divides(node: Node, dim: int, shards: int) -> bool:
     # A selection has all its live entries in the first parts.
     if not shape or free_unbacked_symbols(expr_of(shape[dim])):
         return False
-    length = room(shape[dim], node)
+    length = capacity_of(shape[dim], node)
     return length > 0 and length % shards == 0
 
 

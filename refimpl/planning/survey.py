@@ -10,7 +10,7 @@ from refimpl.planning.symbols import Shaped
 
 
 class Survey(Protocol):
-    """A walk of the graph that computes nothing. It leaves `Rooms` in each `node.meta["rooms"]`."""
+    """A walk of the graph that computes nothing. It fills in each `node.meta["capacities"]`."""
 
     # The nodes that give a size its value or its capacity.
     makers: set[Node]
@@ -22,18 +22,18 @@ class Survey(Protocol):
     tpu: Machine | None
     memory_limit: int
 
-    def checks(self, node: Node) -> bool:
+    def can_fail(self, node: Node) -> bool:
         """Whether a node's lowering can fail."""
 
 
 # The capacity of each size, as it stands at one node.
-Rooms = dict[sympy.Basic, int]
+CapacityTable = dict[sympy.Basic, int]
 
 
-def room(size: Any, node: Node) -> int:
-    found = size if isinstance(size, int) else sympy.sympify(size.xreplace(node.meta["rooms"]))
+def capacity_of(size: Any, node: Node) -> int:
+    found = size if isinstance(size, int) else sympy.sympify(size.xreplace(node.meta["capacities"]))
     return int(found) if isinstance(found, int | sympy.Integer) else 1
 
 
 def at_capacity(x: Shaped, node: Node) -> Shaped:
-    return Shaped(tuple(room(size, node) for size in x.shape), x.dtype)
+    return Shaped(tuple(capacity_of(size, node) for size in x.shape), x.dtype)

@@ -1,4 +1,4 @@
-"""Chooses how much room each run-time size gets."""
+"""Chooses the capacity of each run-time size."""
 
 import math
 from typing import Any
@@ -10,14 +10,14 @@ from refimpl.errors import BoundError
 from refimpl.padded import Extent, is_static
 from refimpl.planning.symbols import asserted, expr_of
 from refimpl.runtime.bounds import LARGEST_SIZE, Bounds, Site, bounds_key, setting
-from refimpl.runtime.checks import Check, Ledger, literal, located
+from refimpl.runtime.checks import Check, CheckList, literal, located
 from refimpl.runtime.expressions import Interval
 from refimpl.runtime.sizes import SizeTable
 from refimpl.tracing.origin import as_traced, origin_of
 
 # A later check that allows more than this, as a table of 5,000 positions does, says little about
 # what calls need, and attention would pay for its square. Where capacities may grow, they do.
-_ROOMY = 256
+_AMPLE = 256
 # XLA fuses many a static tensor away, so one is refused only where no device could hold it.
 _BEYOND_ANY_DEVICE = 2**40
 
@@ -35,8 +35,10 @@ def reject_if_unindexable(node: Node, capacity: int) -> None:
 class Capacities:
     """In order: a bound given by name, the operands' buffers, a later check, a default bound."""
 
-    def __init__(self, bounds: Bounds, sizes: SizeTable, ledger: Ledger, sites: list[Site]) -> None:
-        self._bounds, self._sizes, self._ledger, self._sites = bounds, sizes, ledger, sites
+    def __init__(
+        self, bounds: Bounds, sizes: SizeTable, checks: CheckList, sites: list[Site]
+    ) -> None:
+        self._bounds, self._sizes, self._checks, self._sites = bounds, sizes, checks, sites
         self._placed: set[sympy.Symbol] = set()
 
     def place(self, expr: sympy.Basic) -> None:
@@ -68,14 +70,14 @@ class Capacities:
     def choose(
         self, node: Node, expr: sympy.Basic, size: Extent, at_most: int | None, dim: int | None
     ) -> int:
-        """Room for a size that `node` introduces. Any less than `at_most` comes with a check."""
-        capacity, check = self.room(node, expr, at_most, dim)
+        """The capacity of a size that `node` makes. Any less than `at_most` comes with a check."""
+        capacity, check = self.with_its_check(node, expr, at_most, dim)
         if check:
             is_backstop = check.error is not BoundError
-            self._ledger.add(size <= capacity, check, size, capacity, backstop=is_backstop)
+            self._checks.add(size <= capacity, check, size, capacity, backstop=is_backstop)
         return capacity
 
-    def room(
+    def with_its_check(
         self, node: Node, expr: sympy.Basic, at_most: int | None, dim: int | None
     ) -> tuple[int, Check | None]:
         """As `choose`, for a caller that makes the check itself."""
@@ -145,7 +147,7 @@ class Capacities:
         if self._bounds.default is not None:
             return self._bounds.default + 1
         if self._bounds.grow is not None:
-            return max(self._bounds.grow(site, node, dim), _ROOMY) + 1
+            return max(self._bounds.grow(site, node, dim), _AMPLE) + 1
         return math.inf
 
     def _bound_by_later_checks(self, node: Node, expr: sympy.Basic) -> float:

@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 
 from refimpl.padded import Padded, resized
 from refimpl.planning.symbols import TENSORS, expr_of, new_symbols, traced_values
-from refimpl.runtime.checks import Check, Ledger
+from refimpl.runtime.checks import Check, CheckList
 from refimpl.runtime.frame import Frame, Walk
 
 # Once is enough for a carry that shrinks, and twice for one that is replaced by a selection.
@@ -42,64 +42,68 @@ class Carry:
     ) -> None:
         self._frame, self._initial = frame, initial
         self._groups = _groups(node)
-        self._rooms: list[int] = []
+        self._capacities: list[int] = []
         self._limits: list[tuple[int, Check | None]] = []
         inputs = body.graph.find_nodes(op="placeholder")
         for group, at_most in zip(self._groups, self._derived(body, extra), strict=True):
             largest = group[0]
             # The body's symbol: a check after the loop says nothing of the sizes on the way.
             expr = expr_of(inputs[largest.position].meta["val"].shape[largest.dim])
-            self._limits.append(frame.capacities.room(node, expr, at_most, largest.number))
-            self._rooms.append(max(self._limits[-1][0], largest.offset))
+            self._limits.append(
+                frame.capacities.with_its_check(node, expr, at_most, largest.number)
+            )
+            self._capacities.append(max(self._limits[-1][0], largest.offset))
 
     def sizes(self, values: Sequence[Any]) -> tuple[list[jax.Array], list[jax.Array]]:
         """The numbers that go with `values`, and the status of their checks if there are any."""
-        ledger, sizes = Ledger(self._frame.walk.checks), []
+        checks, sizes = CheckList(self._frame.walk.checks), []
         for (largest, *_), (capacity, check) in zip(self._groups, self._limits, strict=True):
             size = jnp.asarray(values[largest.position].sizes[largest.dim], int)
             if check:
-                ledger.add(size <= capacity, check, size, capacity)
+                checks.add(size <= capacity, check, size, capacity)
             sizes.append(size)
-        return sizes, [] if ledger.is_empty else [ledger.status()]
+        return sizes, [] if checks.is_empty else [checks.status()]
 
     def values(self, buffers: Sequence[jax.Array], sizes: Sequence[jax.Array]) -> list[Any]:
-        return self._laid_out(buffers, sizes, self._rooms)
+        return self._laid_out(buffers, sizes, self._capacities)
 
-    def _laid_out(self, buffers: Sequence[Any], sizes: Any, rooms: Sequence[int]) -> list[Any]:
+    def _laid_out(self, buffers: Sequence[Any], sizes: Any, capacities: Sequence[int]) -> list[Any]:
         models = {i: x for i, x in enumerate(self._initial) if isinstance(x, Padded)}
         shapes = {i: list(x.shape) for i, x in models.items()}
         extents = {i: list(x.sizes) for i, x in models.items()}
-        for group, size, room in zip(self._groups, sizes, rooms, strict=True):
+        for group, size, capacity in zip(self._groups, sizes, capacities, strict=True):
             # The clip changes only a size that has failed, and shows narrowing its range.
-            size = jnp.clip(size, group[0].offset, room)
+            size = jnp.clip(size, group[0].offset, capacity)
             for position, dim, offset, _ in group:
-                shapes[position][dim] = room - (gap := group[0].offset - offset)
-                extents[position][dim] = size - gap if room > gap else 0
+                shapes[position][dim] = capacity - (gap := group[0].offset - offset)
+                extents[position][dim] = size - gap if capacity > gap else 0
         return [
             Padded(resized(data, shapes[i]), extents[i]) if i in models else data
             for i, data in enumerate(buffers)
         ]
 
     def _derived(self, body: GraphModule, extra: Any) -> list[int | None]:
-        """For each group, a room that the body's results fit in whenever its operands do."""
-        rooms = self._rooms_of(self._initial)
-        fits = [False] * len(rooms)
+        """For each group, a capacity that the body's results fit in whenever its operands do."""
+        capacities = self._capacities_of(self._initial)
+        fits = [False] * len(capacities)
         for _ in range(_STEPS_TO_SETTLE):
             if all(fits):
                 break
-            needed = self._rooms_after(body, extra, rooms)
-            fits = [after <= before for before, after in zip(rooms, needed, strict=True)]
-            rooms = list(map(max, rooms, needed))
-        # While one group grows, another's results may follow it past any room that was tried.
-        return [room if all(fits) else None for room in rooms]
+            needed = self._capacities_after(body, extra, capacities)
+            fits = [after <= before for before, after in zip(capacities, needed, strict=True)]
+            capacities = list(map(max, capacities, needed))
+        # While one group grows, another's results may follow it past any capacity that was tried.
+        return [capacity if all(fits) else None for capacity in capacities]
 
-    def _rooms_of(self, values: Sequence[Any]) -> list[int]:
+    def _capacities_of(self, values: Sequence[Any]) -> list[int]:
         return [
             max(values[largest.position].shape[largest.dim], largest.offset)
             for largest, *_ in self._groups
         ]
 
-    def _rooms_after(self, body: GraphModule, extra: Any, rooms: Sequence[int]) -> list[int]:
+    def _capacities_after(
+        self, body: GraphModule, extra: Any, capacities: Sequence[int]
+    ) -> list[int]:
         frame, needed = self._frame, []
         walk = Walk(frame.options, replace(frame.walk.bounds, memory_limit=2**62))
 
@@ -107,13 +111,13 @@ class Carry:
             buffers = [
                 x.data if isinstance(x, Padded) else numbers[i] for i, x in enumerate(self._initial)
             ]
-            operands = [*self._laid_out(buffers, sizes, rooms), *extra]
+            operands = [*self._laid_out(buffers, sizes, capacities), *extra]
             results, _ = Frame(walk, None, frame.sizes).run_inner(body, operands, frame.key)
-            needed.extend(self._rooms_of(results))
+            needed.extend(self._capacities_of(results))
 
         number = jnp.zeros((), int)
         others = (i for i, x in enumerate(self._initial) if not isinstance(x, Padded))
-        jax.eval_shape(step, [number] * len(rooms), dict.fromkeys(others, number))
+        jax.eval_shape(step, [number] * len(capacities), dict.fromkeys(others, number))
         return needed
 
 

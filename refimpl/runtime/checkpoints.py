@@ -17,16 +17,16 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 from refimpl.runtime.jaxprs import variables
 
-Blocks = tuple[int, ...]
+BlockIds = tuple[int, ...]
 
 _BODIES = {"jit": "jaxpr", "scan": "jaxpr", "cond": "branches", "shard_map": "jaxpr"}
 
 
 class _Scope(str):
-    blocks: Blocks
+    blocks: BlockIds
 
 
-def inside(blocks: Blocks) -> AbstractContextManager[None]:
+def inside(blocks: BlockIds) -> AbstractContextManager[None]:
     """The equations that are made meanwhile belong to these nested blocks."""
     if not blocks:
         return nullcontext()

@@ -54,11 +54,11 @@ def first_failure(statuses: Sequence[jax.Array] | jax.Array) -> jax.Array:
     return stacked[jnp.argmax(stacked[:, 0] != 0)]
 
 
-class Ledger:
+class CheckList:
     """The checks of one graph, in order. Inner graphs share `checks`, and so its numbering."""
 
     def __init__(self, checks: list[Check]) -> None:
-        self.checks = checks
+        self._numbered = checks
         self._statuses: list[Sequence[Extent]] = []
         self._backstops: list[Sequence[Extent]] = []
 
@@ -68,8 +68,8 @@ class Ledger:
         """A backstop reports last: it repeats what a better worded check should have caught."""
         if ok is True:
             return
-        self.checks.append(check)
-        fields = (jnp.where(ok, 0, len(self.checks)), *observed, 0, 0)[:STATUS_LENGTH]
+        self._numbered.append(check)
+        fields = (jnp.where(ok, 0, len(self._numbered)), *observed, 0, 0)[:STATUS_LENGTH]
         status = [jnp.asarray(field).astype(int) for field in fields]
         (self._backstops if backstop else self._statuses).append(status)
 

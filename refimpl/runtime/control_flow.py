@@ -14,7 +14,7 @@ from refimpl.padded import Extent, Padded, filled, is_static, replaced, resized
 from refimpl.runtime.carries import Carry
 from refimpl.runtime.checks import Check, first_failure, passed
 from refimpl.runtime.frame import GRAPH_OPS, Frame
-from refimpl.runtime.loops import differentiable_while, staged
+from refimpl.runtime.while_loop import differentiable_while, staged
 
 higher_order = torch.ops.higher_order
 
@@ -56,11 +56,11 @@ def joined(branches: Sequence[Callable[[], Any]], index: jax.Array) -> Any:
     def widen(own: Any, *all_of: Any) -> Any:
         if not is_padded(own):
             return None if own is None else _buffers([own])[0]
-        shape = [max(rooms) for rooms in zip(*(x.shape for x in all_of), strict=True)]
+        shape = [max(capacities) for capacities in zip(*(x.shape for x in all_of), strict=True)]
         sizes = [
-            size if all(is_static(x.sizes[dim]) and x.shape[dim] == room for x in all_of)
+            size if all(is_static(x.sizes[dim]) and x.shape[dim] == capacity for x in all_of)
             else jnp.asarray(size, int)
-            for dim, (size, room) in enumerate(zip(own.sizes, shape, strict=True))
+            for dim, (size, capacity) in enumerate(zip(own.sizes, shape, strict=True))
         ]  # fmt: skip
         return Padded(resized(own.data, shape), sizes)
 
@@ -87,7 +87,7 @@ def cond(
         results, status = branches[predicate]()
     else:
         results, status = joined(branches, _truth(predicate).astype(jnp.int32))
-    frame.ledger.include(status)
+    frame.checks.include(status)
     return results
 
 
@@ -116,7 +116,7 @@ def while_loop(
 
     start = tested(initial, passed(), jnp.zeros((), jnp.int32))
     buffers, sizes, status, _ = differentiable_while(step, *start)
-    frame.ledger.include(status)
+    frame.checks.include(status)
     return carry.values(buffers, sizes)
 
 
@@ -130,7 +130,7 @@ def scan(
 ) -> list[Any]:
     key, carried = frame.draw_key(), len(initial)
     length: Extent = sequences[0].sizes[0]
-    room = min(x.shape[0] for x in sequences)
+    capacity = min(x.shape[0] for x in sequences)
     slices = [_first_slice(x) for x in sequences]
 
     def step(buffers: list[jax.Array], items: list[jax.Array], count: jax.Array) -> Any:
@@ -150,18 +150,18 @@ def scan(
             count < length, lambda: run(buffers, items, count), lambda: (buffers, nothing)
         )
 
-    inputs = [x.data[:room] for x in sequences], jnp.arange(room, dtype=jnp.int32)
-    # Or each step that there is room for would keep residuals, with a copy of the weights.
+    inputs = [x.data[:capacity] for x in sequences], jnp.arange(capacity, dtype=jnp.int32)
+    # Or each step up to the capacity would keep residuals, with a copy of the weights.
     each_step = live_step if is_static(length) else jax.checkpoint(live_step, prevent_cse=False)
     buffers, (stacked, statuses) = lax.scan(each_step, _buffers(initial), inputs)
-    frame.ledger.include(first_failure(statuses))
+    frame.checks.include(first_failure(statuses))
     return [*_like(buffers, initial), *stacked]
 
 
 def map_(
     frame: Frame, node: Node, body: GraphModule, sequences: Sequence[Padded], extra: Sequence[Any]
 ) -> list[Any]:
-    frame.ledger.add(sequences[0].sizes[0] > 0, Check(node, "it can't map over a size of 0"))
+    frame.checks.add(sequences[0].sizes[0] > 0, Check(node, "it can't map over a size of 0"))
     return scan(frame, node, body, [], sequences, extra)
 
 
@@ -173,7 +173,7 @@ def associative_scan(
     extra: Sequence[Any],
 ) -> list[Any]:
     key, slices = frame.draw_key(), [_first_slice(x) for x in sequences]
-    room = min(x.shape[0] for x in sequences)
+    capacity = min(x.shape[0] for x in sequences)
 
     def combined(left: Any, right: Any) -> Any:
         (first, first_status, _), (second, second_status, live) = left, right
@@ -185,12 +185,12 @@ def associative_scan(
         return _buffers(_like(_buffers(results), slices)), status, live
 
     elements = (
-        [resized(filled(x, 1, [0]).data, replaced(x.shape, 0, room)) for x in sequences],
-        jnp.tile(passed(), (room, 1)),
-        jnp.arange(room) < sequences[0].sizes[0],
+        [resized(filled(x, 1, [0]).data, replaced(x.shape, 0, capacity)) for x in sequences],
+        jnp.tile(passed(), (capacity, 1)),
+        jnp.arange(capacity) < sequences[0].sizes[0],
     )
     results, statuses, _ = lax.associative_scan(jax.vmap(combined), elements)
-    frame.ledger.include(first_failure(statuses))
+    frame.checks.include(first_failure(statuses))
     return list(results)
 
 

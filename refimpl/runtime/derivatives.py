@@ -44,7 +44,7 @@ mlir.register_lowering(_mark_p, lambda context, x, *nudge, tag: [x])
 
 
 class Tap(NamedTuple):
-    """The tag of a mark that outlasts the walk, for `with_taps`. The alarm's has no node."""
+    """The tag of a mark that outlasts the walk, for `with_taps`. A status carrier has no node."""
 
     node: Node | None
 
@@ -57,22 +57,22 @@ def request(
     outputs: Sequence[jax.Array],
     sources: Sequence[tuple[Hashable, jax.Array]],
     directions: Sequence[jax.Array],
-    alarm: jax.Array,
+    status_carrier: jax.Array,
     *,
     forward: bool,
     batch: int,
     create_graph: bool,
 ) -> list[jax.Array]:
-    """The products, and last the gradient of `alarm`. Each source comes with its mark's tag."""
+    """The products, and last the gradient of `status_carrier`. Each source has its mark's tag."""
     leading = directions[0].shape[:batch]
     ends = map(jax.typeof, outputs if forward else [x for _, x in sources])
     results = [x.update(shape=(*leading, *x.shape)) for x in ends]
     return _request_p.bind(
-        alarm,
+        status_carrier,
         *outputs,
         *directions,
         tags=tuple(tag for tag, _ in sources),
-        results=(*results, jax.typeof(alarm)),
+        results=(*results, jax.typeof(status_carrier)),
         forward=forward,
         batch=batch,
         create_graph=create_graph,
@@ -154,15 +154,17 @@ class _Rewriting:
     def _answer(self, request: JaxprEqn) -> None:
         options = request.params
         count = len(options["results"]) - 1 if options["forward"] else len(request.invars) // 2
-        alarm, outputs = request.invars[0], request.invars[1 : 1 + count]
+        status_carrier, outputs = request.invars[0], request.invars[1 : 1 + count]
         directions = request.invars[1 + count :]
         span = self._between(outputs, set(options["tags"]))
         made = [x for equation in span for x in equation.outvars]
         read = variables([*(x for equation in span for x in equation.invars), *outputs])
-        others = {*made, alarm}
+        others = {*made, status_carrier}
         given = [x for x in dict.fromkeys(read) if x not in others]
-        part, nudged = self._as_jaxpr(span, [alarm, *given], [*outputs, *made], options["tags"])
-        operands = [alarm, *given, *directions]
+        part, nudged = self._as_jaxpr(
+            span, [status_carrier, *given], [*outputs, *made], options["tags"]
+        )
+        operands = [status_carrier, *given, *directions]
         answer = jax.make_jaxpr(partial(_products, part, nudged, count, options))
         traced = answer(*(x.aval for x in operands))
         inner = traced.jaxpr
@@ -213,14 +215,14 @@ def _products(
 ) -> list[jax.Array]:
     """The results of a request, and then the value of each variable that `part` makes."""
     split = len(part.invars) - len(nudged)
-    (alarm, *given), directions = operands[:split], list(operands[split:])
+    (status_carrier, *given), directions = operands[:split], list(operands[split:])
     zeros = [ad.zeros_like_aval(x.aval) for x in nudged.values()]
 
-    def run(nudges: list[jax.Array], alarm: jax.Array) -> tuple[list[Any], list[Any]]:
-        results = jax.core.eval_jaxpr(part, [], *nudges, alarm, *given)
+    def run(nudges: list[jax.Array], status_carrier: jax.Array) -> tuple[list[Any], list[Any]]:
+        results = jax.core.eval_jaxpr(part, [], *nudges, status_carrier, *given)
         return results[:count], results[count:]
 
-    outputs, linear, made = jax.vjp(run, zeros, alarm, has_aux=True)
+    outputs, linear, made = jax.vjp(run, zeros, status_carrier, has_aux=True)
     if not options["create_graph"]:
         linear, directions = lax.stop_gradient((linear, directions))
 
@@ -229,24 +231,24 @@ def _products(
         by_tag = dict(zip(options["tags"], vectors, strict=True))
         changes = [resized(by_tag[tag], x.shape) for tag, x in zip(nudged, zeros, strict=True)]
         _, transposed = jax.vjp(lambda x: linear(x)[0], list(map(jnp.zeros_like, outputs)))
-        return transposed(changes)[0], jnp.zeros_like(alarm)
+        return transposed(changes)[0], jnp.zeros_like(status_carrier)
 
     def pull(vectors: list[jax.Array]) -> tuple[list[jax.Array | None], jax.Array]:
         # PyTorch's complex gradients are the conjugates of JAX's.
         pairs = zip(vectors, outputs, strict=True)
-        found, rung = linear([resized(jnp.conj(x), like.shape) for x, like in pairs])
+        found, encoded = linear([resized(jnp.conj(x), like.shape) for x, like in pairs])
         by_tag = dict(zip(nudged, map(jnp.conj, found), strict=True))
-        return list(map(by_tag.get, options["tags"])), rung
+        return list(map(by_tag.get, options["tags"])), encoded
 
     product: Any = push if options["forward"] else pull
     for _ in range(options["batch"]):
         product = jax.vmap(product)
-    found, rung = product(directions)
+    found, encoded = product(directions)
     results = [
         ad.zeros_like_aval(like) if x is None else resized(x, like.shape)
         for x, like in zip(found, options["results"], strict=False)
     ]
-    return [*results, rung.sum(tuple(range(options["batch"]))), *made]
+    return [*results, encoded.sum(tuple(range(options["batch"]))), *made]
 
 
 def _split(

@@ -21,7 +21,7 @@ from refimpl.planning.symbols import SYMBOLIC, TENSORS, asserted, expr_of, new_s
 from refimpl.runtime import scalars
 from refimpl.runtime.bounds import Bounds, Site
 from refimpl.runtime.capacities import Capacities
-from refimpl.runtime.checks import Check, Ledger, literal, located
+from refimpl.runtime.checks import Check, CheckList, literal, located
 from refimpl.runtime.derivatives import with_derivatives
 from refimpl.runtime.expressions import ANYTHING, Interval, uses_floats
 from refimpl.runtime.node_call import NodeCall
@@ -58,8 +58,8 @@ class Walk:
     placements: dict[Node, str] = field(default_factory=dict)
     # For a node of a repeated layer, the same node of the first.
     lowered_as: dict[Node, Node] = field(default_factory=dict)
-    # See `alarm.py`.
-    alarm: jax.Array | None = None
+    # See `backward_status.py`.
+    status_carrier: jax.Array | None = None
     backward_may_fail: bool = False
 
     @property
@@ -75,12 +75,12 @@ class Frame:
         walk: Walk,
         key: jax.Array | None,
         sizes: SizeTable | None = None,
-        ledger: Ledger | None = None,
+        checks: CheckList | None = None,
     ) -> None:
         self.walk = walk
         self.sizes = sizes or SizeTable()
-        self.ledger = ledger or Ledger(walk.checks)
-        self.capacities = Capacities(walk.bounds, self.sizes, self.ledger, walk.sites)
+        self.checks = checks or CheckList(walk.checks)
+        self.capacities = Capacities(walk.bounds, self.sizes, self.checks, walk.sites)
         self.key = key
         self.keys_drawn: Extent = 0
         self.values: dict[Node, Any] = {}
@@ -131,7 +131,7 @@ class Frame:
         """The results and the status. The frame is of no use afterwards."""
 
         def run() -> tuple[list[Any], jax.Array]:
-            return self.run_module(module, operands), self.ledger.status()
+            return self.run_module(module, operands), self.checks.status()
 
         takes_derivatives = module.graph.find_nodes(op="call_function", target=derivatives)
         return with_derivatives(run) if takes_derivatives else run()
@@ -148,7 +148,7 @@ class Frame:
             (size, size) if is_static(size) else self.capacities.of(expr_of(size), node, dim)
             for dim, size in enumerate(traced.shape)
         ]
-        shape, sizes = tuple(room for room, _ in dims), tuple(size for _, size in dims)
+        shape, sizes = tuple(capacity for capacity, _ in dims), tuple(size for _, size in dims)
         if not all(map(is_static, sizes)) and is_stored:
             self.capacities.reject_if_too_large(node, traced, shape)
         return Layout(jax_dtype(traced.dtype), shape, sizes)
@@ -160,14 +160,14 @@ class Frame:
         if target in scalars.SCALAR_OPS or target in scalars.SIZE_READERS:
             operands: Any = map_arg(node.args, self.values.__getitem__)
             if target in scalars.DIVISIONS:
-                self.ledger.add(operands[1] != 0, Check(node, "division by zero"))
+                self.checks.add(operands[1] != 0, Check(node, "division by zero"))
             expr = expr_of(traced) if isinstance(traced, torch.SymInt) else None
             if expr is not None and uses_floats(expr) and self.sizes.knows(expr):
                 return self.sizes.value(expr)
             result = scalars.compute(target, operands)
             if expr is not None and target in scalars.GROWING and self._may_wrap(expr, result):
                 check = Check(node, scalars.OVERFLOW, "Keep it smaller, or use refimpl.compile.")
-                self.ledger.add(scalars.did_not_wrap(target, operands, result), check)
+                self.checks.add(scalars.did_not_wrap(target, operands, result), check)
             return self._adopt(node, traced, result, verify=False)
         if target is aten._assert_scalar.default:
             return self._assert(node)
@@ -201,7 +201,7 @@ class Frame:
         condition = asserted(node)
         if condition is None or not self.sizes.proves(condition):
             ok: Any = map_arg(node.args[0], self.values.__getitem__)
-            self.ledger.add(ok, Check(node, self._wording(node)), *self._compared(node))
+            self.checks.add(ok, Check(node, self._wording(node)), *self._compared(node))
         if condition is not None:
             self.sizes.assume(condition)
 
@@ -251,11 +251,11 @@ class Frame:
         _, shape, sizes = self.layout(node, traced)
         if data.ndim != len(shape):
             raise NotImplementedError(f"its lowering gave the shape {data.shape}, not {shape}")
-        for size, room, made, expr in zip(sizes, shape, data.shape, traced.shape, strict=True):
-            if made < room:
+        for size, capacity, made, expr in zip(sizes, shape, data.shape, traced.shape, strict=True):
+            if made < capacity:
                 # The lowering knows a tighter bound than interval arithmetic does.
                 check = Check(node, "a size of {0} doesn't fit its operands, which allow {1}")
-                self.ledger.add(size <= made, check, size, made, backstop=True)
+                self.checks.add(size <= made, check, size, made, backstop=True)
                 self.sizes.limit(expr_of(expr), Interval(ANYTHING.low, made))
         _, shape, sizes = self.layout(node, traced)
         return Padded(resized(data, shape), sizes)
@@ -263,8 +263,8 @@ class Frame:
     def _adopt(self, node: Node, traced: Any, value: Any, verify: bool) -> Any:
         """Learns the new symbols in `traced` from a value that knows its own sizes."""
         if isinstance(traced, TENSORS) and isinstance(value, Padded):
-            for size, actual, room in zip(traced.shape, value.sizes, value.shape, strict=True):
-                self._learn(node, expr_of(size), actual, Interval(0, room), verify)
+            for size, actual, capacity in zip(traced.shape, value.sizes, value.shape, strict=True):
+                self._learn(node, expr_of(size), actual, Interval(0, capacity), verify)
                 self.capacities.place(expr_of(size))
         elif isinstance(traced, SYMBOLIC) and not isinstance(traced, torch.SymBool):
             self._learn(node, expr_of(traced), value, ANYTHING, verify and traced.node.is_int())
@@ -283,4 +283,4 @@ class Frame:
         elif verify and not same_size(expected := self.sizes.value(expr), actual):
             # Tracing has replaced this size by another that it must equal.
             check = Check(node, "its size is {0}, but what follows needs {1}")
-            self.ledger.add(actual == expected, check, actual, expected, backstop=True)
+            self.checks.add(actual == expected, check, actual, expected, backstop=True)

@@ -12,11 +12,11 @@ from torch.fx import GraphModule, Node
 
 from refimpl.errors import RefimplError
 from refimpl.padded import Padded, filled, resized
-from refimpl.runtime import alarm, narrowing
+from refimpl.runtime import backward_status, narrowing
 from refimpl.runtime.derivatives import Tap, mark, request
 from refimpl.runtime.frame import GRAPH_OPS, Frame
 from refimpl.tracing.origin import as_traced
-from refimpl.tracing.recording.backward_op import Operands, custom_backward
+from refimpl.tracing.recording.backward_op import BackwardOperands, custom_backward
 from refimpl.tracing.recording.derivative_ops import derivatives, tap, tracked
 
 Arrays = list[jax.Array]
@@ -42,29 +42,33 @@ def _derivatives(
     create_graph: bool,
 ) -> Arrays:
     tags: Any = as_traced(node).args[1]
-    *found, rung = request(
+    *found, encoded = request(
         [x.data for x in outputs],
         [
             (Tap(tag) if tag.target is tap else tag, x.data)
             for tag, x in zip(tags, sources, strict=True)
         ],
         [filled(x, 0).data for x in directions],
-        _alarm(frame),
+        _status_carrier(frame),
         forward=forward,
         batch=batch,
         create_graph=create_graph,
     )
     if frame.walk.backward_may_fail:
-        frame.ledger.include(alarm.heard(rung))
+        frame.checks.include(backward_status.decode(encoded))
     return found
 
 
-def _alarm(frame: Frame) -> jax.Array:
-    return alarm.silent() if frame.walk.alarm is None else frame.walk.alarm
+def _status_carrier(frame: Frame) -> jax.Array:
+    return (
+        backward_status.carrier()
+        if frame.walk.status_carrier is None
+        else frame.walk.status_carrier
+    )
 
 
 def _custom_backward(frame: Frame, node: Node, body: GraphModule, *arguments: Any) -> Arrays:
-    values, inputs, saved = Operands.of(body, *arguments)
+    values, inputs, saved = BackwardOperands.of(body, *arguments)
     key, buffers, checks = frame.draw_key(), [x.data for x in values], len(frame.walk.checks)
     outer = frame
     if "body" in node.meta:
@@ -90,18 +94,18 @@ def _custom_backward(frame: Frame, node: Node, body: GraphModule, *arguments: An
         *found, status = run(residuals, gradients)
         if not may_fail:
             return None, found, None, None
-        # Under `jax.grad` nothing listens to the alarm.
+        # Under `jax.grad` nothing reads the status carrier's gradient.
         return (
             None,
             [jnp.where(status[0] == 0, x, jnp.nan) for x in found],
             None,
-            alarm.rung(status),
+            backward_status.encode(status),
         )
 
     identity = jax.custom_vjp(lambda values, inputs, captured, bell: values)
     identity.defvjp(forward, backward)
     return identity(
-        buffers, [x.data for x in inputs], captured, _alarm(frame) if may_fail else None
+        buffers, [x.data for x in inputs], captured, _status_carrier(frame) if may_fail else None
     )
 
 

@@ -37,12 +37,12 @@ def with_layers_in_loops(jaxpr: Jaxpr) -> Jaxpr:
     equations: list[JaxprEqn] = []
     for layer, group in groupby(jaxpr.eqns, key=layer_called_by):
         calls = list(group)
-        loop = _Loop(calls, reads) if layer and len(calls) >= _FEWEST_STEPS else None
+        loop = _LayerLoop(calls, reads) if layer and len(calls) >= _FEWEST_STEPS else None
         equations += [loop.equation()] if loop and loop.pays() else calls
     return jaxpr if len(equations) == len(jaxpr.eqns) else jaxpr.replace(eqns=equations)
 
 
-class _Loop:
+class _LayerLoop:
     """An operand is the same for all calls, is `_carried` from the call before, or is `_picked`.
 
     A result that is read otherwise than by the next call is `_stacked`.

@@ -61,7 +61,7 @@ def evaluate(program: ClosedJaxpr, *operands: Any) -> list[Any]:
     return [x.exact for x in _run(program, list(map(_given, operands)))]
 
 
-class _Value:
+class _Bounded:
     """A value of `dtype` within `bounds`. `array` may hold an int64 one as int32."""
 
     def __init__(self, array: Any, dtype: Any, bounds: Interval) -> None:
@@ -69,7 +69,7 @@ class _Value:
         self.fits = dtype == _INT64 and is_within(bounds, _ALL_OF_INT32)
         self.is_wide = dtype == _INT64 and not self.fits
         # If it only repeats or moves another value's elements: that one, and the way from there.
-        self.source: tuple[_Value, Callable[[Any], Any]] | None = None
+        self.source: tuple[_Bounded, Callable[[Any], Any]] | None = None
 
     @cached_property
     def exact(self) -> Any:
@@ -112,19 +112,19 @@ def _as(array: Any, dtype: Any) -> Any:
         return np.asarray(array).astype(dtype)[()]
 
 
-def _given(array: Any) -> _Value:
+def _given(array: Any) -> _Bounded:
     dtype = jax.typeof(array).dtype
     bounds = range_of_constant(array) if _is_constant(array) else range_of_dtype(dtype)
-    return _Value(array, dtype, bounds)
+    return _Bounded(array, dtype, bounds)
 
 
 def _run(
-    program: ClosedJaxpr, operands: Sequence[_Value], kept_wide: Collection[str] = ()
-) -> list[_Value]:
+    program: ClosedJaxpr, operands: Sequence[_Bounded], kept_wide: Collection[str] = ()
+) -> list[_Bounded]:
     inputs = [*program.jaxpr.constvars, *program.jaxpr.invars]
     values = dict(zip(inputs, [*map(_given, program.consts), *operands], strict=True))
 
-    def read(atom: Any) -> _Value:
+    def read(atom: Any) -> _Bounded:
         return _given(atom.val) if isinstance(atom, Literal) else values[atom]
 
     layers: dict[Any, Any] = {}
@@ -141,7 +141,9 @@ def _run(
     return list(map(read, program.jaxpr.outvars))
 
 
-def _step(equation: JaxprEqn, operands: list[_Value], kept_wide: Collection[str]) -> list[_Value]:
+def _step(
+    equation: JaxprEqn, operands: list[_Bounded], kept_wide: Collection[str]
+) -> list[_Bounded]:
     name, dtypes = equation.primitive.name, _dtypes(equation.outvars)
     if name in _CALLS and _is_worth_opening(equation):
         return _run(equation.params[_CALLS[name]], operands, kept_wide)
@@ -163,7 +165,7 @@ def _step(equation: JaxprEqn, operands: list[_Value], kept_wide: Collection[str]
         arrays = _bind(equation, [x.small for x in operands], **changes)
     else:
         arrays = _bind(equation, [x.exact for x in operands])
-    results = list(map(_Value, arrays, dtypes, bounds))
+    results = list(map(_Bounded, arrays, dtypes, bounds))
     if name in MOVES and results[0].is_wide:
         results[0].source = operands[0], lambda array: _bind(equation, [array])[0]
     return results
@@ -173,7 +175,7 @@ def _dtypes(atoms: Sequence[Any]) -> list[Any]:
     return [getattr(x.aval, "dtype", None) for x in atoms]
 
 
-def _any_wide(operands: Sequence[_Value]) -> bool:
+def _any_wide(operands: Sequence[_Bounded]) -> bool:
     return any(x.is_wide for x in operands)
 
 
@@ -195,7 +197,7 @@ def _for_int32(params: dict[str, Any]) -> dict[str, Any]:
     return changes
 
 
-def _converted(equation: JaxprEqn, x: _Value, dtype: Any) -> Any:
+def _converted(equation: JaxprEqn, x: _Bounded, dtype: Any) -> Any:
     """A Python scalar enters as 64 bits. Converting it now keeps that type out of the program."""
     if _is_constant(x.array) and np.ndim(x.array) == 0 and np.can_cast(x.dtype, dtype, "same_kind"):
         return _as(x.array, dtype)
@@ -204,7 +206,7 @@ def _converted(equation: JaxprEqn, x: _Value, dtype: Any) -> Any:
     return _bind(equation, [x.small], new_dtype=dtype)[0]
 
 
-def _compares_few_wide_with_many(equation: JaxprEqn, operands: Sequence[_Value]) -> bool:
+def _compares_few_wide_with_many(equation: JaxprEqn, operands: Sequence[_Bounded]) -> bool:
     """As in `positions < lengths[:, None]`, where cutting the lengths down changes no answer."""
     narrow, wide = sorted(operands, key=lambda x: x.is_wide)
     compared = equation.outvars[0].aval.size  # type: ignore[attr-defined]
@@ -225,7 +227,7 @@ def _is_worth_opening(equation: JaxprEqn) -> bool:
 
 
 def _narrowed(
-    body: ClosedJaxpr, known: dict[int, _Value], kept_wide: Collection[str] = ()
+    body: ClosedJaxpr, known: dict[int, _Bounded], kept_wide: Collection[str] = ()
 ) -> tuple[ClosedJaxpr, list[Interval]]:
     """`body`, taking the operands in `known` as `small` has them. Also its results' ranges.
 
@@ -236,7 +238,7 @@ def _narrowed(
     def run(*arrays: Any) -> list[Any]:
         operands = list(map(_given, arrays))
         for place, x in known.items():
-            operands[place] = _Value(arrays[place], x.dtype, x.bounds)
+            operands[place] = _Bounded(arrays[place], x.dtype, x.bounds)
         results = _run(body, operands, kept_wide)
         found.extend(x.bounds for x in results)
         return [*(x.exact for x in results), *(x.small for x in results)]
@@ -256,15 +258,17 @@ def _giving(both: ClosedJaxpr, small: Collection[int] = ()) -> ClosedJaxpr:
     return ClosedJaxpr(dce_jaxpr(jaxpr, [True] * count, instantiate=True)[0], both.consts)
 
 
-def _results(equation: JaxprEqn, arrays: Sequence[Any], bounds: Sequence[Interval]) -> list[_Value]:
-    return list(map(_Value, arrays, _dtypes(equation.outvars), bounds))
+def _results(
+    equation: JaxprEqn, arrays: Sequence[Any], bounds: Sequence[Interval]
+) -> list[_Bounded]:
+    return list(map(_Bounded, arrays, _dtypes(equation.outvars), bounds))
 
 
-def _passed(operands: Sequence[_Value], exact: Collection[int]) -> list[Any]:
+def _passed(operands: Sequence[_Bounded], exact: Collection[int]) -> list[Any]:
     return [x.exact if place in exact else x.small for place, x in enumerate(operands)]
 
 
-def _cond(equation: JaxprEqn, operands: list[_Value]) -> list[_Value]:
+def _cond(equation: JaxprEqn, operands: list[_Bounded]) -> list[_Bounded]:
     known = dict(enumerate(operands[1:]))
     bodies, ranges = zip(*(_narrowed(x, known) for x in equation.params["branches"]), strict=True)
     bounds = [hull(*each) for each in zip(*ranges, strict=True)]
@@ -273,7 +277,9 @@ def _cond(equation: JaxprEqn, operands: list[_Value]) -> list[_Value]:
     return _results(equation, _bind(equation, _passed(operands, ()), branches=branches), bounds)
 
 
-def _layer(equation: JaxprEqn, operands: list[_Value], narrowed: dict[Any, Any]) -> list[_Value]:
+def _layer(
+    equation: JaxprEqn, operands: list[_Bounded], narrowed: dict[Any, Any]
+) -> list[_Bounded]:
     """Calls whose integers have the same ranges go on sharing a function."""
     layer = layer_called_by(equation)
     known = {i: x for i, x in enumerate(operands) if jnp.issubdtype(x.dtype, jnp.signedinteger)}
@@ -286,7 +292,7 @@ def _layer(equation: JaxprEqn, operands: list[_Value], narrowed: dict[Any, Any])
     return _results(equation, _bind(equation, _passed(operands, ()), jaxpr=body), bounds)
 
 
-def _checkpoint(equation: JaxprEqn, operands: list[_Value]) -> list[_Value]:
+def _checkpoint(equation: JaxprEqn, operands: list[_Bounded]) -> list[_Bounded]:
     both, bounds = _narrowed(ClosedJaxpr(equation.params["jaxpr"], []), dict(enumerate(operands)))
     small = [place for place, each in enumerate(bounds) if is_within(each, _ALL_OF_INT32)]
     body = _giving(both, small)
@@ -297,7 +303,7 @@ def _checkpoint(equation: JaxprEqn, operands: list[_Value]) -> list[_Value]:
     return _results(equation, arrays, bounds)
 
 
-def _while(equation: JaxprEqn, operands: list[_Value]) -> list[_Value]:
+def _while(equation: JaxprEqn, operands: list[_Bounded]) -> list[_Bounded]:
     """Nothing bounds a loop's state, so that stays as it is."""
     params = equation.params
     middle, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
@@ -316,7 +322,7 @@ def _unstacked(outside: Sequence[Any], inside: Sequence[Any]) -> int:
     return sum(x.aval.ndim == aval.ndim for x, aval in zip(outside, inside, strict=True))
 
 
-def _scan(equation: JaxprEqn, operands: list[_Value]) -> list[_Value]:
+def _scan(equation: JaxprEqn, operands: list[_Bounded]) -> list[_Bounded]:
     """The state is told by its rank, since JAX's releases count it in different parameters."""
     carried = _unstacked(equation.outvars, equation.params["jaxpr"].out_avals)
     end = _unstacked(equation.invars, equation.params["jaxpr"].in_avals)
@@ -328,7 +334,7 @@ def _scan(equation: JaxprEqn, operands: list[_Value]) -> list[_Value]:
     return [*map(_given, arrays[:carried]), *_results(equation, arrays, bounds)[carried:]]
 
 
-def _tile_sum(equation: JaxprEqn, operands: list[_Value]) -> list[_Value]:
+def _tile_sum(equation: JaxprEqn, operands: list[_Bounded]) -> list[_Bounded]:
     jaxprs, first = [], 1 + len(equation.params["jaxprs"][0].outvars)
     for jaxpr, reads in zip(equation.params["jaxprs"], equation.params["reads"], strict=True):
         known = {place: operands[first + read] for place, read in enumerate(reads)}

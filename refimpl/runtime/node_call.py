@@ -18,7 +18,7 @@ from refimpl.planning.nodes import arguments
 from refimpl.planning.selections import WRITES
 from refimpl.planning.symbols import SYMBOLIC, TENSORS, expr_of, traced_values
 from refimpl.runtime.capacities import Capacities
-from refimpl.runtime.checks import Check, Ledger, located
+from refimpl.runtime.checks import Check, CheckList, located
 from refimpl.runtime.sizes import SizeTable
 from refimpl.runtime.tile_sum import tile_sum
 from refimpl.tracing.origin import as_traced, origin_of
@@ -30,7 +30,7 @@ class Surroundings(Protocol):
     """What the frame that runs a node offers it."""
 
     sizes: SizeTable
-    ledger: Ledger
+    checks: CheckList
     capacities: Capacities
 
     @property
@@ -101,11 +101,11 @@ class NodeCall:
                 capacity if dim in new else frame.sizes.interval(expr).high
                 for dim, expr in enumerate(exprs)
             ]
-            frame.capacities.reject_if_too_large(node, traced, [int(room) for room in shape])
+            frame.capacities.reject_if_too_large(node, traced, [int(n) for n in shape])
             return capacity
         # Tracing knows this size already, as it does for a second selection by the same mask.
-        room = max(self.shape, default=0)
-        return room if at_most is None else min(room, at_most)
+        known = max(self.shape, default=0)
+        return known if at_most is None else min(known, at_most)
 
     def is_part_of(self, *functions: str) -> bool:
         return origin_of(self._node).op in functions
@@ -151,7 +151,7 @@ class NodeCall:
         return strides, offset
 
     def check(self, ok: jax.Array | bool, message: str, *observed: Extent) -> None:
-        self._frame.ledger.add(ok, Check(self._node, message), *observed)
+        self._frame.checks.add(ok, Check(self._node, message), *observed)
 
     def indexes_in_range(self) -> bool:
         return self._node.meta.get("in_range", False)

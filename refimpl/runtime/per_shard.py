@@ -21,7 +21,7 @@ from refimpl.padded import replaced
 Cuts = Sequence[int | None]
 
 
-class Over(NamedTuple):
+class MeshAxes(NamedTuple):
     mesh: Any
     axes: tuple[str, ...]
 
@@ -30,7 +30,7 @@ _per_shard_p = Primitive("refimpl_per_shard")
 _per_shard_p.multiple_results = True
 
 
-def per_shard(function: Callable[..., Any], over: Over, cuts: Cuts, *operands: Any) -> Any:
+def per_shard(function: Callable[..., Any], over: MeshAxes, cuts: Cuts, *operands: Any) -> Any:
     """Each result has a row for each shard. An operand may be a tree of arrays."""
     arrays, tree = jax.tree.flatten(operands)
     cuts = [dim for dim, x in zip(cuts, operands, strict=True) for _ in jax.tree.leaves(x)]
@@ -58,7 +58,7 @@ def end_to_end(parts: jax.Array, dim: int) -> jax.Array:
     return jnp.moveaxis(parts, 0, dim).reshape(replaced(shape, dim, count * shape[dim]))
 
 
-def _mapped(function: Callable[..., Any], over: Over, cuts: Cuts, *operands: Any) -> Any:
+def _mapped(function: Callable[..., Any], over: MeshAxes, cuts: Cuts, *operands: Any) -> Any:
     specs = (() if dim is None else (*[None] * dim, over.axes) for dim in cuts)
     # No result is replicated, so there is nothing to check, and Pallas refuses the check.
     return jax.shard_map(
@@ -75,11 +75,11 @@ def _evaluated(jaxpr: Jaxpr, operands: Sequence[Any], changed: dict[int, Any]) -
     return jax.core.eval_jaxpr(jaxpr, [], *(changed.get(i, x) for i, x in enumerate(operands)))
 
 
-def _run(*operands: Any, jaxpr: Jaxpr, over: Over, cuts: Cuts, types: Any) -> Any:
+def _run(*operands: Any, jaxpr: Jaxpr, over: MeshAxes, cuts: Cuts, types: Any) -> Any:
     return _mapped(partial(jax.core.eval_jaxpr, jaxpr, []), over, cuts, *operands)
 
 
-def _jvp(primals: Any, tangents: Any, jaxpr: Jaxpr, over: Over, cuts: Cuts, types: Any) -> Any:
+def _jvp(primals: Any, tangents: Any, jaxpr: Jaxpr, over: MeshAxes, cuts: Cuts, types: Any) -> Any:
     given = {i: x for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
     moved = [i for i, x in enumerate(types) if is_inexact(x.dtype)]
     found: list[Any] = []
@@ -110,7 +110,7 @@ def _jvp(primals: Any, tangents: Any, jaxpr: Jaxpr, over: Over, cuts: Cuts, type
 
 
 def _transpose(
-    cotangents: Any, *operands: Any, jaxpr: Jaxpr, over: Over, cuts: Cuts, types: Any
+    cotangents: Any, *operands: Any, jaxpr: Jaxpr, over: MeshAxes, cuts: Cuts, types: Any
 ) -> list[Any]:
     # An unused result is left out: zero times its infinite slope would be NaN.
     used = {i: x for i, x in enumerate(cotangents) if not isinstance(x, ad.Zero)}
@@ -131,7 +131,7 @@ def _transpose(
     ]
 
 
-def _batch(operands: Any, axes: Any, jaxpr: Jaxpr, over: Over, cuts: Cuts, types: Any) -> Any:
+def _batch(operands: Any, axes: Any, jaxpr: Jaxpr, over: MeshAxes, cuts: Cuts, types: Any) -> Any:
     cuts = [
         dim if dim is None or axis is None else dim + (axis <= dim)
         for dim, axis in zip(cuts, axes, strict=True)

@@ -17,9 +17,9 @@ from refimpl.runtime.shards import loop
 def extreme_where(
     frame: Frame, node: Node, name: str, x: Padded, chosen: Padded, count: Any, dims: Sequence[int]
 ) -> jax.Array:
-    frame.ledger.add(count > 0, Check(node, "it can't reduce a dimension of size 0"))
-    data = resized(x.data, [max(room, dim in dims) for dim, room in enumerate(x.shape)])
-    counted = resized(filled(chosen, False).data, [max(room, 1) for room in chosen.shape])
+    frame.checks.add(count > 0, Check(node, "it can't reduce a dimension of size 0"))
+    data = resized(x.data, [max(capacity, dim in dims) for dim, capacity in enumerate(x.shape)])
+    counted = resized(filled(chosen, False).data, [max(capacity, 1) for capacity in chosen.shape])
     return extreme(name, data, counted & live_mask(Padded(data, x.sizes)), tuple(dims))
 
 

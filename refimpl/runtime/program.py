@@ -22,7 +22,7 @@ from refimpl.planning import plan
 from refimpl.planning.nodes import is_random
 from refimpl.planning.symbols import expr_of
 from refimpl.runtime import (  # noqa: F401 (registers the graph ops)
-    alarm,
+    backward_status,
     control_flow,
     gradient_ops,
     narrowing,
@@ -38,8 +38,8 @@ from refimpl.runtime.frame import GRAPH_OPS, Frame, RowAxes, Walk
 from refimpl.runtime.jaxprs import through_jaxpr
 from refimpl.runtime.layer_loops import with_layers_in_loops
 from refimpl.runtime.platforms import with_refusals
-from refimpl.runtime.repeats import SharingLayers
-from refimpl.runtime.survey import Survey
+from refimpl.runtime.repeated_layers import SharingLayers
+from refimpl.runtime.survey import SurveyFrame
 from refimpl.tracing.origin import origin_of
 from refimpl.tracing.recording.backward_op import BACKWARD
 
@@ -58,12 +58,14 @@ def all_nodes(module: GraphModule) -> Iterator[Node]:
 
 def planned(frame: Frame, module: GraphModule, operands: Sequence[Any]) -> Graph:
     return plan(
-        module.graph, lambda graph: Survey.of(frame, module, graph, operands), frame.walk.shards
+        module.graph,
+        lambda graph: SurveyFrame.of(frame, module, graph, operands),
+        frame.walk.shards,
     )
 
 
 @dataclass
-class Outcome:
+class WalkResult:
     """The results, whatever their padding holds; the status; and what the walk found out."""
 
     results: list[Any]
@@ -71,7 +73,7 @@ class Outcome:
     walk: Walk
 
 
-class Program:
+class JaxProgram:
     def __init__(self, exported: ExportedProgram, options: Options) -> None:
         self.module = module = exported.graph_module
         bind_names()  # The model may have imported a library while it was traced.
@@ -92,17 +94,17 @@ class Program:
         bounds: Bounds,
         row_axes: RowAxes = (),
         is_last_on_cpu: bool = False,
-    ) -> Outcome:
+    ) -> WalkResult:
         """With `is_last_on_cpu`, the program will run on a CPU, and won't be differentiated."""
         frame = Frame(Walk(self.options, bounds, planned, row_axes, SharingLayers()), key)
 
         def walk() -> tuple[list[Any], jax.Array]:
-            frame.walk.alarm = mark(alarm.silent(), Tap(None))
+            frame.walk.status_carrier = mark(backward_status.carrier(), Tap(None))
             self._check_inputs(frame, operands)
             return frame.run_whole(self.module, operands)
 
         results, status = _suited_to_hardware(walk, is_last_on_cpu)
-        return Outcome(results, status, frame.walk)
+        return WalkResult(results, status, frame.walk)
 
     def _check_inputs(self, frame: Frame, operands: Sequence[Any]) -> None:
         """Binds the dynamic dimensions, and checks what tracing took as given of each input."""
@@ -113,21 +115,23 @@ class Program:
 
             def require(ok: Any, what: str, *observed: Any, node: Node = node) -> None:
                 way_out = "Pass inputs like the traced ones, or allow for these in dynamic_shapes."
-                frame.ledger.add(ok, Check(node, what, way_out), *observed)
+                frame.checks.add(ok, Check(node, what, way_out), *observed)
 
             if isinstance(traced, int | float) and isinstance(operand, jax.Array):
                 require(operand == traced, f"it was traced as the constant {traced}")
             if not isinstance(operand, Padded):
                 continue
-            for size, actual, room in zip(traced.shape, operand.sizes, operand.shape, strict=True):
+            for size, actual, capacity in zip(
+                traced.shape, operand.sizes, operand.shape, strict=True
+            ):
                 expr = expr_of(size)
                 if not is_static(actual):
                     what = "a live extent of {0} doesn't fit a buffer of {1}"
-                    require((actual >= 0) & (actual <= room), what, actual, room)
+                    require((actual >= 0) & (actual <= capacity), what, actual, capacity)
                 if not frame.sizes.knows(expr):
                     # The clip changes only a size that has failed, and shows narrowing its range.
-                    known = actual if is_static(actual) else jnp.clip(actual, 0, room)
-                    frame.sizes.bind(expr, known, Interval(0, room))
+                    known = actual if is_static(actual) else jnp.clip(actual, 0, capacity)
+                    frame.sizes.bind(expr, known, Interval(0, capacity))
                     if expr in self._ranges:
                         low, high = self._ranges[expr]
                         what = f"its size is {{0}}, outside the declared range of {low} to {high}"
@@ -139,7 +143,7 @@ class Program:
                             actual == expected, "its size is {0}, and must be {1}", actual, expected
                         )
                 if (spare := frame.walk.bounds.spare.get(expr)) is not None:
-                    frame.sizes.limit(expr, Interval(0, room - spare))
+                    frame.sizes.limit(expr, Interval(0, capacity - spare))
 
 
 def _suited_to_hardware(function: Callable[[], Any], is_last_on_cpu: bool) -> Any:

@@ -102,8 +102,8 @@ def _bitwise(equation: JaxprEqn, a: Interval, b: Interval) -> Interval:
     masks = [x.high for x in (a, b) if x.low >= 0]
     if equation.primitive.name == "and" and masks:
         return Interval(0, min(masks))
-    room = 1 << int(max(max(~int(x.low), x.high) for x in (a, b))).bit_length()
-    return Interval(0 if len(masks) == 2 else -room, room - 1)
+    limit = 1 << int(max(max(~int(x.low), x.high) for x in (a, b))).bit_length()
+    return Interval(0 if len(masks) == 2 else -limit, limit - 1)
 
 
 def _shifted(left: bool) -> Rule:

@@ -183,8 +183,10 @@ def _least_cut(values: list[Any], recipes: dict[Any, _Recipe], wanted: list[Any]
     widths = csr_array(
         (np.array(list(edges.values()), np.int32), tuple(ends)), (sink + 1, sink + 1)
     )
-    has_room = (widths - csgraph.maximum_flow(widths, source, sink).flow) > 0
-    beyond = set(csgraph.breadth_first_order(has_room.T, sink, return_predecessors=False).tolist())
+    is_unsaturated = (widths - csgraph.maximum_flow(widths, source, sink).flow) > 0
+    beyond = set(
+        csgraph.breadth_first_order(is_unsaturated.T, sink, return_predecessors=False).tolist()
+    )
     return [x for x in values if entries[x] + 1 in beyond and entries[x] not in beyond]
 
 

@@ -23,7 +23,7 @@ from refimpl.planning.symbols import traced_values
 from refimpl.runtime import narrowing, tiles
 from refimpl.runtime.expressions import Interval
 from refimpl.runtime.frame import Frame, RowAxes
-from refimpl.runtime.per_shard import Over, end_to_end, per_shard
+from refimpl.runtime.per_shard import MeshAxes, end_to_end, per_shard
 
 
 def loop(
@@ -42,7 +42,7 @@ def loop(
     if statuses is not None:
         # A shard with no rows would object to that, as `amax` does.
         statuses = jnp.where(shards.counted[:, None], statuses, 0)
-        frame.ledger.include(tiles.first_in_program_order(frame, plan, statuses))
+        frame.checks.include(tiles.first_in_program_order(frame, plan, statuses))
     layouts = (frame.layout(node, traced) for traced in traced_values(node))
     rest = iter(parts)
     results = [x for end in plan.ends for x in shards.combined(end, rest, layouts)]
@@ -81,12 +81,12 @@ class _Shards:
         live = jnp.clip(frame.sizes.value(rows), 0, capacity).astype(jnp.int32)
         numbers = jnp.arange(count, dtype=jnp.int32)
         if mask is None:
-            self._mask, self._room = None, -(-capacity // count)
-            most = self._room if split.rows_stay else (live + count - 1) // count
+            self._mask, self._shard_capacity = None, -(-capacity // count)
+            most = self._shard_capacity if split.rows_stay else (live + count - 1) // count
             starts, lives = numbers * most, jnp.clip(live - numbers * most, 0, most)
         else:
             self._mask = self._in_parts(live_true(mask), 0, split.part)
-            self._room = min(capacity, self._mask.size // count)
+            self._shard_capacity = min(capacity, self._mask.size // count)
             lives = self._mask.reshape(count, -1).sum(1, dtype=jnp.int32)
             starts = (lives * (numbers < numbers[:, None])).sum(1, dtype=jnp.int32)
         self._live, self._shares = live, _Share(numbers, starts, lives)
@@ -99,11 +99,11 @@ class _Shards:
         for i, (x, place) in enumerate(zip(self._operands, split.loop.cuts, strict=False)):
             dim, part = split.parted.get(i), split.part
             if place and split.rows_stay:
-                dim, part = place.dim, self._room * place.factor
+                dim, part = place.dim, self._shard_capacity * place.factor
             data = x.data if isinstance(x, Padded) and i not in split.columns else None
             arrays.append(data if dim is None else self._in_parts(x.data, dim, part))
             dims.append(dim)
-        over = Over(mesh, tuple(name for name, _ in self._frame.walk.row_axes))
+        over = MeshAxes(mesh, tuple(name for name, _ in self._frame.walk.row_axes))
         return per_shard(self._run_narrowed, over, (0, 0, *dims), self._shares, self._mask, *arrays)
 
     def combined(self, end: End, parts: Iterator[Any], layouts: Iterator[Layout]) -> list[Any]:
@@ -159,9 +159,9 @@ class _Shards:
     ) -> tuple[list[jax.Array], jax.Array | None]:
         outer, split, rows = self._frame, self._split, self._split.loop.tile
         number, start, live = (x[0] for x in share)
-        live = jnp.clip(live, 0, self._room)
+        live = jnp.clip(live, 0, self._shard_capacity)
         sizes = outer.sizes.fork(forgetting=frozenset([rows]))
-        sizes.bind(rows, live, Interval(0, self._room))
+        sizes.bind(rows, live, Interval(0, self._shard_capacity))
         key = None if self._key is None else jax.random.fold_in(self._key, number)
         frame = outer.inner(key, sizes)
         frame.capacities.inherit(outer.capacities)
@@ -177,21 +177,21 @@ class _Shards:
             elif place := split.loop.cuts[i]:
                 dim, factor = place
                 if not split.rows_stay:
-                    data = window(data, dim, start * factor, self._room * factor)
+                    data = window(data, dim, start * factor, self._shard_capacity * factor)
                 # Its padding may be the next shard's rows, which must get none of its cotangent.
                 operands[i] = filled(Padded(data, replaced(extents, dim, live * factor)), 0, [dim])
             else:
                 operands[i] = Padded(jnp.zeros_like(data) if i in onto else data, extents)
         if mask is not None:
-            within, *others = (x.data for x in coordinates(mask, self._room, live))
+            within, *others = (x.data for x in coordinates(mask, self._shard_capacity, live))
             columns = [within + number * split.part, *others]
             for i, chosen in split.columns.items():
                 data = jnp.stack([columns[each] for each in chosen], 1).astype(int)
-                data = data.reshape(self._room, *operands[i].shape[1:])
+                data = data.reshape(self._shard_capacity, *operands[i].shape[1:])
                 operands[i] = Padded(data, replaced(operands[i].sizes, 0, live))
             operands.append(Padded(within.astype(int), (live,)))
         results = tiles.loop(frame, split.node, split.loop, operands)
-        return results, None if frame.ledger.is_empty else frame.ledger.status()
+        return results, None if frame.checks.is_empty else frame.checks.status()
 
 
 def _sum(parts: jax.Array) -> jax.Array:

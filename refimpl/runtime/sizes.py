@@ -97,9 +97,9 @@ class SizeTable:
             for fact in {fact for symbol in expr.free_symbols for fact in self._facts[symbol]}:
                 self._apply(fact)
 
-    def confine(self, size: jax.Array, room: int) -> jax.Array:
-        """Clips a size that has been checked against its room, so that narrowing sees its range."""
-        clipped = jnp.clip(size, -room, room)
+    def confine(self, size: jax.Array, capacity: int) -> jax.Array:
+        """Clips a size that was checked against its capacity, so that narrowing sees its range."""
+        clipped = jnp.clip(size, -capacity, capacity)
         self._replace(size, clipped)
         return clipped
 

@@ -14,7 +14,7 @@ from refimpl.lowerings.registry import LOWERINGS
 from refimpl.padded import Padded, is_static
 from refimpl.planning.machines import machine_for
 from refimpl.planning.nodes import changed
-from refimpl.planning.survey import Rooms
+from refimpl.planning.survey import CapacityTable
 from refimpl.planning.symbols import (
     new_symbols,
     run_time_sizes,
@@ -25,7 +25,7 @@ from refimpl.planning.symbols import (
 from refimpl.runtime.frame import GRAPH_OPS, Frame, Walk
 
 
-class Survey(Frame):
+class SurveyFrame(Frame):
     """A result is a shape until an op needs an array. Nothing reads those, so JAX drops them."""
 
     def __init__(self, frame: Frame) -> None:
@@ -41,15 +41,15 @@ class Survey(Frame):
         self.makers: set[Node] = set()
         self.varying: set[sympy.Basic] = set()
         self.fitted: set[sympy.Basic] = set()
-        self._rooms: Rooms = {}
+        self._capacities: CapacityTable = {}
 
     @classmethod
-    def of(cls, frame: Frame, module: GraphModule, graph: Graph, operands: Any) -> "Survey":
+    def of(cls, frame: Frame, module: GraphModule, graph: Graph, operands: Any) -> "SurveyFrame":
         survey = cls(frame)
         survey.run(graph, operands, module)
         return survey
 
-    def checks(self, node: Node) -> bool:
+    def can_fail(self, node: Node) -> bool:
         if node.target not in LOWERINGS:
             return node.target in GRAPH_OPS
         for x in node.all_input_nodes:
@@ -89,15 +89,15 @@ class Survey(Frame):
         sizes = {x for each in (node, *node.all_input_nodes) for x in run_time_sizes(each)}
         sizes = {x for x in sizes | set(map(without_factor, sizes)) if self.sizes.knows(x)}
         highs = {size: self.sizes.interval(size).high for size in sizes}
-        rooms = {size: int(high) for size, high in highs.items() if not math.isinf(high)}
-        if not rooms.items() <= self._rooms.items():
-            self._rooms = self._rooms | rooms
-            varying = [size for size in rooms if not is_static(self.sizes.value(size))]
+        capacities = {size: int(high) for size, high in highs.items() if not math.isinf(high)}
+        if not capacities.items() <= self._capacities.items():
+            self._capacities = self._capacities | capacities
+            varying = [size for size in capacities if not is_static(self.sizes.value(size))]
             self.varying.update(varying)
             self.fitted.update(
                 x for x in varying if self._is_compile and not free_unbacked_symbols(x)
             )
-        node.meta["rooms"] = self._rooms
+        node.meta["capacities"] = self._capacities
 
 
 def _target_platform() -> str:

@@ -11,9 +11,9 @@ from refimpl.tracing.autograd import backward_ops  # noqa: F401 (registers its t
 from refimpl.tracing.capturing import Capture, capture, release
 from refimpl.tracing.driving import on_the_only_path
 from refimpl.tracing.recording.sizes import Sizes
-from refimpl.tracing.recording.weights import State
+from refimpl.tracing.recording.weights import StateTensor
 
-__all__ = ["Capture", "State", "adopt", "capture", "trace"]
+__all__ = ["Capture", "StateTensor", "adopt", "capture", "trace"]
 
 
 def trace(

@@ -28,12 +28,12 @@ from refimpl.tracing.recording.one_path import OnePath
 from refimpl.tracing.recording.ops import OpRecorder
 from refimpl.tracing.recording.recorder import Recorder
 from refimpl.tracing.recording.sizes import Sizes
-from refimpl.tracing.recording.weights import State, Weights
-from refimpl.tracing.side_effects.changes import Effects
-from refimpl.tracing.side_effects.stores import Stores
-from refimpl.tracing.state.habits import Habits, Variables
+from refimpl.tracing.recording.weights import StateTensor, Weights
+from refimpl.tracing.side_effects.changes import SideEffects
 from refimpl.tracing.state.heap import Heap
 from refimpl.tracing.state.holders import holders_with_flags
+from refimpl.tracing.state.usage import StateUsage, Variables
+from refimpl.tracing.stores import Stores
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Capture:
     """
 
     program: ExportedProgram
-    state: dict[str, State]
+    state: dict[str, StateTensor]
     modules: tuple[nn.Module, ...]
     specialised: tuple[str, ...] = ()
     counters: dict[str, str] = field(default_factory=dict)
@@ -67,30 +67,30 @@ def capture(
     decompositions: Mapping[OpOverload, Rule] | None = None,
     grad: bool = True,
     shape_env: Sizes | None = None,
-    habits: Habits | None = None,
+    usage: StateUsage | None = None,
     variables: Variables = Variables(),  # noqa: B008 (it is immutable)
 ) -> Capture:
     """Traces `model`. With `grad=False` it runs under `no_grad`, and no `detach` is added.
 
-    With `habits`, the caller watches the state of the model and its `variables`, and repeats what
+    With `usage`, the caller watches the state of the model and its `variables`, and repeats what
     it writes there: see `replay.unflatten`. The trace itself then leaves that state as it was.
     """
     _check_arguments(model, args, kwargs, decompositions)
     table = decomposition_table() if decompositions is None else decompositions
     sizes = shape_env or Sizes()
 
-    def start(sizes: Sizes) -> Effects:
+    def start(sizes: Sizes) -> SideEffects:
         inputs = Inputs(model, tuple(args), dict(kwargs or {}), dynamic_shapes)
-        heap = _heap_of(model, inputs) if habits is None else habits.walk(model)
+        heap = _heap_of(model, inputs) if usage is None else usage.walk(model)
         heap.add(variables.objects)
         recorder = OpRecorder(table, sizes, Weights(model, heap), grad)
         sizes.guide = OnePath(recorder)
-        if habits is None:
-            return Effects(recorder, inputs)
-        return Stores(recorder, inputs, habits, variables)
+        if usage is None:
+            return SideEffects(recorder, inputs)
+        return Stores(recorder, inputs, usage, variables)
 
     with _alone():
-        run = _once if habits is not None else partial(_until_settled, start)
+        run = _once if usage is not None else partial(_until_settled, start)
         captured = copy_context().run(run, model, start(sizes))
     if shape_env is None:
         release(sizes)
@@ -130,14 +130,16 @@ def _heap_of(model: Any, inputs: Inputs) -> Heap:
     return heap
 
 
-def _once(model: Any, effects: Effects) -> Capture:
+def _once(model: Any, effects: SideEffects) -> Capture:
     try:
         return _capture(model, effects)
     finally:
         effects.take_back()
 
 
-def _until_settled(start: Callable[[Sizes], Effects], model: Any, effects: Effects) -> Capture:
+def _until_settled(
+    start: Callable[[Sizes], SideEffects], model: Any, effects: SideEffects
+) -> Capture:
     """A plain value that the model sets may stay, if a second call computes the same."""
     try:
         first = _capture(model, effects)
@@ -152,7 +154,7 @@ def _until_settled(start: Callable[[Sizes], Effects], model: Any, effects: Effec
     return first
 
 
-def _capture(model: Any, effects: Effects) -> Capture:
+def _capture(model: Any, effects: SideEffects) -> Capture:
     recorder, inputs = effects.recorder, effects.inputs
     recorder.outermost = sys._getframe()
     inputs.add_to(recorder)
@@ -186,7 +188,7 @@ def _check_arguments(model: Any, args: Any, kwargs: Any, decompositions: Any) ->
         raise TypeError("decompositions must map operators to functions, as decomposition_table()")
 
 
-def _run(recorder: Recorder, model: Any, effects: Effects) -> Any:
+def _run(recorder: Recorder, model: Any, effects: SideEffects) -> Any:
     def call_model() -> Any:
         args, kwargs = effects.begin()
         restated = quantisers.restated(recorder, repeats_stores=isinstance(effects, Stores))

@@ -6,9 +6,9 @@ from typing import Any
 from refimpl.tracing.blocks.merger import Merger
 from refimpl.tracing.blocks.stand_ins import MergingStandIns
 from refimpl.tracing.capturing import Capture
-from refimpl.tracing.numbers.watched import Watched
+from refimpl.tracing.numbers.guide import NumberGuide
 from refimpl.tracing.paths.chooser import Chooser, NeedsPlainValues, Symbols
-from refimpl.tracing.paths.decisions import Answers, Lessons, Path, Retrace
+from refimpl.tracing.paths.decisions import Answers, BranchProfile, Path, Retrace
 from refimpl.tracing.paths.stand_ins import StandIns
 from refimpl.tracing.recording.recorder import Recorder
 from refimpl.tracing.recording.sizes import Sizes
@@ -19,7 +19,7 @@ _MERGES_BLOCKS = True
 
 def on_the_only_path(recorder: Recorder, call: Callable[[], Any]) -> Any:
     """Refuses whatever needs a value that only the data knows."""
-    guide = recorder.sizes.guide = Watched(recorder)
+    guide = recorder.sizes.guide = NumberGuide(recorder)
     with guide.watching({}):
         outputs = call()
     guide.reject_placeholders(outputs)
@@ -30,7 +30,7 @@ def trace_path(
     capture: Callable[..., Capture],
     forced: Answers,
     inputs: Sequence[Any] | None,
-    lessons: Lessons,
+    profile: BranchProfile,
 ) -> Path:
     """Calls `capture(shape_env=...)` for the path with the `forced` answers that `inputs` take."""
     symbols = Symbols.ALL
@@ -40,10 +40,10 @@ def trace_path(
         # A second run shows whether the model has settled, so it must take the first one's path.
         answers = {d.question: d.answer for d in runs[0].decisions} if runs else forced
         if _MERGES_BLOCKS:
-            merger = Merger(recorder, answers, inputs, lessons, symbols)
+            merger = Merger(recorder, answers, inputs, profile, symbols)
             stand_ins: StandIns = MergingStandIns(merger)
         else:
-            stand_ins = StandIns(Chooser(recorder, answers, inputs, lessons, symbols))
+            stand_ins = StandIns(Chooser(recorder, answers, inputs, profile, symbols))
         runs.append(stand_ins.chooser)
         return _on_a_chosen_path(stand_ins, call)
 
@@ -59,8 +59,10 @@ def trace_path(
             chooser = runs[0]
             decisions, raised = tuple(chooser.decisions), chooser.raised
             traceback = raised.__traceback__ if raised else None
-            hopes = frozenset(chooser.hopes)
-            return Path(captured, decisions, raised, chooser.quotes_data, traceback, lessons, hopes)
+            speculated = frozenset(chooser.speculated)
+            return Path(
+                captured, decisions, raised, chooser.quotes_data, traceback, profile, speculated
+            )
         finally:
             for run in runs:
                 run.oracle.forget()

@@ -25,14 +25,14 @@ from refimpl._torch_compat import (
     pytree,
 )
 from refimpl.errors import TraceError
-from refimpl.tracing.declared import check_dimensions, dims_of_leaves, signature_of
+from refimpl.tracing.dynamic_shapes import check_dimensions, dims_of_leaves, signature_of
 from refimpl.tracing.origin import Author, author_of_module
-from refimpl.tracing.ragged import refusals
 from refimpl.tracing.recording.aliases import Slot
 from refimpl.tracing.recording.graphs import carries_gradient
 from refimpl.tracing.recording.recorder import Recorder
-from refimpl.tracing.state.habits import Whole, unboxed
+from refimpl.tracing.sparse import refusals
 from refimpl.tracing.state.heap import Heap
+from refimpl.tracing.state.usage import ByReference, unboxed
 
 CONSTANTS = (bool, int, float, str, type(None))
 
@@ -69,7 +69,9 @@ class Inputs:
         if isinstance(dynamic_shapes, LeafDims):
             for leaf, dims in zip(self.leaves, dynamic_shapes, strict=True):
                 leaf.dims = dims
-        elif dynamic_shapes is not None and any(type(x.example) is Whole for x in self.leaves):
+        elif dynamic_shapes is not None and any(
+            type(x.example) is ByReference for x in self.leaves
+        ):
             given = tuple(map(unboxed, args)), {key: unboxed(x) for key, x in kwargs.items()}
             dims = {x.name: x.dims for x in Inputs(model, *given, dynamic_shapes).leaves}
             for leaf in self.leaves:
@@ -132,10 +134,10 @@ class Inputs:
         """For a caller that tells calls apart by the `stride_order` each tensor."""
         for leaf in self.leaves:
             if leaf.first is not None and (layout := stride_order(leaf.example)):
-                room = _empty_with(layout, leaf.value)
-                leaf.first = recorder.aliases.node(torch.ops.aten.copy(room, leaf.value))
+                blank = _empty_with(layout, leaf.value)
+                leaf.first = recorder.aliases.node(torch.ops.aten.copy(blank, leaf.value))
                 recorder.aliases.slot(leaf.value).node = leaf.first
-                recorder.aliases.lay_out(leaf.value, room)
+                recorder.aliases.lay_out(leaf.value, blank)
 
     def for_model(self) -> tuple[Any, Any]:
         values = [leaf.value for leaf in self.leaves[: self.spec.num_leaves]]

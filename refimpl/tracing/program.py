@@ -25,7 +25,7 @@ from refimpl.errors import TraceError
 from refimpl.tracing.inputs import Input, Inputs
 from refimpl.tracing.recording.graphs import finish
 from refimpl.tracing.recording.recorder import Recorder
-from refimpl.tracing.recording.weights import State
+from refimpl.tracing.recording.weights import StateTensor
 
 _ARGUMENTS = {
     Tensor: TensorArgument,
@@ -76,7 +76,7 @@ def span_of(x: Tensor) -> range:
 
 def export(
     recorder: Recorder, inputs: Inputs, written: list[Mutation], results: list[Any], spec: Any
-) -> tuple[ExportedProgram, dict[str, State]]:
+) -> tuple[ExportedProgram, dict[str, StateTensor]]:
     graph = recorder.graphs.root.graph
     states = _states(recorder, written, results)
     order = [*states, *(leaf.node for leaf in inputs.leaves)]
@@ -114,7 +114,9 @@ def export(
     return program, {node.name: state for node, state in states.items()}
 
 
-def _states(recorder: Recorder, written: list[Mutation], results: list[Any]) -> dict[Node, State]:
+def _states(
+    recorder: Recorder, written: list[Mutation], results: list[Any]
+) -> dict[Node, StateTensor]:
     """Every parameter and buffer, used or not, then the other tensors that were used."""
     weights, graphs = recorder.weights, recorder.graphs
     states = {
@@ -123,19 +125,19 @@ def _states(recorder: Recorder, written: list[Mutation], results: list[Any]) -> 
         if name in weights.placeholders or (state.owner is not None and state.kind in _KINDS[:2])
     }
     for index, (node, value) in enumerate(graphs.literals.items()):
-        states[node] = State(value, name=f"lifted_tensor_{index}")
+        states[node] = StateTensor(value, name=f"lifted_tensor_{index}")
     mutated = {each.placeholder for each in written}
     for node in mutated & states.keys():
         states[node] = states[node].as_mutable()
     return dict(sorted(states.items(), key=lambda item: _KINDS.index(item[1].kind)))
 
 
-def _input_spec(node: Node, state: State) -> InputSpec:
+def _input_spec(node: Node, state: StateTensor) -> InputSpec:
     persistent = state.persistent if state.kind is InputKind.BUFFER else None
     return InputSpec(state.kind, TensorArgument(node.name), state.name, persistent)
 
 
-def _mutation_spec(node: Node, value: Node, state: State | None) -> OutputSpec:
+def _mutation_spec(node: Node, value: Node, state: StateTensor | None) -> OutputSpec:
     if state is None:
         return OutputSpec(OutputKind.USER_INPUT_MUTATION, TensorArgument(value.name), node.name)
     parameter = state.kind is InputKind.PARAMETER

@@ -33,15 +33,15 @@ from refimpl.decomps import broadcasting
 from refimpl.decomps.batched_nms import batched_nms
 from refimpl.tracing.autograd import functions, hooks, transforms
 from refimpl.tracing.calls import checkpoints, gradients, layers
-from refimpl.tracing.calls.functions import Functions
+from refimpl.tracing.function_mode import FunctionMode
 from refimpl.tracing.numbers import arithmetic, methods
-from refimpl.tracing.numbers.undrawn import Undrawn, only_compared, range_of
+from refimpl.tracing.numbers.random_numbers import Undrawn, only_compared, range_of
 from refimpl.tracing.origin import is_library
-from refimpl.tracing.ragged import refusals
 from refimpl.tracing.recording import control_flow
 from refimpl.tracing.recording.fakes import is_symbolic
 from refimpl.tracing.recording.recorder import Recorder
 from refimpl.tracing.side_effects.objects import is_traced
+from refimpl.tracing.sparse import refusals
 from refimpl.tracing.state.heap import inside
 
 _LOCK = threading.RLock()
@@ -67,7 +67,7 @@ def recording(recorder: Recorder) -> Iterator[None]:
         stack.enter_context(_without_autocast_cache())
         stack.enter_context(torch.set_grad_enabled(recorder.grad))
         stack.enter_context(below_autograd())
-        stack.enter_context(Functions(recorder))
+        stack.enter_context(FunctionMode(recorder))
         stack.enter_context(recorder)
         yield
 

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 from torch import nn
 
 import refimpl
-from refimpl.frontends.compiled.entry import Entry
+from refimpl.frontends.compiled.entry import CacheEntry
 from refimpl.planning.machines import tuned
 from tests.harness import assert_close, first, scattered, to_jax_args, weighted_sum
 
@@ -38,16 +38,16 @@ def tiny_programs_loop():
 @pytest.fixture
 def programs(monkeypatch):
     """Gets the HLO of the forward pass, at the first call to a compiled model."""
-    found, run = [], Entry.run
+    found, run = [], CacheEntry.run
 
     def noting(entry, operands, call, donates):
         with jax.enable_x64(True):
             lowered = entry.executable.forward.lower(operands.roles, operands.arrays, [], None)
         found.append(lowered.compile().as_text())
-        monkeypatch.setattr(Entry, "run", run)
+        monkeypatch.setattr(CacheEntry, "run", run)
         return run(entry, operands, call, donates)
 
-    monkeypatch.setattr(Entry, "run", noting)
+    monkeypatch.setattr(CacheEntry, "run", noting)
     return found
 
 
@@ -495,13 +495,13 @@ def test_indices_stay_in_32_bits():
 
 @cases("dtype", [torch.bfloat16, torch.float32])
 def test_the_forward_pass_saves_no_copy_of_a_weight(dtype, monkeypatch):
-    saved, commit = [], Entry.commit
+    saved, commit = [], CacheEntry.commit
 
     def noting(entry, operands, outcome, call):
         saved.extend(x.size for x in outcome.saved if x.dtype.kind not in "iu")
         return commit(entry, operands, outcome, call)
 
-    monkeypatch.setattr(Entry, "commit", noting)
+    monkeypatch.setattr(CacheEntry, "commit", noting)
     mesh, (x, keep) = mesh_of(), poisoned(masks()[0])
     model = refimpl.to_device(Model(written).to(dtype), NamedSharding(mesh, P()))
     refimpl.compile(model)(*refimpl.to_device((x.to(dtype), keep), NamedSharding(mesh, P("data"))))

@@ -62,10 +62,10 @@ def assert_layer_matches(layer, operands, dims, lives, tolerance=1e-4, **options
     eager = Selected(layer, dims)
     twin = copy.deepcopy(eager)
     fast = refimpl.compile(twin, **options)
-    rooms = [x.shape[dim] for x, masked in zip(operands, dims, strict=True) for dim in masked]
+    capacities = [x.shape[dim] for x, masked in zip(operands, dims, strict=True) for dim in masked]
     compared = 0
     for live in lives:
-        args = [*operands, *map(first, live if isinstance(live, tuple) else [live], rooms)]
+        args = [*operands, *map(first, live if isinstance(live, tuple) else [live], capacities)]
         before = copy.deepcopy(eager.state_dict())
         try:
             expected = torch_gradients(eager, args, eager.parameters())

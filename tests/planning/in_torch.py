@@ -79,8 +79,8 @@ def _call(node, args, kwargs, sizes):
 
 def _loop(loop, operands, sizes):
     live = _number(loop.rows, sizes)
-    room = max(live, 1) if loop.schedule.mixes is None else loop.schedule.rooms[-1]
-    tiles = [(start, min(room, live - start)) for start in range(0, max(live, 1), room)]
+    tile_size = max(live, 1) if loop.schedule.mixes is None else loop.schedule.tile_sizes[-1]
+    tiles = [(start, min(tile_size, live - start)) for start in range(0, max(live, 1), tile_size)]
     cleared = {end.onto for end in loop.ends}
 
     def results(start, count):

@@ -178,7 +178,7 @@ def test_a_conv_net_with_a_head_takes_few_images_at_a_time():
 
     args = torch.ones(512, 3, 32, 32), torch.ones(32, 3, 3, 3), torch.ones(32, 9), first(3, of=512)
     with tuned(least_work=2**25, step=2**20, tiles=(512, 448, 256, 128)):
-        assert max(loops_of(plan_of(function, args))[0].schedule.rooms) <= 4
+        assert max(loops_of(plan_of(function, args))[0].schedule.tile_sizes) <= 4
 
 
 def test_what_mixes_rows_with_no_product_runs_in_buckets():

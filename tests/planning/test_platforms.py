@@ -12,7 +12,7 @@ from torch import nn
 import refimpl
 from refimpl.planning import machines
 from refimpl.planning.machines import tuned
-from refimpl.runtime.tile_sum import Steps
+from refimpl.runtime.tile_sum import StepPlan
 from tests.harness import assert_matches_eager, assert_trains_like_eager, scattered, to_jax_args
 from tests.planning.in_torch import loops_of, plan_of
 
@@ -56,8 +56,8 @@ def test_a_tpu_gets_one_large_tile_and_a_cpu_its_small_ones():
     assert heights == {"tpu": {2048}, "cpu": {512, 448, 256, 128}}
 
 
-def rooms_of(function, args):
-    return [loop.schedule.rooms for loop in loops_of(plan_of(function, args))]
+def tile_sizes_of(function, args):
+    return [loop.schedule.tile_sizes for loop in loops_of(plan_of(function, args))]
 
 
 def product_of_kept(x, w, keep):
@@ -67,16 +67,16 @@ def product_of_kept(x, w, keep):
 def test_the_ambient_mesh_names_the_platform_to_plan_for():
     args = torch.empty(8192, 1024), torch.empty(1024, 1024), torch.ones(8192, dtype=torch.bool)
     with jax.sharding.use_abstract_mesh(A_TPU):
-        assert rooms_of(product_of_kept, args) == [(2048,)]
+        assert tile_sizes_of(product_of_kept, args) == [(2048,)]
     with tuned(platform="gpu"):
-        assert min(rooms_of(product_of_kept, args)[0]) >= 1024
+        assert min(tile_sizes_of(product_of_kept, args)[0]) >= 1024
 
 
 def test_a_tpu_needs_no_loop_where_its_kernel_skips_most_of_the_work():
     args = torch.empty(2048, 1024), torch.empty(1024, 1024), torch.ones(2048, dtype=torch.bool)
-    assert rooms_of(product_of_kept, args)
+    assert tile_sizes_of(product_of_kept, args)
     with tuned(platform="tpu"):
-        assert not rooms_of(product_of_kept, args)
+        assert not tile_sizes_of(product_of_kept, args)
 
 
 def test_a_tpus_tile_never_costs_a_cpu_its_memory_limit():
@@ -108,7 +108,7 @@ def test_the_tpus_share_of_a_cpus_program_gives_the_same_results(monkeypatch):
         monkeypatch.setitem(machines._MACHINES, platform, small)
     with tuned(**TINY):
         loop = loops_of(plan_of(loops_and_buckets, CALLS[0]))[0]
-        assert (loop.schedule.rooms, loop.on_tpu.rooms) == ((4, 2), (7,))
+        assert (loop.schedule.tile_sizes, loop.on_tpu.tile_sizes) == ((4, 2), (7,))
         assert_matches_eager(loops_and_buckets, *CALLS)
         # A CPU now takes the TPU's counts, and keeps the TPU's steps.
         choose = jax.lax.platform_dependent
@@ -118,5 +118,5 @@ def test_the_tpus_share_of_a_cpus_program_gives_the_same_results(monkeypatch):
             return ways["tpu"](*args) if is_count else choose(*args, **ways)
 
         monkeypatch.setattr(jax.lax, "platform_dependent", as_on_a_tpu)
-        monkeypatch.setattr(Steps, "elsewhere", Steps.on_tpu)
+        monkeypatch.setattr(StepPlan, "elsewhere", StepPlan.on_tpu)
         assert_matches_eager(loops_and_buckets, *CALLS)

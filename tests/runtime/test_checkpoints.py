@@ -21,7 +21,7 @@ from bench.held import held_by_compile
 from refimpl.frontends.compiled.executable import buffer_of
 from refimpl.frontends.compiled.xla_options import cpu_options
 from refimpl.planning.machines import tuned
-from refimpl.runtime import repeats
+from refimpl.runtime import repeated_layers
 from tests.harness import assert_trains_like_eager, first, leaves, to_jax_args
 
 MODES = pytest.mark.parametrize("reentrant", [False, pytest.param(True, marks=pytest.mark.sweep)])
@@ -134,7 +134,7 @@ def test_gradients_through_loops_and_buckets(block):
 
 @pytest.mark.sweep
 def test_layers_that_share_a_function_are_each_a_block(monkeypatch):
-    monkeypatch.setattr(repeats, "LEAST_SAVED", 0)
+    monkeypatch.setattr(repeated_layers, "LEAST_SAVED", 0)
     model, (x,) = Blocks(False, count=6), inputs(False)
     net = refimpl.to_jax(model, (x,))
     assert "repeated_layer" in str(jax.make_jaxpr(net.apply)(net.params, {}, *to_jax_args([x])))

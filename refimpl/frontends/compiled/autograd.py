@@ -12,31 +12,31 @@ from torch import Tensor
 from refimpl._torch_compat import is_batched, is_transformed
 from refimpl.frontends import boundary
 from refimpl.frontends.compiled import sparse
-from refimpl.frontends.compiled.again import Again
-from refimpl.frontends.compiled.calls import Call
+from refimpl.frontends.compiled.calls import ModelCall
+from refimpl.frontends.compiled.derived_ops import Tensors
 from refimpl.frontends.compiled.executable import Executable, buffer_of
-from refimpl.frontends.compiled.forms import Form
 from refimpl.frontends.compiled.operands import Operands, Outcome
-from refimpl.frontends.compiled.steps import Tensors
-from refimpl.frontends.compiled.tables import as_sparse, joined, rows_of
+from refimpl.frontends.compiled.rerun import Rerun
+from refimpl.frontends.compiled.sparse_gradients import as_sparse, joined, rows_of
 from refimpl.frontends.compiled.taps import DeferredPasses, Read, reject_failure
+from refimpl.frontends.compiled.tensor_specs import TensorSpec
 from refimpl.frontends.device import views
 from refimpl.frontends.device.tensor import DeviceTensor
 from refimpl.frontends.device.values import compute_waiting
 from refimpl.frontends.failures import naming_buffers
 
 
-def record(executable: Executable, operands: Operands, outcome: Outcome, call: Call) -> None:
+def record(executable: Executable, operands: Operands, outcome: Outcome, call: ModelCall) -> None:
     """Replaces those of the values that have a gradient by tensors that autograd tracks."""
     sources = [sparse.tracked(operands.tensors[i], call.watch.heap) for i in operands.roles.wanted]
-    values, pass_back = outcome.values, _Backward(executable, operands, outcome, sources)
+    values, pass_back = outcome.values, _CompiledBackward(executable, operands, outcome, sources)
     pass_back.deferred = DeferredPasses(executable.taps, pass_back.outputs, call.run_backward)
     tracked = _CompiledCall.apply(pass_back, [values[i] for i in pass_back.outputs], *sources)
     for position, value in zip(pass_back.outputs, tracked, strict=True):
         values[position] = value
 
 
-class _Backward:
+class _CompiledBackward:
     """Holds the residuals of one call, and the weights as that call read them."""
 
     deferred: DeferredPasses
@@ -48,7 +48,7 @@ class _Backward:
         self._executable, self._wanted = executable, wanted
         self._report, self._saved = outcome.report, outcome.saved
         self._weights, self._held = operands.as_they_are(self._report.reads)
-        self._again = Again(executable, operands, outcome, sources)
+        self._rerun = Rerun(executable, operands, outcome, sources)
         self._home = operands.home
         self._may_run_ahead = len(operands.values) == len(operands.tensors) or (
             self._home is not None and all(i in operands.values for i in self._report.reads)
@@ -56,10 +56,11 @@ class _Backward:
         self.outputs = reach.results_of(wanted)
         self._conditions = outcome.values[len(outcome.values) - reach.conditions :]
         self._sources = reach.sources(self._conditions)
-        self._rooms = [buffer_of(outcome.results[i]).shape for i in self.outputs]
+        self._buffer_shapes = [buffer_of(outcome.results[i]).shape for i in self.outputs]
         self._layout = layout = executable.layout(wanted)
-        self._forms = [
-            Form.of_gradient(operands.tensors[i], operands.values.get(i)) for i in layout.dense
+        self._specs = [
+            TensorSpec.of_gradient(operands.tensors[i], operands.values.get(i))
+            for i in layout.dense
         ]
         self._shapes = {x.table: operands.tensors[x.table].shape for x in layout.lookups}
 
@@ -75,13 +76,15 @@ class _Backward:
             if not torch.is_grad_enabled():
                 return known
         by_result = {self.outputs[slot]: x for slot, x in given.items()}
-        return self._again.gradients(self._sources, by_result, known)
+        return self._rerun.gradients(self._sources, by_result, known)
 
     def _from_residuals(self, cotangents: Mapping[int, Tensor]) -> tuple[Tensors, Read]:
         compute_waiting()
-        given = {slot: self._handed_over(x, self._rooms[slot]) for slot, x in cotangents.items()}
+        given = {
+            slot: self._handed_over(x, self._buffer_shapes[slot]) for slot, x in cotangents.items()
+        }
         reached = frozenset().union(*(self._sources[self.outputs[slot]] for slot in given))
-        shardings = tuple([form.sharding for form in self._forms])
+        shardings = tuple([spec.sharding for spec in self._specs])
         has_run = self._executable.has_run
         with naming_buffers(self._executable.buffers()), boundary.own_settings():
             arguments = self._report, shardings, self._saved, self._weights, given
@@ -90,19 +93,19 @@ class _Backward:
             if not (self._may_run_ahead and self._report in has_run):
                 jax.block_until_ready(gradients)
                 has_run.add(self._report)
-            tapped = gradients[len(self._forms) + len(self._layout.lookups) :]
-            for rung in tapped[self._executable.taps.count :]:
-                reject_failure(rung, self._report.checks)
-            dense = zip(self._layout.dense, gradients, self._forms, strict=False)
-            found = {i: form.tensor(x, self._home) for i, x, form in dense if i in reached}
+            tapped = gradients[len(self._specs) + len(self._layout.lookups) :]
+            for encoded in tapped[self._executable.taps.count :]:
+                reject_failure(encoded, self._report.checks)
+            dense = zip(self._layout.dense, gradients, self._specs, strict=False)
+            found = {i: spec.tensor(x, self._home) for i, x, spec in dense if i in reached}
             if tables := self._executable.lookups.sparse:
                 found |= {i: as_sparse(x) for i, x in found.items() if i in tables}
             if self._layout.lookups:
-                found |= self._of_lookups(gradients[len(self._forms) :], given)
+                found |= self._of_lookups(gradients[len(self._specs) :], given)
 
         def read(number: int, like: Tensor) -> Tensor:
             with boundary.own_settings():
-                return Form.of(like).tensor(tapped[number], self._home)
+                return TensorSpec.of(like).tensor(tapped[number], self._home)
 
         return list(map(found.get, self._wanted)), read
 
@@ -115,11 +118,13 @@ class _Backward:
             rows[lookups[i].table].append(rows_of(lookups[i], probes[i], *saved[2 * i : 2 * i + 2]))
         return {table: joined(each, self._shapes[table]) for table, each in rows.items()}
 
-    def _handed_over(self, cotangent: Tensor, room: tuple[int, ...]) -> Any:
+    def _handed_over(self, cotangent: Tensor, buffer_shape: tuple[int, ...]) -> Any:
         if type(cotangent) is DeviceTensor and self._home is not None:
-            return views.read(cotangent, room).array()
+            return views.read(cotangent, buffer_shape).array()
         plain = views.host_copy(cotangent) if type(cotangent) is DeviceTensor else cotangent
-        return boundary.to_argument(plain.detach().clone() if self._may_run_ahead else plain, room)
+        return boundary.to_argument(
+            plain.detach().clone() if self._may_run_ahead else plain, buffer_shape
+        )
 
 
 class _CompiledCall(torch.autograd.Function):
@@ -127,7 +132,7 @@ class _CompiledCall(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, backward: _Backward, results: list[torch.Tensor], *operands: torch.Tensor
+        ctx: Any, backward: _CompiledBackward, results: list[torch.Tensor], *operands: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
         ctx.set_materialize_grads(False)
         # Autograd drops saved tensors after the backward pass, and the residuals go with this one.

@@ -7,22 +7,22 @@ from itertools import count
 from typing import Any
 
 from refimpl.errors import BoundError, CheckError
-from refimpl.frontends.compiled.calls import Call, Describer
-from refimpl.frontends.compiled.entry import Entry
+from refimpl.frontends.compiled.calls import Describer, ModelCall
+from refimpl.frontends.compiled.entry import CacheEntry
 from refimpl.frontends.compiled.executable import Executable
 from refimpl.frontends.compiled.fingerprint import fingerprint
 from refimpl.frontends.compiled.guards import Guards
 from refimpl.frontends.compiled.keys import Kind, settings
 from refimpl.frontends.compiled.paths import Paths, Search
-from refimpl.frontends.compiled.reasons import Reasons
+from refimpl.frontends.compiled.recompile_reasons import RecompileReasons
 from refimpl.frontends.compiled.tracer import Tracer, held_in
-from refimpl.frontends.compiled.unused import drop_unused_inputs
+from refimpl.frontends.compiled.unused_inputs import drop_unused_inputs
 from refimpl.frontends.compiled.variation import Dims, Undo, Variation
 from refimpl.frontends.compiled.weights import PlainWeights
 from refimpl.frontends.lowered import Lowered
 from refimpl.runtime.bounds import Bounds
 from refimpl.tracing.paths.decisions import Path
-from refimpl.tracing.state.habits import Habits, Learnt
+from refimpl.tracing.state.usage import LookUpAgain, StateUsage
 
 # Beyond these, what was used longest ago goes. The paths of one trace count as one program.
 _MOST_TRACES = 256
@@ -56,12 +56,12 @@ class Cache:
         self._weights = weights = PlainWeights()
         # A trace puts stand-ins in the model, so no call may write to it meanwhile.
         self.lock = weights.lock
-        self._habits = Habits()
+        self._usage = StateUsage()
         self.describer = Describer(
-            model, self._habits, self.lock, lambda watch: weights.keep_only(watch.tensors)
+            model, self._usage, self.lock, lambda watch: weights.keep_only(watch.tensors)
         )
-        self._tracer = Tracer(model, dynamic_shapes, self._habits, self.describer)
-        self.reasons = Reasons()
+        self._tracer = Tracer(model, dynamic_shapes, self._usage, self.describer)
+        self.reasons = RecompileReasons()
         self.executables: dict[Any, Executable] = {}
         self._by_kind: dict[Kind, _Traces] = {}
         self._by_shapes: dict[Any, Paths] = {}
@@ -71,12 +71,12 @@ class Cache:
     def compilations(self) -> int:
         return len(self.reasons.recompiled) + bool(self.executables)
 
-    def look_up(self, call: Call) -> Paths:
+    def look_up(self, call: ModelCall) -> Paths:
         paths = self._by_shapes.get((call.kind, call.shapes)) or self._find(call)
         paths.used = next(self._clock)
         return paths
 
-    def trace_path(self, call: Call, paths: Paths, search: Search) -> Entry:
+    def trace_path(self, call: ModelCall, paths: Paths, search: Search) -> CacheEntry:
         with self.lock:
             # Another thread may have traced it meanwhile.
             if entry := paths.best_for(search):
@@ -86,23 +86,23 @@ class Cache:
             if path.capture.counters and len(paths.entries) >= self._max_paths:
                 self._tracer.stop_counting(list(path.capture.counters.values()))
             entry, key = self._entry(path, call, paths.dims)
-            paths.add(entry, self._max_paths, self._tracer.lessons)
+            paths.add(entry, self._max_paths, self._tracer.profile)
             self._keep(key, entry, f"another path is taken at {search.question.line}")
             if path.capture.is_single:
                 self._forget([paths])
             return entry
 
-    def exception_of(self, entry: Entry, call: Call, paths: Paths) -> Exception:
+    def exception_of(self, entry: CacheEntry, call: ModelCall, paths: Paths) -> Exception:
         """What the model raises on this path. One that quotes a tensor must quote this call's."""
         path = entry.path
         if path.quotes_data:
-            with self.lock, suppress(Learnt):
+            with self.lock, suppress(LookUpAgain):
                 path = self._tracer.trace(call, paths.dims, path.answers)
         error = path.raises or entry.path.raises
         assert error is not None
         return error.with_traceback(path.traceback)
 
-    def retreat(self, call: Call, error: Exception) -> Undo | None:
+    def specialise(self, call: ModelCall, error: Exception) -> Undo | None:
         """Makes constants again of some of what became run-time values by itself, if there is any.
 
         An op may refuse a run-time size, or its padding may not fit in memory.
@@ -123,10 +123,10 @@ class Cache:
             self._forget([paths] if paths else [])
             for key in [key for key, x in self.executables.items() if x.latest is None][-1:]:
                 del self.executables[key]
-                self.reasons.never_mind()
+                self.reasons.drop_last()
             return undo
 
-    def _find(self, call: Call) -> Paths:
+    def _find(self, call: ModelCall) -> Paths:
         with self.lock:
             traces = self._by_kind.get(call.kind)
             kept = traces.kept if traces else ()
@@ -135,7 +135,7 @@ class Cache:
                 paths = self._first_path(call, traces)
                 self._by_kind[call.kind].kept.append(paths)
                 paths.used = next(self._clock)
-                self._make_room()
+                self._evict()
                 if paths.likeliest.path.capture.is_single:
                     self._forget([paths])
                     return paths
@@ -144,7 +144,7 @@ class Cache:
             self._by_shapes[call.kind, call.shapes] = paths
             return paths
 
-    def _first_path(self, call: Call, traces: _Traces | None) -> Paths:
+    def _first_path(self, call: ModelCall, traces: _Traces | None) -> Paths:
         family = self._tracer.count_what_changed(call) if self._is_automatic else None
         if traces is None:
             traces = self._by_kind[call.kind] = _Traces(self._variation(call, family), family)
@@ -152,7 +152,7 @@ class Cache:
             traces.variation.note(call)
         if traces.variation.ragged:
             # Each item may take its own side of a branch on its size.
-            self._tracer.lessons.start_joining()
+            self._tracer.profile.start_joining()
         dims = traces.variation.dims(call)
         path = self._tracer.trace(call, dims, {})
         guards = _guards(path, call, dims)
@@ -161,12 +161,12 @@ class Cache:
         self._keep(key, entry, self.reasons.for_trace(call, guards.varying))
         return Paths(entry, guards, dims)
 
-    def _variation(self, call: Call, family: int | None) -> Variation:
+    def _variation(self, call: ModelCall, family: int | None) -> Variation:
         """A number that starts to vary makes a new kind of call, which keeps its sizes' history."""
         related = (x for x in self._by_kind.values() if family is not None and x.family == family)
         return next((x.variation for x in related), None) or Variation(call, self._starts_free)
 
-    def _entry(self, path: Path, call: Call, dims: Dims) -> tuple[Entry, Any]:
+    def _entry(self, path: Path, call: ModelCall, dims: Dims) -> tuple[CacheEntry, Any]:
         program = path.capture.program
         sources = _sources(path, call)
         kept = drop_unused_inputs(program, path.capture.counters)
@@ -174,15 +174,15 @@ class Cache:
         executable = self.executables.get(key) or Executable(
             Lowered(program, self._kernels), self._bounds, self.reasons.compiling_again
         )
-        return Entry(path, executable, self._weights, sources, kept, held_in(dims, call)), key
+        return CacheEntry(path, executable, self._weights, sources, kept, held_in(dims, call)), key
 
-    def _keep(self, key: Any, entry: Entry, reason: str) -> None:
+    def _keep(self, key: Any, entry: CacheEntry, reason: str) -> None:
         if key not in self.executables:
             if self.executables:
                 self.reasons.compiling_again(reason)
             self.executables[key] = entry.executable
 
-    def _make_room(self) -> None:
+    def _evict(self) -> None:
         every = (paths for traces in self._by_kind.values() for paths in traces.kept)
         programs: set[Executable] = set()
         stale = []
@@ -206,7 +206,7 @@ class Cache:
             traces.kept = [paths for paths in traces.kept if paths not in stale]
 
 
-def _guards(path: Path, call: Call, dims: Dims) -> Guards:
+def _guards(path: Path, call: ModelCall, dims: Dims) -> Guards:
     """Every path that is traced with these `dims` starts as this one does."""
     program, count = path.capture.program, len(call.leaves)
     pairs = zip(
@@ -218,7 +218,7 @@ def _guards(path: Path, call: Call, dims: Dims) -> Guards:
     return Guards(program, dict(zip(nodes, [*range(count), *held], strict=True)), call, bool(dims))
 
 
-def _sources(path: Path, call: Call) -> list[Any]:
+def _sources(path: Path, call: ModelCall) -> list[Any]:
     """For each weight, its place among the watch's tensors, or else itself."""
     program = path.capture.program
     stored = {**program.state_dict, **program.constants}

@@ -26,8 +26,8 @@ from refimpl.frontends.compiled.sparse import with_sparse
 from refimpl.frontends.compiled.watch import Watch
 from refimpl.tracing.inputs import argument_names, leaf_names
 from refimpl.tracing.side_effects.gradients import is_dense
-from refimpl.tracing.side_effects.stores import as_input
-from refimpl.tracing.state.habits import Habits, Whole, is_countable, unboxed
+from refimpl.tracing.state.usage import ByReference, StateUsage, is_countable, unboxed
+from refimpl.tracing.stores import as_input
 
 _MOST_STRUCTURES = 64
 
@@ -44,7 +44,7 @@ def present(operand: Any) -> Any:
     return torch.zeros_like(operand.leaf, requires_grad=False)
 
 
-class Call:
+class ModelCall:
     """One call, however many attempts it takes.
 
     `shapes` has an entry for each of the `leaves`, and then for each of the watch's tensors. An
@@ -122,35 +122,37 @@ class Describer:
     """The model's state is watched apart from the arguments', which is often new on each call."""
 
     def __init__(
-        self, model: Any, habits: Habits, lock: RLock, on_watch: Callable[[Watch], None]
+        self, model: Any, usage: StateUsage, lock: RLock, on_watch: Callable[[Watch], None]
     ) -> None:
-        self._model, self._habits, self._lock, self._on_watch = model, habits, lock, on_watch
+        self._model, self._usage, self._lock, self._on_watch = model, usage, lock, on_watch
         self._of_model: Watch | None = None
         self._of_arguments: Watch | None = None
-        self._states: WeakValueDictionary[Any, _State] = WeakValueDictionary()
+        self._states: WeakValueDictionary[Any, _StateKey] = WeakValueDictionary()
         self._names: dict[Any, list[str]] = {}
 
-    def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        habits = self._habits
-        if whole := habits.whole:
-            args = tuple([Whole([x]) if i in whole else x for i, x in enumerate(args)])
-            kwargs = {name: Whole([x]) if name in whole else x for name, x in kwargs.items()}
+    def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelCall:
+        usage = self._usage
+        if by_reference := usage.by_reference:
+            args = tuple([ByReference([x]) if i in by_reference else x for i, x in enumerate(args)])
+            kwargs = {
+                name: ByReference([x]) if name in by_reference else x for name, x in kwargs.items()
+            }
         leaves: Sequence[Any] = args
         structure = None
         met: Any = []
         if kwargs or not all([isinstance(arg, Tensor) for arg in args]):  # noqa: C419
             leaves, structure = pytree.tree_flatten((args, kwargs), is_leaf=met.append)
-        call = Call(
+        call = ModelCall(
             args, kwargs, leaves, partial(self._named, structure or len(args), args, kwargs)
         )
         if sparse := with_sparse(args, kwargs, leaves):
-            habits.whole |= sparse
+            usage.by_reference |= sparse
             return self.describe(*call.as_given())
         objects: list[int] = []
         pairs = [described(leaf, position, objects) for position, leaf in enumerate(leaves)]
-        if habits.counters and structure and (numbers := _countable(leaves)):
+        if usage.counters and structure and (numbers := _countable(leaves)):
             names = call.names()
-            call.counted = [i for i in numbers if names[i] in habits.counters]
+            call.counted = [i for i in numbers if names[i] in usage.counters]
             for position in call.counted:
                 pairs[position] = (type(leaves[position]), "counter"), None
         watch = self._of_model
@@ -160,7 +162,7 @@ class Describer:
             names = call.names()
             watch = self._watch_arguments(watch, [(names[i], leaves[i]) for i in objects])
         if met and (shared := sharing_containers(args, kwargs, met, leaves, watch.heap)):
-            habits.whole |= shared
+            usage.by_reference |= shared
             return self.describe(*call.as_given())
         given = leaves
         gradients: tuple[Any, ...] = ()
@@ -172,14 +174,14 @@ class Describer:
             # Which tensor is which is told by position, and so by which gradients are there.
             uncertain = [False] * len(watch.leaves) if same else watch.uncertain
             gradients = tuple(map(of_gradient, call.gradients, uncertain))
-        strides = layouts(given) if habits.heeds_layouts else ()
+        strides = layouts(given) if usage.heeds_layouts else ()
         kinds, shapes = zip(*pairs, strict=True) if pairs else ((), ())
         call.kind = Kind(kinds, structure, settings(), same, strides, gradients, watch.state)
         call.shapes, call.watch = shapes + watch.shapes, watch
         return call
 
-    def is_current(self, call: Call) -> bool:
-        """Another thread may have changed the habits since the call was described."""
+    def is_current(self, call: ModelCall) -> bool:
+        """Another thread may have changed the state's usage since the call was described."""
         if call.watch is self._of_model:
             return True
         self.forget()
@@ -187,7 +189,7 @@ class Describer:
         return (again.kind, again.shapes) == (call.kind, call.shapes)
 
     def forget(self) -> None:
-        """For when the habits have changed."""
+        """For when the state's usage has changed."""
         self._of_model = self._of_arguments = None
 
     def forget_arguments(self) -> None:
@@ -206,17 +208,17 @@ class Describer:
 
     def _watch_model(self) -> Watch:
         with self._lock:
-            idle, last = self._habits.idle, self._of_model
+            idle, last = self._usage.idle, self._of_model
             if last and last.renew():
                 self._of_arguments = None
                 return last
-            watch = Watch(self._habits.walk(self._model), self._habits)
+            watch = Watch(self._usage.walk(self._model), self._usage)
             # A trace vouches only for the attributes that were idle while it ran.
             key = idle.places, *watch.values
             if last and key not in self._states and idle.add_restless(last.heap.changes()):
                 self.forget()
                 return self._watch_model()
-            watch.state = self._states.setdefault(key, _State())
+            watch.state = self._states.setdefault(key, _StateKey())
             self._note_replacements(watch, last)
             self._on_watch(watch)
             self._of_model = watch
@@ -230,8 +232,8 @@ class Describer:
         with self._lock:
             if last and last.renew():
                 return last
-            watch = Watch(base.heap.extended(objects), self._habits, base, objects)
-            watch.state = self._states.setdefault((base.state, *watch.values), _State())
+            watch = Watch(base.heap.extended(objects), self._usage, base, objects)
+            watch.state = self._states.setdefault((base.state, *watch.values), _StateKey())
             self._note_replacements(watch, last)
             self._of_arguments = watch
             return watch
@@ -239,10 +241,10 @@ class Describer:
     def _note_replacements(self, watch: Watch, last: Watch | None) -> None:
         """A walk that found nothing new need not be repeated for the same cause."""
         if last and last.state is watch.state:
-            self._habits.renewed |= watch.replaced_since(last)
+            self._usage.renewed |= watch.replaced_since(last)
 
 
-class _State:
+class _StateKey:
     """One stands for all the watches with equal values, and is quick to compare."""
 
 

@@ -14,9 +14,9 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, jaxprs_in_params
 
 from refimpl.frontends.compiled.report import Report
 from refimpl.padded import Padded
-from refimpl.runtime import alarm
+from refimpl.runtime import backward_status
+from refimpl.runtime.channels_last import with_lazy_transposes
 from refimpl.runtime.derivatives import Tap, with_taps
-from refimpl.runtime.layouts import with_lazy_transposes
 
 Places = tuple[int, ...]
 Arrays = Sequence[jax.Array]
@@ -70,7 +70,7 @@ class Derived:
         return self._made[rule, places]
 
 
-class Whole:
+class PureForward:
     """A forward pass that saves nothing. Its last operand is the seed. `results` are shapes."""
 
     def __init__(self, traced: Any, is_tensor: Sequence[bool], has_images: bool) -> None:
@@ -89,7 +89,7 @@ class Whole:
             self._made[places] = Derived(partial(self._run, places), self._has_images)
         return self._made[places]
 
-    def rooms(self, places: Places) -> tuple[list[Any], list[Any]]:
+    def buffer_shapes(self, places: Places) -> tuple[list[Any], list[Any]]:
         """The shapes of the buffers of the operands at `places`, and of the results."""
         operands = [self._operands[i].shape for i in places]
         return operands, [getattr(x, "shape", ()) for x in self.results]
@@ -128,11 +128,11 @@ def _restricted(
 def _vjp(function: Function, varied: Places, given: Places, fixed: Fixed, arrays: Arrays) -> Any:
     count = len(arrays) - len(given)
     restricted, at = _restricted(function, fixed, arrays[:count], varied, given)
-    tapped, alarms = with_taps(lambda *values: restricted(values), at, [Tap(None)])
-    _, pull = jax.vjp(tapped, *at, *alarms)
+    tapped, carriers = with_taps(lambda *values: restricted(values), at, [Tap(None)])
+    _, pull = jax.vjp(tapped, *at, *carriers)
     # PyTorch's complex gradients are the conjugates of JAX's.
     gradients = pull(list(map(jnp.conj, arrays[count:])))
-    status = alarm.heard(gradients[-1]) if alarms else None
+    status = backward_status.decode(gradients[-1]) if carriers else None
     return list(map(jnp.conj, gradients[: len(at)])), Notes(status, [])
 
 

@@ -17,9 +17,9 @@ from refimpl._torch_compat import address_of, forget_tensors, storage_address
 from refimpl.errors import UnsupportedError
 from refimpl.frontends import boundary, failures
 from refimpl.frontends.compiled import autograd
-from refimpl.frontends.compiled.calls import Call, present
+from refimpl.frontends.compiled.calls import ModelCall, present
+from refimpl.frontends.compiled.counter_guards import CounterGuards
 from refimpl.frontends.compiled.executable import Constant, Executable, buffer_of, with_buffers
-from refimpl.frontends.compiled.foresight import Foresight
 from refimpl.frontends.compiled.in_place import run_in_place
 from refimpl.frontends.compiled.operands import Operands, Outcome
 from refimpl.frontends.compiled.weights import PlainWeights
@@ -27,12 +27,12 @@ from refimpl.frontends.device import views
 from refimpl.frontends.device.operations import value_of
 from refimpl.frontends.device.optimiser_state import adopt_results, move_written_state
 from refimpl.frontends.device.tensor import DeviceTensor, device_tensor, moved_copy
-from refimpl.frontends.device.values import Value
+from refimpl.frontends.device.values import DeviceValue
 from refimpl.padded import Padded
 from refimpl.runtime.checks import Check
 from refimpl.tracing.paths.decisions import Path
 from refimpl.tracing.side_effects.replay import unflatten
-from refimpl.tracing.state.habits import Learnt
+from refimpl.tracing.state.usage import LookUpAgain
 
 _UNLOCKED = nullcontext()
 
@@ -44,7 +44,7 @@ class Failed(NamedTuple):
     observed: list[int]
 
 
-class Entry:
+class CacheEntry:
     """`state` has the place of each weight among a call's watched tensors, or else the weight.
 
     The graph takes those, and then the call's `inputs(held)`, but only the `kept` ones. The entry
@@ -66,14 +66,16 @@ class Entry:
         self.executable, self.lowered = executable, (lowered := executable.lowered)
         # Calls that read state and then write it back take turns, or one's update would be lost.
         writes_state = capture.stores or not set(lowered.mutated) <= set(lowered.user_inputs)
-        self.turn: Any = weights.lock if writes_state or capture.counters else _UNLOCKED
+        self.lock: Any = weights.lock if writes_state or capture.counters else _UNLOCKED
         self._outdated, self._unfrozen = (
             [i for i, x in enumerate(lowered.placeholders) if x.name in names]
             for names in (capture.outdated, capture.unfrozen)
         )
         self._written = frozenset(lowered.mutated)
         has_branches = capture.counters and path.decisions
-        self._foresight = Foresight(program.graph, capture.counters) if has_branches else None
+        self._counter_guards = (
+            CounterGuards(program.graph, capture.counters) if has_branches else None
+        )
         self._out_spec = program.call_spec.out_spec
         self._is_single = self._out_spec.is_leaf()
         self._state, self._kept, self._held = state, kept, held
@@ -86,7 +88,7 @@ class Entry:
         ]
         self._kinds += [None] * self.executable.reach.conditions
 
-    def hand_over(self, call: Call) -> Operands:
+    def hand_over(self, call: ModelCall) -> Operands:
         watched, inputs = call.watch.tensors, call.inputs(self._held)
         if True in call.watch.uncertain:
             inputs, first = list(inputs), len(self._state)
@@ -98,8 +100,10 @@ class Entry:
         tensors = given if is_whole else [given[position] for position in self._kept]
         if self.lowered.mutated:
             self._reject_aliases(tensors)
-        rooms = self.executable.rooms.of(tensors)
-        operands = Operands(tensors, self._state_kept, rooms, self._weights, inputs, self._written)
+        capacities = self.executable.input_capacities.of(tensors)
+        operands = Operands(
+            tensors, self._state_kept, capacities, self._weights, inputs, self._written
+        )
         if operands.home and not self._written <= operands.values.keys():
             self._bring_state(operands, call)
         if not (is_whole or operands.home):
@@ -108,12 +112,14 @@ class Entry:
         wanted = [i for i in reachable if tensors[i].requires_grad or i in self._unfrozen]
         if wanted or operands.home:
             operands.assign_roles(
-                tuple(wanted), self.lowered.mutated, self.executable.rooms.appends
+                tuple(wanted), self.lowered.mutated, self.executable.input_capacities.appends
             )
         return operands
 
-    def run(self, operands: Operands, call: Call, donates: bool) -> Outcome | Failed:
-        if self._foresight and (wrong := self._foresight.wrong_decision(operands.tensors)):
+    def run(self, operands: Operands, call: ModelCall, donates: bool) -> Outcome | Failed:
+        if self._counter_guards and (
+            wrong := self._counter_guards.wrong_decision(operands.tensors)
+        ):
             return Failed(Check(wrong[0], "the call takes another path"), [wrong[1]])
         executable = self.executable
         seed = call.seed() if self.lowered.program.is_random else None
@@ -128,7 +134,7 @@ class Entry:
                 return Failed(report.checks[numbers[0] - 1], numbers[1:])
             values = self._taken(operands, results, take)
             for position in operands.donated:
-                if append := executable.rooms.appends.get(position):
+                if append := executable.input_capacities.appends.get(position):
                     operands.values[position].become_part_of(views.held(values[append.slot]))
             return Outcome(values, results, report, saved)
         except BaseException as error:
@@ -139,7 +145,7 @@ class Entry:
         finally:
             executable.growth.end_attempt(keeps_capacities=not has_raised)
 
-    def commit(self, operands: Operands, outcome: Outcome, call: Call) -> Any:
+    def commit(self, operands: Operands, outcome: Outcome, call: ModelCall) -> Any:
         """Writes the new state, records the call for autograd, and returns its outputs."""
         values, mutated = outcome.values, self.lowered.mutated
         # The model switches these on before it uses them. Its stores say how it leaves them.
@@ -161,11 +167,11 @@ class Entry:
             adopt_results(made, [found.value for found in watch.leaves], watch.optimisers)
         return returned
 
-    def _bring_state(self, operands: Operands, call: Call) -> None:
+    def _bring_state(self, operands: Operands, call: ModelCall) -> None:
         """State from `load_state_dict`, or from an eager step, would cross twice in each call."""
         plain = {id(operands.tensors[i]) for i in self._written - operands.values.keys()}
         if sum(move_written_state(moved_copy, each, plain) for each in call.watch.optimisers):
-            raise Learnt
+            raise LookUpAgain
 
     def _taken(self, operands: Operands, results: list[Any], take: Callable[..., Any]) -> list[Any]:
         """A device tensor's new value needs no tensor of its own, unless autograd is to see it."""
@@ -191,7 +197,12 @@ class Entry:
         A program that runs out of memory loses what it was given, so its first run gets copies.
         """
         executable, roles, arrays = self.executable, operands.roles, list(operands.arrays)
-        shapes = roles, tuple([room for dims in operands.rooms.values() for room in dims.values()])
+        shapes = (
+            roles,
+            tuple(
+                [capacity for dims in operands.capacities.values() for capacity in dims.values()]
+            ),
+        )
         home = operands.home
         assert home is not None
         has_run = shapes in executable.has_run
@@ -309,8 +320,8 @@ def _takes_history(target: Tensor, value: Tensor, outdates: bool) -> bool:
     return gains_history or (not target.is_leaf and (outdates or value.requires_grad))
 
 
-def _write_back(target: Tensor, value: Tensor | Value, outdates: bool) -> None:
-    if isinstance(value, Value):
+def _write_back(target: Tensor, value: Tensor | DeviceValue, outdates: bool) -> None:
+    if isinstance(value, DeviceValue):
         views.write(target, value)
     elif _takes_history(target, value, outdates):
         target.copy_(value)

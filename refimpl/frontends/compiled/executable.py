@@ -12,25 +12,29 @@ from torch import Tensor
 from torch.fx import Node
 
 from refimpl.frontends.boundary import constrained, default_device, own_settings
-from refimpl.frontends.compiled.derived import Whole
+from refimpl.frontends.compiled.derived import PureForward
 from refimpl.frontends.compiled.growth import Growth
-from refimpl.frontends.compiled.layout import Layout
+from refimpl.frontends.compiled.input_capacities import InputCapacities
 from refimpl.frontends.compiled.lookups import Lookups, probe_for
-from refimpl.frontends.compiled.reach import Reach
+from refimpl.frontends.compiled.persistent_cache import (
+    Grow,
+    PersistentCache,
+    reject_if_lowered_otherwise,
+)
+from refimpl.frontends.compiled.reach import GradientReach
 from refimpl.frontends.compiled.report import Constant, Report
+from refimpl.frontends.compiled.residual_layout import ResidualLayout
 from refimpl.frontends.compiled.residuals import Linear, linearised, pull_back
-from refimpl.frontends.compiled.rooms import Rooms
-from refimpl.frontends.compiled.stored import Grow, Stored, reject_if_lowered_otherwise
 from refimpl.frontends.compiled.taps import Taps
 from refimpl.frontends.compiled.xla_options import cpu_options
 from refimpl.frontends.explain import explain_program
 from refimpl.frontends.lowered import Lowered, logger
 from refimpl.padded import Padded, padded_dims, resized
 from refimpl.runtime.bounds import Bounds, bounds_key
+from refimpl.runtime.channels_last import has_images_on_cpu, with_lazy_transposes
 from refimpl.runtime.checks import Check
 from refimpl.runtime.derivatives import with_taps
 from refimpl.runtime.frame import RowAxes
-from refimpl.runtime.layouts import has_images_on_cpu, with_lazy_transposes
 from refimpl.runtime.program import all_nodes
 from refimpl.tracing.origin import origin_of
 from refimpl.tracing.paths.decisions import decision_checked_by
@@ -41,14 +45,14 @@ class Roles(NamedTuple):
     are donated. The donated ones come back as they were if a check fails.
 
     `row_axes` are the mesh axes that split the inputs' first dimension. With `is_elsewhere` they
-    are not on JAX's default platform. A program that `is_whole` is yet to be transformed."""
+    are not on JAX's default platform. A program that `is_pure` is yet to be transformed."""
 
     wanted: tuple[int, ...] = ()
     weights: tuple[int, ...] = ()
     donated: tuple[int, ...] = ()
     row_axes: RowAxes = ()
     is_elsewhere: bool = False
-    is_whole: bool = False
+    is_pure: bool = False
 
 
 class Executable:
@@ -65,23 +69,23 @@ class Executable:
         # A key of `bounds` that this path doesn't use may be meant for another.
         checks = map(decision_checked_by, all_nodes(lowered.program.module))
         self._is_only_path = all(index is None for index in checks)
-        self.reach = Reach(lowered.exported.graph_module, len(lowered.mutated))
+        self.reach = GradientReach(lowered.exported.graph_module, len(lowered.mutated))
         self.lookups = Lookups(lowered)
-        self._layouts: dict[tuple[int, ...], Layout] = {}
+        self._layouts: dict[tuple[int, ...], ResidualLayout] = {}
         self.taps = Taps(lowered.exported.graph_module)
-        self.rooms = Rooms(lowered.exported.graph)
+        self.input_capacities = InputCapacities(lowered.exported.graph)
         # For each operand that may be donated, the result that takes over its buffer.
-        self.slots = {position: x.slot for position, x in self.rooms.appends.items()}
+        self.slots = {position: x.slot for position, x in self.input_capacities.appends.items()}
         self.slots |= {position: slot for slot, position in enumerate(lowered.mutated)}
         self.growth = Growth(lowered.exported.graph_module, {})
-        self._bounds = replace(bounds, grow=self.growth.capacity, spare=self.rooms.spare)
+        self._bounds = replace(bounds, grow=self.growth.capacity, spare=self.input_capacities.spare)
         self._recompiling = recompiling
-        self._stored = Stored(lowered, self._bounds)
+        self._stored = PersistentCache(lowered, self._bounds)
         self.devices: Any = None
         self.latest: Report | None = None
         self._shown: dict[str, Any] = {}
         self._outgrown = ""
-        self._wholes: dict[Report, Whole] = {}
+        self._pure_forwards: dict[Report, PureForward] = {}
         options = cpu_options() if jax.default_backend() == "cpu" else None
         backward = partial(self._backward)
         self.backward = jax.jit(backward, static_argnums=(0, 1), compiler_options=options)
@@ -92,27 +96,29 @@ class Executable:
         self._outgrown = f"{bounds_key(check.node)} needs {observed[0]}, and had {observed[1]}"
         self._jit()
 
-    def layout(self, wanted: tuple[int, ...]) -> Layout:
+    def layout(self, wanted: tuple[int, ...]) -> ResidualLayout:
         if wanted not in self._layouts:
-            self._layouts[wanted] = Layout.of(self.lowered, self.reach, self.lookups, wanted)
+            self._layouts[wanted] = ResidualLayout.of(
+                self.lowered, self.reach, self.lookups, wanted
+            )
         return self._layouts[wanted]
 
-    def whole(self, roles: Roles, arrays: Sequence[Any], seed: Any) -> Whole:
+    def pure(self, roles: Roles, arrays: Sequence[Any], seed: Any) -> PureForward:
         traced = self.forward.trace(roles, arrays, [], seed)
-        if (report := traced.out_info[2]) not in self._wholes:
-            self._wholes[report] = self._as_whole(traced)
-        return self._wholes[report]
+        if (report := traced.out_info[2]) not in self._pure_forwards:
+            self._pure_forwards[report] = self._as_pure_forward(traced)
+        return self._pure_forwards[report]
 
-    def whole_of(self, report: Report) -> Whole:
+    def pure_forward_of(self, report: Report) -> PureForward:
         """The forward pass of that compilation. With its capacities it draws the same numbers."""
-        if report not in self._wholes:
+        if report not in self._pure_forwards:
             own, arrays, donated, seed = report.given
-            roles = Roles(row_axes=own.row_axes, is_whole=True)
+            roles = Roles(row_axes=own.row_axes, is_pure=True)
             lowering = self._lowering(roles, lambda site, node, dim: report.capacities[site])
             with own_settings():
                 traced = jax.jit(lowering).trace(_with_donated(own, arrays, donated), [], seed)
-            self._wholes[report] = self._as_whole(traced)
-        return self._wholes[report]
+            self._pure_forwards[report] = self._as_pure_forward(traced)
+        return self._pure_forwards[report]
 
     def explain(self) -> str:
         """Describes the latest compilation, or gives "" before the first."""
@@ -130,10 +136,10 @@ class Executable:
                 origin = origin_of(node)
                 yield from ((f"{origin.place}, {origin.source}", layout) for layout in layouts)
 
-    def _as_whole(self, traced: Any) -> Whole:
+    def _as_pure_forward(self, traced: Any) -> PureForward:
         is_tensor = [isinstance(x, Tensor) for x in self.lowered.traced_results]
         is_tensor += [False] * self.reach.conditions
-        return Whole(traced, is_tensor, has_images_on_cpu(self.lowered.program.module))
+        return PureForward(traced, is_tensor, has_images_on_cpu(self.lowered.program.module))
 
     def _jit(self) -> None:
         # A new partial each time, as JAX keys its cache on the function.
@@ -150,7 +156,7 @@ class Executable:
             capacities[site] = capacity(site, node, dim)
             return capacities[site]
 
-        if roles.is_elsewhere or roles.is_whole:
+        if roles.is_elsewhere or roles.is_pure:
             outputs = lowering(grow)(*operands)
         else:
             outputs = self._stored.forward(lowering, grow, roles, *operands)
@@ -180,16 +186,16 @@ class Executable:
 
     def _linear(self, report: Report) -> Linear:
         if report.linear is None:
-            assert report.receipt is not None
+            assert report.record is not None
             traced = self._traced(report)
-            reject_if_lowered_otherwise(report.receipt, traced.jaxpr.jaxpr)
+            reject_if_lowered_otherwise(report.record, traced.jaxpr.jaxpr)
             report.linear = traced.out_info[2].linear
         return report.linear
 
     def _traced(self, report: Report) -> Any:
         """A forward pass with its own equations. A stored one has none, and is lowered again."""
         with jax.enable_x64(True):
-            if report.receipt is None:
+            if report.record is None:
                 return self.forward.trace(*report.given)
             roles, *shapes = report.given
             lowering = self._lowering(roles, lambda site, node, dim: report.capacities[site])
@@ -197,7 +203,7 @@ class Executable:
 
     def _lowering(self, roles: Roles, grow: Grow) -> Callable[..., Any]:
         run: Callable[..., Any] = partial(self._run, replace(self._bounds, grow=grow))
-        if has_images_on_cpu(self.lowered.program.module) and not roles.is_whole:
+        if has_images_on_cpu(self.lowered.program.module) and not roles.is_pure:
             run = with_lazy_transposes(run)
         return partial(run, roles)
 
@@ -206,7 +212,7 @@ class Executable:
     ) -> Any:
         key = None if seed is None else jax.random.wrap_key_data(seed, impl="threefry2x32")
         arrays, walks = _with_donated(roles, arrays, donated), []
-        is_last_on_cpu = not (roles.wanted or roles.is_whole) and jax.default_backend() == "cpu"
+        is_last_on_cpu = not (roles.wanted or roles.is_pure) and jax.default_backend() == "cpu"
         dense, lookups, lost, *_ = layout = self.layout(roles.wanted)
 
         def run(operands: list[Any], *varied: jax.Array | None) -> Any:
@@ -260,7 +266,7 @@ class Executable:
         names = [node.name for node in self.lowered.placeholders]
         now = {
             self._outgrown: True,
-            "a torch.func transform or forward mode has begun or ended": roles.is_whole,
+            "a torch.func transform or forward mode has begun or ended": roles.is_pure,
             "gradients are asked of other tensors": roles.wanted,
             "the tensors that it writes to have moved": roles.donated,
             **{

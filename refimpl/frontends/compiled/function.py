@@ -13,8 +13,8 @@ from torch import nn
 from refimpl._torch_compat import is_transformed
 from refimpl.frontends.compiled import verification
 from refimpl.frontends.compiled.cache import Cache
-from refimpl.frontends.compiled.calls import Call
-from refimpl.frontends.compiled.entry import Entry, Failed
+from refimpl.frontends.compiled.calls import ModelCall
+from refimpl.frontends.compiled.entry import CacheEntry, Failed
 from refimpl.frontends.compiled.executable import Report
 from refimpl.frontends.compiled.paths import Search
 from refimpl.frontends.compiled.taps import run_backward
@@ -25,10 +25,10 @@ from refimpl.frontends.lowered import check_kernels
 from refimpl.frontends.methods import reject_opaque_gradients
 from refimpl.frontends.module import stand_in_for
 from refimpl.runtime.bounds import DEFAULT_MEMORY_LIMIT, Bounds
-from refimpl.tracing.declared import check_dimensions
-from refimpl.tracing.state.habits import Learnt
+from refimpl.tracing.dynamic_shapes import check_dimensions
+from refimpl.tracing.path_tree import DEFAULT_MAX_PATHS, check_max_paths
 from refimpl.tracing.state.holders import Wrapper
-from refimpl.tracing.tree import DEFAULT_MAX_PATHS, check_max_paths
+from refimpl.tracing.state.usage import LookUpAgain
 
 
 def compile(
@@ -43,8 +43,8 @@ def compile(
 ) -> Any:
     """Returns a stand-in for a module or a function that runs it on JAX, with eager's results.
 
-    `bounds` caps run-time sizes, which otherwise get the room that their operands imply or grow on
-    demand. A size or a number that changes becomes a run-time value: `dynamic_shapes=True`
+    `bounds` caps run-time sizes, which otherwise get the capacity that their operands imply or
+    grow on demand. A size or a number that changes becomes a run-time value: `dynamic_shapes=True`
     starts with every dimension so, `False` keeps all static, and `torch.export`'s form names some.
     `kernels` is "auto", "pallas" or "xla". No padded buffer may need more than `memory_limit`
     bytes. Calls of one kind may take at most `max_paths` paths through the model's Python. With
@@ -100,31 +100,31 @@ class CompiledFunction(Wrapper):
         transformed: Transformed | None = None,
     ) -> Any:
         cache = self._cache
-        retreats: list[Undo] = []
+        undos: list[Undo] = []
         with jax.enable_x64(True):
             while True:
                 call = cache.describer.describe(args, kwargs)
                 call.run_backward = self._run_backward
                 try:
                     return self._attempt(call, verified, transformed)
-                except Learnt:
+                except LookUpAgain:
                     continue
                 except Exception as error:
-                    if (undo := cache.retreat(call, error)) is None:
+                    if (undo := cache.specialise(call, error)) is None:
                         # The fault was not in what varies, so that may go on varying.
-                        for undo in retreats:
+                        for undo in undos:
                             undo()
                         raise
-                    retreats.append(undo)
+                    undos.append(undo)
 
     def _attempt(
-        self, call: Call, verified: set[Report] | None, transformed: Transformed | None
+        self, call: ModelCall, verified: set[Report] | None, transformed: Transformed | None
     ) -> Any:
         cache, search = self._cache, None
         paths = cache.look_up(call)
         entry = paths.likeliest
         while True:
-            with entry.turn:
+            with entry.lock:
                 operands = entry.hand_over(call)
                 if operands.roles.wanted:
                     reject_opaque_gradients(entry.path.capture.program.graph_module)
@@ -163,7 +163,7 @@ class CompiledFunction(Wrapper):
         bounds, _, kernels, max_paths = self._options
         return CompiledFunction(run_backward, replace(bounds, given=None), None, kernels, max_paths)
 
-    def _verify(self, args: tuple[Any, ...], kwargs: Any, entry: Entry) -> None:
+    def _verify(self, args: tuple[Any, ...], kwargs: Any, entry: CacheEntry) -> None:
         def unverified(*args: Any, **kwargs: Any) -> Any:
             return self._run(args, kwargs, None)
 

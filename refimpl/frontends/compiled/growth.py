@@ -11,7 +11,7 @@ import sympy
 import torch
 from torch.fx import GraphModule, Interpreter, Node
 
-from refimpl.frontends.lowered import room_for
+from refimpl.frontends.lowered import capacity_for
 from refimpl.planning.symbols import expr_of
 from refimpl.runtime.capacities import reject_if_unindexable
 from refimpl.runtime.checks import Check
@@ -40,8 +40,8 @@ class Growth(threading.local):
 
     def end_attempt(self, *, keeps_capacities: bool) -> None:
         if self._tried or self._asked or self._shapes is not None:
-            for site, room in self._tried.items() if keeps_capacities else ():
-                self.capacities[site] = max(self.capacities.get(site, 0), room)
+            for site, capacity in self._tried.items() if keeps_capacities else ():
+                self.capacities[site] = max(self.capacities.get(site, 0), capacity)
             self._asked, self._tried, self._shapes = {}, {}, None
         self.operands = None
 
@@ -49,13 +49,13 @@ class Growth(threading.local):
         shape = self._measured().get(node)
         needed = 0 if shape is None or dim is None else shape[dim]
         earlier = self.capacities.get(site, 0), self._asked.get(site, 0)
-        self._tried[site] = max(room_for(needed), *earlier)
+        self._tried[site] = max(capacity_for(needed), *earlier)
         return self._tried[site]
 
     def outgrown(self, check: Check, size: int) -> None:
         assert check.site is not None
-        reject_if_unindexable(check.node, room_for(size))
-        self._asked[check.site] = room_for(size)
+        reject_if_unindexable(check.node, capacity_for(size))
+        self._asked[check.site] = capacity_for(size)
 
     def _measured(self) -> dict[Node, Sequence[int]]:
         """Runs the graph in torch for its sizes alone, which saves a compilation for each guess."""

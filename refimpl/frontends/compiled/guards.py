@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node, map_arg
 
 from refimpl._torch_compat import OpOverload
-from refimpl.frontends.compiled.calls import Call
+from refimpl.frontends.compiled.calls import ModelCall
 from refimpl.frontends.compiled.keys import Shape
 from refimpl.frontends.compiled.variation import Place
 from refimpl.planning.symbols import SYMBOLIC, expr_of
@@ -31,7 +31,7 @@ class _Dynamic(NamedTuple):
 
 
 class Guards:
-    """`symbolic` has the position in `Call.shapes` of each placeholder that may have a symbol.
+    """`symbolic` has the position in `ModelCall.shapes` of each placeholder that may have a symbol.
 
     A failed check of sizes rules a call out if it `is_strict`: a new trace then finds eager's
     error. Otherwise only a branch does. `varying` are the sizes that the trace left free, and
@@ -39,7 +39,7 @@ class Guards:
     """
 
     def __init__(
-        self, program: ExportedProgram, symbolic: dict[Node, int], call: Call, is_strict: bool
+        self, program: ExportedProgram, symbolic: dict[Node, int], call: ModelCall, is_strict: bool
     ) -> None:
         self._dynamic: list[_Dynamic] = []
         self.specialised: set[Place] = set()
@@ -86,7 +86,7 @@ class Guards:
             if function is aten.sym_size.int:
                 values.append(shapes[operands[0]][operands[1]])
                 continue
-            numbers = [values[x.index] if type(x) is _Result else x for x in operands]
+            numbers = [values[x.index] if type(x) is _StepResult else x for x in operands]
             try:
                 values.append(function(*numbers))
             except (ArithmeticError, ValueError):
@@ -94,7 +94,7 @@ class Guards:
         return True
 
 
-class _Result(NamedTuple):
+class _StepResult(NamedTuple):
     index: int  # type: ignore[assignment]
 
 
@@ -117,7 +117,7 @@ def _steps_on_sizes(
 ) -> list[tuple[Any, Any]]:
     """The graph's checks of its inputs' sizes, up to the first branch on anything else."""
     steps: list[tuple[Any, Any]] = []
-    results: dict[Node, _Result] = {}
+    results: dict[Node, _StepResult] = {}
     decisions, checked = count(), 0
     for node in program.graph.nodes if symbolic else ():
         is_known = all(x in results for x in node.all_input_nodes)
@@ -138,5 +138,5 @@ def _steps_on_sizes(
             steps.append((node.target, map_arg(node.args, results.get)))
         else:
             continue
-        results[node] = _Result(len(steps) - 1)
+        results[node] = _StepResult(len(steps) - 1)
     return steps[:checked]

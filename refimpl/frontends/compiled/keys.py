@@ -11,7 +11,7 @@ from refimpl._torch_compat import pytree
 from refimpl.errors import TraceError
 from refimpl.lowerings.precision import current_precision
 from refimpl.tracing.inputs import has_attributes, kind_of_tensor, stride_order
-from refimpl.tracing.ragged import refusals
+from refimpl.tracing.sparse import refusals
 from refimpl.tracing.state.heap import Heap
 from refimpl.tracing.state.holders import plain_value
 

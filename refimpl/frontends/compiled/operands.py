@@ -14,7 +14,7 @@ from refimpl.frontends.compiled.weights import PlainWeights, frozen
 from refimpl.frontends.device import views
 from refimpl.frontends.device.memory import memory_of
 from refimpl.frontends.device.tensor import DeviceTensor
-from refimpl.frontends.device.values import Held, Value, compute_waiting
+from refimpl.frontends.device.values import DeviceValue, Held, compute_waiting
 from refimpl.frontends.failures import devices_of
 from refimpl.frontends.row_axes import leading_axes
 from refimpl.padded import Padded
@@ -32,7 +32,7 @@ class Outcome(NamedTuple):
 class Operands:
     """`tensors` are the model's state and then its other inputs.
 
-    `values` has those that are device tensors, by position. `rooms` are the buffers' lengths
+    `values` has those that are device tensors, by position. `capacities` are the buffers' lengths
     along the dimensions that vary. `inputs` are all that the call gave, used or not. `home` holds
     all of a tensor on each device that the call runs on, if it has a device tensor.
     """
@@ -45,22 +45,27 @@ class Operands:
         self,
         tensors: list[Any],
         state: int,
-        rooms: Mapping[int, Mapping[int, int]],
+        capacities: Mapping[int, Mapping[int, int]],
         weights: PlainWeights,
         inputs: Sequence[Any],
         written: Container[int] = (),
     ) -> None:
-        self.tensors, self.rooms, self._plain, self.inputs = tensors, rooms, weights, inputs
+        self.tensors, self.capacities, self._plain, self.inputs = (
+            tensors,
+            capacities,
+            weights,
+            inputs,
+        )
         self.donated: list[int] = []
-        self.values: dict[int, Value] = {}
+        self.values: dict[int, DeviceValue] = {}
         self.arrays: list[Any] = []
         self.weights: list[int] = []
         compute_waiting()
         array: Any
         for position, tensor in enumerate(tensors):
             kind = type(tensor)
-            if position in rooms:
-                array = self._padded(position, rooms[position])
+            if position in capacities:
+                array = self._padded(position, capacities[position])
             elif position < state or (kind is not Tensor and isinstance(tensor, nn.Parameter)):
                 self.weights.append(position)
                 plain = weights.written if position in written else weights.array
@@ -113,19 +118,22 @@ class Operands:
         owners = [self._plain.memory_of(self.tensors[i]) for i in positions]
         return [array for array, _ in pairs], (held, pairs, owners)
 
-    def _read(self, position: int, room: Sequence[int] | None = None) -> jax.Array:
-        value = self.values[position] = views.read(self.tensors[position], room)
+    def _read(self, position: int, buffer_shape: Sequence[int] | None = None) -> jax.Array:
+        value = self.values[position] = views.read(self.tensors[position], buffer_shape)
         return value.array()
 
-    def _padded(self, position: int, rooms: Mapping[int, int]) -> Any:
+    def _padded(self, position: int, capacities: Mapping[int, int]) -> Any:
         tensor = self.tensors[position]
         if not isinstance(tensor, Tensor):
             return np.int64(tensor)
-        room = list(tensor.shape)
-        sizes: list[Any] = room.copy()
-        for dim, length in rooms.items():
-            room[dim], sizes[dim] = length, np.int64(sizes[dim])
+        buffer_shape = list(tensor.shape)
+        sizes: list[Any] = buffer_shape.copy()
+        for dim, length in capacities.items():
+            buffer_shape[dim], sizes[dim] = length, np.int64(sizes[dim])
         is_there = type(tensor) is DeviceTensor
         return Padded(
-            self._read(position, room) if is_there else boundary.to_argument(tensor, room), sizes
+            self._read(position, buffer_shape)
+            if is_there
+            else boundary.to_argument(tensor, buffer_shape),
+            sizes,
         )

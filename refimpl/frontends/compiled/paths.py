@@ -4,22 +4,22 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from refimpl.errors import CheckError
-from refimpl.frontends.compiled.entry import Entry, Failed
+from refimpl.frontends.compiled.entry import CacheEntry, Failed
 from refimpl.frontends.compiled.guards import Guards
 from refimpl.frontends.compiled.variation import Dims
 from refimpl.runtime.scalars import OVERFLOW
 from refimpl.tracing.code.frames import Line
 from refimpl.tracing.origin import origin_of
+from refimpl.tracing.path_tree import too_many_paths
 from refimpl.tracing.paths.decisions import (
     Answer,
-    Lessons,
+    BranchProfile,
     Path,
     Question,
     decision_checked_by,
     line_doubted_by,
     python_error_of,
 )
-from refimpl.tracing.tree import too_many_paths
 
 # A path's score is its share of the recent calls, with a memory of about a hundred.
 _FADING = 0.99
@@ -29,13 +29,13 @@ _FADING = 0.99
 class Search:
     """Each failed attempt settles at least one more decision, so few paths are ever tried."""
 
-    tried: list[Entry] = field(default_factory=list)
+    tried: list[CacheEntry] = field(default_factory=list)
     known: dict[Question, Answer] = field(default_factory=dict)
     doubtful: set[Question] = field(default_factory=set)
     question: Question = field(init=False)
     error: Exception | None = None
 
-    def note(self, entry: Entry, failed: Failed) -> None:
+    def note(self, entry: CacheEntry, failed: Failed) -> None:
         """Raises the failure, unless it only shows that the call takes another path."""
         index = decision_checked_by(failed.check.node)
         if index is None:
@@ -48,27 +48,30 @@ class Search:
         self.known |= entry.path.answers_up_to(index, failed.observed[0])
         self.question = wrong.question
 
-    def _note_error(self, entry: Entry, failed: Failed) -> None:
+    def _note_error(self, entry: CacheEntry, failed: Failed) -> None:
         """An error that the model catches, or an int that outgrows JAX's, is a path from now on."""
         self.error = failed.check.failure.exception(failed.observed)
         if kind := python_error_of(failed.check.node):
             self.error = _check_error_that_is(kind)(*self.error.args)  # type: ignore[arg-type]
-        line, lessons = line_doubted_by(failed.check.node), entry.path.lessons
+        line, profile = line_doubted_by(failed.check.node), entry.path.profile
         if failed.check.what == OVERFLOW:
             origin = origin_of(failed.check.node)
-            line, lessons.overflows = Line(origin.file, origin.line), True
+            line, profile.overflows = Line(origin.file, origin.line), True
         elif line is None or failed.check.error is not CheckError:
             raise self.error
         else:
-            lessons.failing.add(line)
+            profile.failing.add(line)
         self.tried.append(entry)
         self.question = Question(line, 0, wants_value=False)
 
-    def allows(self, entry: Entry) -> bool:
+    def allows(self, entry: CacheEntry) -> bool:
         return entry not in self.tried and not entry.path.is_ruled_out_by(self.known, self.doubtful)
 
     def reject_if_tried(self, path: Path) -> None:
-        if any((path.answers, path.hopes) == (x.path.answers, x.path.hopes) for x in self.tried):
+        if any(
+            (path.answers, path.speculated) == (x.path.answers, x.path.speculated)
+            for x in self.tried
+        ):
             raise self.error or CheckError(
                 "this line takes no one side: its condition changes from one step of a `map` "
                 "or loop op to the next, or with the rounding of a float\n"
@@ -89,32 +92,32 @@ def _check_error_that_is(kind: type[Exception]) -> type[Exception]:
 class Paths:
     """The paths that have been traced for the calls that pass `guards`, each with these `dims`."""
 
-    def __init__(self, first: Entry, guards: Guards, dims: Dims) -> None:
+    def __init__(self, first: CacheEntry, guards: Guards, dims: Dims) -> None:
         self.entries, self.likeliest = [first], first
         self.guards, self.dims, self.used = guards, dims, 0
-        self._has_joined = first.path.lessons.joins
+        self._has_joined = first.path.profile.joins
 
-    def best_for(self, search: Search) -> Entry | None:
+    def best_for(self, search: Search) -> CacheEntry | None:
         allowed = filter(search.allows, self.entries)
         return max(allowed, key=lambda each: (each.path.raises is None, each.score), default=None)
 
-    def add(self, entry: Entry, max_paths: int, lessons: Lessons) -> None:
+    def add(self, entry: CacheEntry, max_paths: int, profile: BranchProfile) -> None:
         """Paths that raise have a quota of their own, so bad inputs never crowd good ones out."""
         raises = entry.path.raises is not None
         alike = [each for each in self.entries if (each.path.raises is not None) == raises]
         if len(alike) >= max_paths:
             if not raises:
                 answers = (each.path.answers for each in (*alike, entry))
-                raise too_many_paths(answers, max_paths, lessons)
+                raise too_many_paths(answers, max_paths, profile)
             self.entries = [each for each in self.entries if each is not alike[0]]
         self.entries = [*self.entries, entry]
-        hopes_less = entry.path.hopes < self.likeliest.path.hopes
-        if not raises and (hopes_less or (lessons.joins and not self._has_joined)):
+        speculates_less = entry.path.speculated < self.likeliest.path.speculated
+        if not raises and (speculates_less or (profile.joins and not self._has_joined)):
             # It serves what the earlier ones do, and they cost an attempt when they fail.
-            self._has_joined, self.likeliest = lessons.joins, entry
+            self._has_joined, self.likeliest = profile.joins, entry
             entry.score = max(each.score for each in self.entries) + 1
 
-    def credit(self, entry: Entry) -> None:
+    def credit(self, entry: CacheEntry) -> None:
         if len(self.entries) > 1:
             for each in self.entries:
                 each.score *= _FADING

@@ -26,7 +26,7 @@ aten = torch.ops.aten
 _BATCH_NORM = aten._native_batch_norm_legit_functional
 
 
-class Reach:
+class GradientReach:
     """Adds the condition of each outermost block to the results of `module`, after its own.
 
     The first results are the new values of the operands that are `written` to.

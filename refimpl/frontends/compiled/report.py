@@ -11,7 +11,7 @@ from refimpl.runtime.checks import Check
 from refimpl.runtime.frame import Walk
 
 
-class Receipt(NamedTuple):
+class CacheRecord(NamedTuple):
     """For a stored program: its key, the `capacities` that it grew to, and its jaxpr's outline."""
 
     key: str
@@ -33,7 +33,7 @@ class Report:
     reads: tuple[int, ...]
     walk: Walk | None = None
     linear: Linear | None = None
-    receipt: Receipt | None = None
+    record: CacheRecord | None = None
     given: tuple[Any, ...] = ()
     capacities: dict[str, int] = field(default_factory=dict)
     # Each large input that is itself a residual, and its place among those.

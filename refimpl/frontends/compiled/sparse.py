@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from refimpl._torch_compat import pytree
-from refimpl.tracing.ragged.matrices import COO, Rebuild
-from refimpl.tracing.ragged.parts import index_names, is_sparse
+from refimpl.tracing.sparse.matrices import COO, Rebuild
+from refimpl.tracing.sparse.parts import index_names, is_sparse
 from refimpl.tracing.state.heap import Heap
 
 

@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 
 from refimpl.errors import TraceError, UnsupportedError
 from refimpl.frontends import boundary
-from refimpl.runtime import alarm
+from refimpl.runtime import backward_status
 from refimpl.runtime.checks import Check, located
 from refimpl.runtime.derivatives import Tap
 from refimpl.runtime.program import all_nodes
@@ -24,7 +24,7 @@ Read = Callable[[int, Tensor], Tensor]
 
 
 class Taps:
-    """`tags` are those of a program's results that are taps, and last perhaps the alarm's."""
+    """`tags` are those of the results that are taps, and last perhaps the status carrier's."""
 
     def __init__(self, module: GraphModule) -> None:
         results: Any = module.graph.output_node().args[0]
@@ -52,8 +52,8 @@ class Taps:
             )
 
 
-def reject_failure(rung: jax.Array, checks: Sequence[Check]) -> None:
-    number, *observed = boundary.download(alarm.heard(rung)).tolist()
+def reject_failure(encoded: jax.Array, checks: Sequence[Check]) -> None:
+    number, *observed = boundary.download(backward_status.decode(encoded)).tolist()
     if number:
         raise checks[number - 1].failure.exception(observed)
 

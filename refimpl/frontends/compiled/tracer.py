@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 
-from refimpl.frontends.compiled.calls import Call, Describer, present
+from refimpl.frontends.compiled.calls import Describer, ModelCall, present
 from refimpl.frontends.compiled.variation import Dims, Undo
 from refimpl.frontends.lowered import stage
 from refimpl.runtime.program import lowering_table
 from refimpl.tracing.capturing import Capture, capture, release
 from refimpl.tracing.driving import trace_path
 from refimpl.tracing.inputs import Inputs
-from refimpl.tracing.paths.decisions import Answers, Lessons, Path, decision_checked_by
+from refimpl.tracing.paths.decisions import Answers, BranchProfile, Path, decision_checked_by
 from refimpl.tracing.recording.graphs import ancestors
-from refimpl.tracing.side_effects.stores import MOST_COUNTERS
-from refimpl.tracing.state.habits import Habits, Learnt, Variables, is_countable
+from refimpl.tracing.state.usage import LookUpAgain, StateUsage, Variables, is_countable
+from refimpl.tracing.stores import MOST_COUNTERS
 
 _MOST_VALUES_OF_A_COUNTER = 32
 _MOST_KINDS_TO_COMPARE = 64
@@ -29,17 +29,21 @@ class Tracer:
     """`changing` are the counters that the caller changes, rather than the model."""
 
     def __init__(
-        self, model: Callable[..., Any], dynamic_shapes: Any, habits: Habits, describer: Describer
+        self,
+        model: Callable[..., Any],
+        dynamic_shapes: Any,
+        usage: StateUsage,
+        describer: Describer,
     ) -> None:
-        self._model, self._habits, self._describer = model, habits, describer
+        self._model, self._usage, self._describer = model, usage, describer
         self._declared = None if isinstance(dynamic_shapes, bool) else dynamic_shapes
         self._numbers: dict[Any, dict[str, str]] = {}
         self._values: dict[str, set[str]] = defaultdict(set)
         self._with_gradients: set[frozenset[str]] = set()
-        self.lessons = Lessons()
+        self.profile = BranchProfile()
         self.changing: set[str] = set()
 
-    def count_what_changed(self, call: Call) -> int:
+    def count_what_changed(self, call: ModelCall) -> int:
         """Compares the call with the last that was traced and that differs in numbers alone.
 
         There may be none, if other state changes too. So a number's values are also counted.
@@ -61,33 +65,33 @@ class Tracer:
             if len(self._values[name]) < _VALUES_OF_A_RESTLESS_NUMBER:
                 self._values[name].add(value)
         changed |= {x for x in now if len(self._values[x]) == _VALUES_OF_A_RESTLESS_NUMBER}
-        changed -= self._habits.fixed | self._habits.counters
+        changed -= self._usage.fixed | self._usage.counters
         if 0 < len(changed) <= MOST_COUNTERS:
-            self._habits.counters |= changed
+            self._usage.counters |= changed
             self.changing |= changed
             self._describer.forget()
-            raise Learnt
+            raise LookUpAgain
         return kind
 
-    def _note_gradients(self, call: Call) -> None:
+    def _note_gradients(self, call: ModelCall) -> None:
         """Two sets are those before and after a backward pass. A third shows that data decides."""
         pairs = zip(call.watch.leaves, call.gradients, strict=True)
         now = frozenset(found.name for found, x in pairs if x is not None)
-        sets = {each - self._habits.uncertain for each in (*self._with_gradients, now)}
+        sets = {each - self._usage.uncertain for each in (*self._with_gradients, now)}
         self._with_gradients = sets
         if len(sets) >= _VALUES_OF_A_RESTLESS_NUMBER:
-            self._habits.uncertain |= frozenset.union(*sets) - frozenset.intersection(*sets)
+            self._usage.uncertain |= frozenset.union(*sets) - frozenset.intersection(*sets)
             self._describer.forget()
-            raise Learnt
+            raise LookUpAgain
 
-    def trace(self, call: Call, dims: Dims, known: Answers) -> Path:
-        """Raises `Learnt` if the call must be looked up again, by the model's new habits."""
+    def trace(self, call: ModelCall, dims: Dims, known: Answers) -> Path:
+        """Raises `LookUpAgain` if the state's usage has changed."""
         if not self._describer.is_current(call):
-            raise Learnt
+            raise LookUpAgain
         counters, inputs = call.counters(), list(map(present, call.inputs(held_in(dims, call))))
         try:
-            path = self._traced(call, dims, known, self._habits, inputs)
-        except Learnt:
+            path = self._traced(call, dims, known, self._usage, inputs)
+        except LookUpAgain:
             self._describer.forget()
             raise
         except Exception:
@@ -105,21 +109,23 @@ class Tracer:
 
     def stop_counting(self, counters: list[str]) -> None:
         """Their values become part of the state, and each new one is traced."""
-        self._habits.fix(counters)
+        self._usage.fix(counters)
         self._describer.forget()
-        raise Learnt
+        raise LookUpAgain
 
     def give_up(self, numbers: set[str]) -> Undo | None:
         def undo() -> None:
-            self._habits.fixed -= numbers
-            self._habits.counters |= numbers
+            self._usage.fixed -= numbers
+            self._usage.counters |= numbers
             self._describer.forget()
 
-        self._habits.fix(numbers)
+        self._usage.fix(numbers)
         self._describer.forget()
         return undo if numbers else None
 
-    def _traced(self, call: Call, dims: Dims, known: Answers, habits: Habits, inputs: Any) -> Path:
+    def _traced(
+        self, call: ModelCall, dims: Dims, known: Answers, usage: StateUsage, inputs: Any
+    ) -> Path:
         def trace(shape_env: Any) -> Capture:
             environments.append(shape_env)
             return capture(
@@ -130,39 +136,39 @@ class Tracer:
                 decompositions=lowering_table(),
                 grad=torch.is_grad_enabled(),
                 shape_env=shape_env,
-                habits=habits,
+                usage=usage,
                 variables=variables,
             )
 
         names, named, count = call.names(), call.named(), len(call.leaves)
         variables = Variables(
             call.watch.roots,
-            {i: names[i] for i in call.counted if names[i] in habits.counters},
+            {i: names[i] for i in call.counted if names[i] in usage.counters},
             {position: each for position, each in dims.items() if position < count},
             [(*named[count + place], dims[count + place]) for place in held_in(dims, call)],
         )
         environments: list[Any] = []
         with stage("tracing"):
-            path = trace_path(trace, known, inputs, self.lessons)
+            path = trace_path(trace, known, inputs, self.profile)
         for each in environments:
             release(each)
         return path
 
-    def _runs(self, call: Call, dims: Dims, constants: list[str]) -> bool:
+    def _runs(self, call: ModelCall, dims: Dims, constants: list[str]) -> bool:
         """Whether a failure was that of the stand-ins, and not one that eager would have too."""
-        habits = self._habits.copy()
-        habits.fix(constants)
+        usage = self._usage.copy()
+        usage.fix(constants)
         inputs, count = list(map(present, call.inputs(held_in(dims, call)))), len(call.leaves)
         del inputs[count : count + len(call.counters())]
         with suppress(Exception):
             try:
-                return self._traced(call, dims, {}, habits, inputs).raises is None
-            except Learnt:
+                return self._traced(call, dims, {}, usage, inputs).raises is None
+            except LookUpAgain:
                 return True
         return False
 
 
-def held_in(dims: Dims, call: Call) -> list[int]:
+def held_in(dims: Dims, call: ModelCall) -> list[int]:
     """Which of the watch's tensors have a size that varies."""
     return sorted(position - len(call.leaves) for position in dims if position >= len(call.leaves))
 

@@ -26,16 +26,16 @@ from refimpl._torch_compat import (
 from refimpl.errors import UnsupportedError
 from refimpl.frontends import boundary
 from refimpl.frontends.compiled import sparse
-from refimpl.frontends.compiled.again import renumbered, run_time_sizes
-from refimpl.frontends.compiled.calls import Call, Describer
-from refimpl.frontends.compiled.derived import Fixed, Notes, Places, Whole
-from refimpl.frontends.compiled.entry import Entry, Failed
+from refimpl.frontends.compiled.calls import Describer, ModelCall
+from refimpl.frontends.compiled.derived import Fixed, Notes, Places, PureForward
+from refimpl.frontends.compiled.derived_ops import DerivedOp, Sources, statuses
+from refimpl.frontends.compiled.entry import CacheEntry, Failed
 from refimpl.frontends.compiled.executable import Executable, Roles
-from refimpl.frontends.compiled.forms import Form
 from refimpl.frontends.compiled.operands import Operands, Outcome
 from refimpl.frontends.compiled.report import Constant
-from refimpl.frontends.compiled.steps import Sources, Step, statuses
-from refimpl.frontends.compiled.tables import sparse_rows
+from refimpl.frontends.compiled.rerun import renumbered, run_time_sizes
+from refimpl.frontends.compiled.sparse_gradients import sparse_rows
+from refimpl.frontends.compiled.tensor_specs import TensorSpec
 from refimpl.padded import is_static
 from refimpl.runtime.checks import located
 from refimpl.tracing.paths.decisions import decision_checked_by
@@ -67,10 +67,10 @@ class Transformed:
             self._swap_in(heap)
             yield tuple(self._argument(x, heap) for x in self._given)
 
-    def run(self, entry: Entry, operands: Operands, call: Call) -> Outcome | Failed:
+    def run(self, entry: CacheEntry, operands: Operands, call: ModelCall) -> Outcome | Failed:
         executable, mutated = entry.executable, entry.lowered.mutated
         is_random = entry.lowered.program.is_random
-        roles = Roles(row_axes=operands.roles.row_axes, is_whole=True)
+        roles = Roles(row_axes=operands.roles.row_axes, is_pure=True)
         tensors = {
             i: self._wrappers.get(id(x), x) for i, x in enumerate(operands.tensors)
             if isinstance(x, Tensor)
@@ -81,20 +81,22 @@ class Transformed:
         try:
             with boundary.own_settings():
                 seed = np.zeros(2, np.uint32) if is_random else None
-                whole = executable.whole(roles, operands.arrays, seed)
+                pure = executable.pure(roles, operands.arrays, seed)
             with self._suspension.lifted():
                 # What is saved for a gradient must outlast the call's own writes.
                 tensors |= {position: tensors[position].clone() for position in mutated}
                 tensors |= {i: sparse_rows(tensors[i]) for i in executable.lookups.sparse}
                 if is_random:
                     tensors[len(operands.tensors)] = self._drawn_seed()
-                outcome = _attempt(entry, whole, operands, tensors)
+                outcome = _attempt(entry, pure, operands, tensors)
             has_raised = False
             return outcome
         finally:
             executable.growth.end_attempt(keeps_capacities=not has_raised)
 
-    def commit(self, entry: Entry, operands: Operands, outcome: Outcome, call: Call) -> Any:
+    def commit(
+        self, entry: CacheEntry, operands: Operands, outcome: Outcome, call: ModelCall
+    ) -> Any:
         lowered, values = entry.lowered, outcome.values
         spec, heap = lowered.exported.call_spec.out_spec, call.watch.heap
         self._swaps.close()
@@ -166,18 +168,18 @@ class _Stopped(Exception):
 
 
 def _attempt(
-    entry: Entry, whole: Whole, operands: Operands, tensors: dict[int, Tensor]
+    entry: CacheEntry, pure: PureForward, operands: Operands, tensors: dict[int, Tensor]
 ) -> Outcome | Failed:
     places, reach = tuple(tensors), entry.executable.reach
     numbers = {i: x for i, x in enumerate(operands.arrays) if i not in tensors}
-    reader = _Reader(entry.executable, whole, places)
-    step = Step(
-        whole.of(places),
+    reader = _Reader(entry.executable, pure, places)
+    step = DerivedOp(
+        pure.of(places),
         Fixed(numbers, run_time_sizes(operands)),
-        whole.rooms(places),
-        reader.forms,
+        pure.buffer_shapes(places),
+        reader.specs,
         lambda: reader.sources,
-        whole.report.checks,
+        pure.report.checks,
         operands.home,
         curved=renumbered(reach.curved, places),
         reads=[renumbered(each, places) for each in reach.reads],
@@ -188,7 +190,7 @@ def _attempt(
     except _Stopped as stopped:
         return stopped.args[0]
     values = [reader.numbers.get(slot, x) for slot, x in enumerate(results)]
-    return Outcome(values, [], whole.report, [])
+    return Outcome(values, [], pure.report, [])
 
 
 class _Reader:
@@ -196,25 +198,25 @@ class _Reader:
 
     sources: Sources
 
-    def __init__(self, executable: Executable, whole: Whole, places: Places) -> None:
+    def __init__(self, executable: Executable, pure: PureForward, places: Places) -> None:
         self._lowered, self._reach = executable.lowered, executable.reach
-        self._whole, self._places = whole, places
+        self._pure, self._places = pure, places
         self.numbers: dict[int, Any] = {}
 
-    def forms(self, notes: Notes) -> list[Form | None]:
+    def specs(self, notes: Notes) -> list[TensorSpec | None]:
         self._stop_if_failed(statuses(notes))
         nodes: Any = self._lowered.exported.graph.output_node().args[0]
         count = len(self._lowered.traced_results)
-        forms = list(map(self._form, range(count), nodes, notes.results))
+        specs = list(map(self._spec, range(count), nodes, notes.results))
         ran = [x.value if type(x) is Constant else _each(x).any() for x in notes.results[count:]]
         self.sources = [renumbered(each, self._places) for each in self._reach.sources(ran)]
-        return forms + [None] * len(ran)
+        return specs + [None] * len(ran)
 
     def _stop_if_failed(self, examples: list[list[int]]) -> None:
         if not (failures := [status for status in examples if status[0]]):
             return
         first = min(number for number, *_ in failures)
-        check = self._whole.report.checks[first - 1]
+        check = self._pure.report.checks[first - 1]
         seen = [observed for number, *observed in failures if number == first]
         if decision_checked_by(check.node) is not None and seen.count(seen[0]) < len(examples):
             what = "under vmap, the examples take different paths through the model's Python"
@@ -222,15 +224,15 @@ class _Reader:
             raise UnsupportedError(located(check.node, what, way_out))
         raise _Stopped(Failed(check, seen[0] if check.site is None else max(seen)))
 
-    def _form(self, slot: int, node: Any, note: Any) -> Form | None:
-        traced, result = self._lowered.traced_results[slot], self._whole.results[slot]
+    def _spec(self, slot: int, node: Any, note: Any) -> TensorSpec | None:
+        traced, result = self._lowered.traced_results[slot], self._pure.results[slot]
         if not isinstance(traced, Tensor):
             self.numbers[slot] = note.value if type(note) is Constant else _common(note, node)
             return None
         live = (_common(size, node) for size in note)
         sizes = getattr(result, "sizes", result.shape)
         shape = [size if is_static(size) else next(live) for size in sizes]
-        return Form(shape, traced.dtype, boundary.HOST if traced.is_cpu else traced.device)
+        return TensorSpec(shape, traced.dtype, boundary.HOST if traced.is_cpu else traced.device)
 
 
 def _each(note: jax.Array) -> np.ndarray:

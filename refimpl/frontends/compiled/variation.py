@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim
 
-from refimpl.frontends.compiled.calls import Call
+from refimpl.frontends.compiled.calls import ModelCall
 from refimpl.tracing.inputs import has_attributes, kind_of_tensor
 
-# A position in `Call.shapes`, and a dimension there.
+# A position in `ModelCall.shapes`, and a dimension there.
 Place = tuple[int, int]
 # By position and then by dimension, a `Dim` of `torch.export`.
 Dims = dict[int, dict[int, Any]]
@@ -29,7 +29,7 @@ class Variation:
     item of a ragged list, such as the boxes of each image, once one of them has changed.
     """
 
-    def __init__(self, first: Call, starts_free: bool) -> None:
+    def __init__(self, first: ModelCall, starts_free: bool) -> None:
         self._first = _sizes(first)
         of_model = len(first.watch.of_model.tensors)
         is_models = range(len(first.leaves), len(first.leaves) + of_model).__contains__
@@ -38,7 +38,7 @@ class Variation:
         self.ragged: set[Place] = set()
         self.fixed: set[Place] = set()
 
-    def note(self, call: Call) -> None:
+    def note(self, call: ModelCall) -> None:
         sizes = _sizes(call)
         changes = {x: size - self._first[x] for x, size in sizes.items()}
         for items in _across_items(call, sizes):
@@ -51,7 +51,7 @@ class Variation:
             if change or place in self._histories:
                 self._histories[place] = hash((self._histories.get(place), str(change)))
 
-    def dims(self, call: Call) -> Dims:
+    def dims(self, call: ModelCall) -> Dims:
         """An argument's size of 1 stays static: it may broadcast, and decoders pass it."""
         sizes, given, free = _sizes(call), len(call.leaves), self._free | self.ragged
         dims: Dims = defaultdict(dict)
@@ -63,7 +63,7 @@ class Variation:
                 dims[position][dim] = symbol + offset if offset else symbol
         return dict(dims)
 
-    def give_up(self, call: Call) -> Undo | None:
+    def give_up(self, call: ModelCall) -> Undo | None:
         """Fixes the innermost of those that vary, since a batch's size is what ops least mind."""
         places = [(position, dim) for position, each in self.dims(call).items() for dim in each]
         innermost = {place for place in places if place[1] == max(dim for _, dim in places)}
@@ -77,7 +77,7 @@ class Variation:
         return groups.values()
 
 
-def _sizes(call: Call) -> dict[Place, int]:
+def _sizes(call: ModelCall) -> dict[Place, int]:
     """An argument that the state also holds varies as a part of the state."""
     leaves: list[Any] = [None if id(x) in call.watch.places else x for x in call.leaves]
     return {
@@ -88,7 +88,7 @@ def _sizes(call: Call) -> dict[Place, int]:
     }
 
 
-def _across_items(call: Call, places: Iterable[Place]) -> Iterable[dict[Place, str]]:
+def _across_items(call: ModelCall, places: Iterable[Place]) -> Iterable[dict[Place, str]]:
     """The same dimension of each item of a list among the arguments, with that item's index."""
     found: dict[Hashable, dict[Place, str]] = defaultdict(dict)
     for position, dim in places:

@@ -17,7 +17,7 @@ from refimpl.frontends.device.tensor import DeviceTensor
 from refimpl.frontends.lowered import Lowered
 from refimpl.lowerings.precision import current_precision
 from refimpl.runtime.program import all_nodes
-from refimpl.tracing.ragged.parts import is_sparse
+from refimpl.tracing.sparse.parts import is_sparse
 from refimpl.tracing.state.heap import NOBODY, Heap, undo
 from refimpl.tracing.state.holders import PLAIN, holders_of
 

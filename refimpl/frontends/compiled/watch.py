@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from refimpl.tracing.inputs import kind_of_tensor
-from refimpl.tracing.ragged.parts import is_sparse
-from refimpl.tracing.state.habits import Habits, countable_in, is_countable
+from refimpl.tracing.sparse.parts import is_sparse
 from refimpl.tracing.state.heap import Found, Heap, Reading
 from refimpl.tracing.state.holders import MISSING, Fields, Globals, Progress, plain_value
+from refimpl.tracing.state.usage import StateUsage, countable_in, is_countable
 
 _RENEWABLE = (list, tuple, dict, defaultdict)
 # Each is the index of a reading, and a key there.
@@ -35,14 +35,14 @@ class Watch:
     def __init__(
         self,
         heap: Heap,
-        habits: Habits,
+        usage: StateUsage,
         base: "Watch | None" = None,
         roots: Sequence[tuple[str, Any]] = (),
     ) -> None:
         self.heap, self.roots, self._base = heap, roots, base
         objects = heap.objects[len(base.heap.objects) if base else 0 :]
         readings = heap.readings[len(base.heap.readings) if base else 0 :]
-        counters = habits.counters_in(readings)
+        counters = usage.counters_in(readings)
         self.values: list[tuple[str, Any]] = []
         self._tensors: list[Tensor] = []
         self._shapes: list[Any] = []
@@ -52,10 +52,10 @@ class Watch:
         self._lookups: list[Callable[[], Any]] = []
         self._summaries: list[Callable[[], Any]] = []
         for found in objects:
-            self.values.append((found.name, self._described(found, habits.is_unread(found))))
+            self.values.append((found.name, self._described(found, usage.is_unread(found))))
         self.values += [("the arguments", self._part(root)) for _, root in roots]
         counted = {(reading.index, key) for reading, key in counters}
-        self._renewable = _renewable(objects, readings, habits.renewed) if habits.renewed else {}
+        self._renewable = _renewable(objects, readings, usage.renewed) if usage.renewed else {}
         renewable = {(x.parent.index, x.key) for x in self._renewable if x.parent}
         changing = {index for index, _ in counted | renewable}
         for reading in readings:
@@ -66,11 +66,11 @@ class Watch:
                 else:
                     self._follow(reading)
         self.counters: list[tuple[Reading, Any]] = base.counters + counters if base else counters
-        leaves = habits.leaves_in(objects)
+        leaves = usage.leaves_in(objects)
         self.leaves: list[Found] = base.leaves + leaves if base else leaves
-        self.uncertain = [found.name in habits.uncertain for found in self.leaves]
+        self.uncertain = [found.name in usage.uncertain for found in self.leaves]
         self.values += [
-            (f"whether {found.name} has a gradient", found.name in habits.uncertain)
+            (f"whether {found.name} has a gradient", found.name in usage.uncertain)
             for found in leaves
         ]
         self.optimisers = [x.value for x in heap.objects if issubclass(type(x.value), Optimizer)]
@@ -140,7 +140,7 @@ class Watch:
             return type(value), "unread"
         elif type(value) is FunctionType:
             return value.__code__
-        return type(value) if found.is_open else _Identity(value)
+        return type(value) if found.is_open else _ByIdentity(value)
 
     def _of_tensor(self, x: Tensor, is_unread: bool) -> Any:
         """A parameter's shape never varies, so it is among the values, which no call compares."""
@@ -228,7 +228,7 @@ def by_name(values: Sequence[tuple[str, Any]]) -> dict[str, list[Any]]:
     return named
 
 
-class _Identity:
+class _ByIdentity:
     """Compares by identity, and keeps its object alive so that the identity isn't reused."""
 
     def __init__(self, value: Any) -> None:
@@ -238,4 +238,4 @@ class _Identity:
         return id(self.value)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.value is self.value
+        return isinstance(other, _ByIdentity) and other.value is self.value

@@ -21,7 +21,7 @@ _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass
-class _Entry:
+class _Weight:
     tensor: Tensor
     place: tuple[object, ...]
     array: jax.Array
@@ -36,7 +36,7 @@ class PlainWeights:
         self.lock = threading.RLock()
         self.spares = Spares()
         self._written: set[int] = set()
-        self._entries: dict[int, _Entry] = {}
+        self._entries: dict[int, _Weight] = {}
 
     def array(self, tensor: Tensor) -> jax.Array:
         entry = self._entries.get(id(tensor))
@@ -105,14 +105,14 @@ def _reject_if_given_device_data(tensor: Tensor) -> None:
         )
 
 
-def _handed_over(tensor: Tensor) -> _Entry:
+def _handed_over(tensor: Tensor) -> _Weight:
     _reject_if_given_device_data(tensor)
     _align_if_mapped(tensor)
     if (array := boundary.share(tensor)) is not None:
-        return _Entry(tensor, _place(tensor), array)
+        return _Weight(tensor, _place(tensor), array)
     copy = tensor.detach().clone()
     array = boundary.share(copy)
-    return _Entry(
+    return _Weight(
         tensor, _place(tensor), boundary.upload(copy) if array is None else array, _bits(copy)
     )
 

@@ -15,11 +15,18 @@ from torch import Tensor
 from refimpl._torch_compat import OpOverload, arguments_of, on_storage, pytree, results_of
 from refimpl.frontends.boundary import DTYPES, replicated
 from refimpl.frontends.device import views
-from refimpl.frontends.device.memory import Memory, attach, borrowed, holding, memory_of, storage_of
-from refimpl.frontends.device.operations import Constant, Operand, Signature, operation
-from refimpl.frontends.device.values import Value, number
+from refimpl.frontends.device.memory import (
+    DeviceMemory,
+    attach,
+    borrowed,
+    holding,
+    memory_of,
+    storage_of,
+)
+from refimpl.frontends.device.operations import Operand, Signature, StaticArgument, operation
+from refimpl.frontends.device.values import DeviceValue, number
 from refimpl.frontends.failures import devices_of, reject_two_devices
-from refimpl.frontends.lowered import room_for
+from refimpl.frontends.lowered import capacity_for
 from refimpl.lowerings.precision import current_precision
 
 aten = torch.ops.aten
@@ -35,7 +42,7 @@ _SIZES = ("size", "input_sizes")
 _SCALAR_WRITERS = (aten.fill_, aten.masked_fill_, aten.masked_fill, aten.full_like)
 
 
-class _Facts(NamedTuple):
+class _Schema(NamedTuple):
     names: tuple[str, ...]
     written: frozenset[str]
     numbers: frozenset[str]
@@ -44,7 +51,7 @@ class _Facts(NamedTuple):
 
 
 @cache
-def _facts(op: OpOverload) -> _Facts:
+def _facts(op: OpOverload) -> _Schema:
     arguments, name = arguments_of(op), op.overloadpacket.__name__
     written = {x.name for x in arguments if x.alias_info is not None and x.alias_info.is_write}
     takes_numbers = torch.Tag.pointwise in op.tags or op.overloadpacket in _SCALAR_WRITERS
@@ -61,7 +68,7 @@ def _facts(op: OpOverload) -> _Facts:
         or (bool(written) and len(returns) > len(written))
     )
     names = tuple(x.name for x in arguments)
-    return _Facts(
+    return _Schema(
         names,
         frozenset(written),
         frozenset(numbers if takes_numbers else ()),
@@ -70,14 +77,14 @@ def _facts(op: OpOverload) -> _Facts:
     )
 
 
-class Call:
+class EagerCall:
     """One use of an op, with its tensors and run-time numbers taken out of its arguments."""
 
     def __init__(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.op, self.args, self.kwargs = op, args, kwargs
         self.facts = facts = _facts(op)
         self.operands: list[Any] = []
-        self.tensors: list[tuple[Tensor, Memory | None]] = []
+        self.tensors: list[tuple[Tensor, DeviceMemory | None]] = []
         self.written: list[Tensor] = []
         self._args = tuple([self._marked(*pair) for pair in zip(facts.names, args, strict=False)])
         self._kwargs = tuple([(name, self._marked(name, x)) for name, x in kwargs.items()])
@@ -111,7 +118,7 @@ class Call:
             if name in self.facts.written:
                 self.written.append(argument)
         elif name not in self.facts.numbers or not self._may_vary(argument):
-            return Constant(repr(argument), argument)
+            return StaticArgument(repr(argument), argument)
         self.operands.append(argument)
         return Operand(
             len(self.operands) - 1, "tensor" if isinstance(argument, Tensor) else "number"
@@ -164,7 +171,9 @@ class Call:
             signature = self._signature(varying)
             if (traced := operation(signature)) is None:
                 return NotImplemented
-            values = list(map(self._value, self.operands, signature.rooms, signature.dtypes))
+            values = list(
+                map(self._value, self.operands, signature.buffer_shapes, signature.dtypes)
+            )
             if (results := traced.run(values, varying)) is None:
                 return NotImplemented
             written = [self.operands[index] for index in traced.written]
@@ -216,7 +225,12 @@ class Call:
         if self.is_state:
             return []
         padded = (memory.value for memory in self.memories if memory.value is not None)
-        found = [n for x in padded for n, room in zip(x.sizes, x.room, strict=True) if n != room]
+        found = [
+            n
+            for x in padded
+            for n, capacity in zip(x.sizes, x.buffer_shape, strict=True)
+            if n != capacity
+        ]
         shapes = tuple(map(_shape_of, self.operands))
         seen = _shapes_seen(self.op, self._args, self._kwargs, tuple(map(len, shapes)))
         if shapes not in seen:
@@ -236,23 +250,27 @@ class Call:
         if is_wide:
             kinds[float] = torch.float64
         dtypes = tuple([kinds.get(type(x)) or x.dtype for x in self.operands])
-        dims = rooms = tuple(map(_shape_of, self.operands))
+        dims = buffer_shapes = tuple(map(_shape_of, self.operands))
         if varying:
-            rooms = tuple(tuple(room_for(n) if n in varying else n for n in x) for x in dims)
+            buffer_shapes = tuple(
+                tuple(capacity_for(n) if n in varying else n for n in x) for x in dims
+            )
             names = {size: f"size_{place}" for place, size in enumerate(varying)}
             dims = tuple(tuple(names.get(n, n) for n in shape) for shape in dims)
         settings = devices_of(self.memories[0].sharding)[0].platform, current_precision(), default
-        return Signature(self.op, self._args, self._kwargs, dtypes, dims, rooms, settings)
+        return Signature(self.op, self._args, self._kwargs, dtypes, dims, buffer_shapes, settings)
 
-    def _value(self, operand: Any, room: tuple[int, ...], dtype: torch.dtype) -> Value:
+    def _value(
+        self, operand: Any, buffer_shape: tuple[int, ...], dtype: torch.dtype
+    ) -> DeviceValue:
         sharding = self.memories[0].sharding
         if type(operand) is torch.Size:
             return number(np.False_, sharding)
         if not isinstance(operand, Tensor):
             return number(_NUMBERS[dtype](operand), sharding)
         if memory_of(operand) is None:
-            return views.read_plain(operand, sharding, room)
-        return views.read(operand, room)
+            return views.read_plain(operand, sharding, buffer_shape)
+        return views.read(operand, buffer_shape)
 
     def _on_host(self) -> Any:
         memories = {id(tensor): memory for tensor, memory in self.tensors}

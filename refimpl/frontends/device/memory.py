@@ -13,7 +13,7 @@ from torch import Tensor, UntypedStorage
 
 from refimpl._torch_compat import on_storage, tensors_sharing, with_bits_of
 from refimpl.frontends import boundary
-from refimpl.frontends.device.values import Value, lock
+from refimpl.frontends.device.values import DeviceValue, lock
 from refimpl.frontends.failures import naming_buffers
 
 storage_of = Tensor.untyped_storage
@@ -22,7 +22,7 @@ storage_of = Tensor.untyped_storage
 class _Storage(UntypedStorage):
     """Code that saves tensors asks for this first, even of a plain one that took our `.data`."""
 
-    memory: "Memory"
+    memory: "DeviceMemory"
 
     def data_ptr(self) -> int:
         return self.memory.lend(self).data_ptr()
@@ -32,7 +32,7 @@ class _Storage(UntypedStorage):
         return UntypedStorage(*args, **kwargs)
 
 
-class Memory:
+class DeviceMemory:
     """An attribute of the storage, which it sees as one contiguous tensor of `shape`.
 
     Code that bypasses the dispatcher, as NumPy does, borrows the host's copy. While it has that,
@@ -51,7 +51,7 @@ class Memory:
     ) -> None:
         self.shape, self.dtype, self.sharding = tuple(shape), dtype, sharding
         self.is_state, self.name = is_state, name
-        self.value: Value | None = None
+        self.value: DeviceValue | None = None
         self.is_on_host = True
         # Whether the storage came from a plain tensor, which may still write to it.
         self.is_adopted = False
@@ -68,14 +68,14 @@ class Memory:
         """That of another tensor on the same devices."""
         return self.sharding if tuple(shape) == self.shape else boundary.replicated(self.sharding)
 
-    def on_device(self, storage: UntypedStorage) -> Value:
+    def on_device(self, storage: UntypedStorage) -> DeviceValue:
         if self.value is not None and self._digest is None:
             return self.value
         with lock:
             digest = _digest(storage) if self._is_lent(storage) or self._digest else None
             if self.value is None or digest != self._digest:
                 with boundary.own_settings():
-                    self._hold(Value(boundary.upload(self._whole(storage), self.sharding)))
+                    self._hold(DeviceValue(boundary.upload(self._whole(storage), self.sharding)))
             self._digest = digest if self._is_lent(storage) else None
             assert self.value is not None
             return self.value
@@ -95,7 +95,7 @@ class Memory:
         self._hold(None)
         self._digest, self._is_touched = None, True
 
-    def written_on_device(self, storage: UntypedStorage, value: Value) -> None:
+    def written_on_device(self, storage: UntypedStorage, value: DeviceValue) -> None:
         self._hold(value)
         self.is_on_host, self._digest, self.sharding = False, None, value.sharding
         if self._is_lent(storage):
@@ -122,7 +122,7 @@ class Memory:
             self.is_adopted = False
         return self.is_adopted or (self._loan is not None and self._loan() is not None)
 
-    def _hold(self, value: Value | None) -> None:
+    def _hold(self, value: DeviceValue | None) -> None:
         if value is not None:
             value.holders += 1
         if self.value is not None:
@@ -134,24 +134,26 @@ class Memory:
             return _blank(self.dtype).set_(storage)[: math.prod(self.shape)].view(self.shape)
 
 
-def memory_of(tensor: Tensor) -> Memory | None:
+def memory_of(tensor: Tensor) -> DeviceMemory | None:
     return getattr(storage_of(tensor), "memory", None)
 
 
-def attach(tensor: Tensor, sharding: Sharding, is_state: bool, name: str = "") -> Memory:
+def attach(tensor: Tensor, sharding: Sharding, is_state: bool, name: str = "") -> DeviceMemory:
     """Gives a memory to the storage of a tensor whose values are on the host."""
     storage = storage_of(tensor)
     length = storage.nbytes() // tensor.element_size()
     if tensor.is_contiguous() and tensor.numel() == length:
-        return Memory(storage, tensor.shape, tensor.dtype, sharding, is_state, name)
-    return Memory(storage, (length,), tensor.dtype, boundary.replicated(sharding), is_state, name)
+        return DeviceMemory(storage, tensor.shape, tensor.dtype, sharding, is_state, name)
+    return DeviceMemory(
+        storage, (length,), tensor.dtype, boundary.replicated(sharding), is_state, name
+    )
 
 
-def holding(value: Value, dtype: torch.dtype, is_state: bool, name: str = "") -> Tensor:
+def holding(value: DeviceValue, dtype: torch.dtype, is_state: bool, name: str = "") -> Tensor:
     """A plain tensor with untouched storage, whose memory is `value`."""
     tensor = torch.empty(value.sizes, dtype=dtype, device=boundary.HOST)
     storage = storage_of(tensor)
-    memory = Memory(storage, value.sizes, dtype, value.sharding, is_state, name)
+    memory = DeviceMemory(storage, value.sizes, dtype, value.sharding, is_state, name)
     memory.written_on_device(storage, value)
     return tensor
 

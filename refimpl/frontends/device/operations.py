@@ -15,7 +15,7 @@ from torch.export import Dim
 from refimpl._torch_compat import OpOverload, is_mutable, upstream_decompositions
 from refimpl.decomps.table import Table
 from refimpl.frontends import boundary
-from refimpl.frontends.device.values import Value, compute, number
+from refimpl.frontends.device.values import DeviceValue, compute, number
 from refimpl.frontends.failures import naming_buffers
 from refimpl.frontends.lowered import Lowered, logger
 from refimpl.lowerings.dtypes import exact_dtype
@@ -37,7 +37,7 @@ class Operand(NamedTuple):
     kind: Literal["tensor", "number", "shape"]
 
 
-class Constant(NamedTuple):
+class StaticArgument(NamedTuple):
     """`==` alone would take 1 for 1.0 and for True, and 0.0 for -0.0."""
 
     text: str
@@ -45,14 +45,14 @@ class Constant(NamedTuple):
 
 
 class Signature(NamedTuple):
-    """`dims` has each operand's shape, with names for sizes that vary, and `rooms` its buffer."""
+    """`dims` has each operand's shape, with names for the sizes that vary."""
 
     op: OpOverload
     args: tuple[Any, ...]
     kwargs: tuple[tuple[str, Any], ...]
     dtypes: tuple[torch.dtype, ...]
     dims: tuple[tuple[int | str, ...], ...]
-    rooms: tuple[Shape, ...]
+    buffer_shapes: tuple[Shape, ...]
     settings: tuple[str, Flags, torch.dtype]
 
 
@@ -78,12 +78,12 @@ class Operation:
         self.written = [position - len(self._constants) for position in lowered.mutated]
         self.out_spec = lowered.exported.call_spec.out_spec
         self.dtypes = [getattr(each, "dtype", None) for each in lowered.traced_results]
-        self._dims, self._rooms = signature.dims, signature.rooms
+        self._dims, self._buffer_shapes = signature.dims, signature.buffer_shapes
         self._names = sorted({x for dims in signature.dims for x in dims if isinstance(x, str)})
         self._jitted = jax.jit(self._run, keep_unused=True)
         operands = [
-            jax.ShapeDtypeStruct(room, exact_dtype(dtype))
-            for room, dtype in zip(signature.rooms, signature.dtypes, strict=True)
+            jax.ShapeDtypeStruct(buffer_shape, exact_dtype(dtype))
+            for buffer_shape, dtype in zip(signature.buffer_shapes, signature.dtypes, strict=True)
         ]
         sizes = [jax.ShapeDtypeStruct((), np.int32)] * len(self._names)
         traced = self._jitted.trace(*operands, *sizes)
@@ -94,7 +94,8 @@ class Operation:
         self._has_run = False
         only = self._results[0] if len(self._results) == 1 and status is None else None
         self._is_elementwise = isinstance(only, jax.ShapeDtypeStruct) and all(
-            room == only.shape or math.prod(room) == 1 for room in signature.rooms
+            buffer_shape == only.shape or math.prod(buffer_shape) == 1
+            for buffer_shape in signature.buffer_shapes
         )
         # Clipping takes a norm of each gradient, and that many programs would fill JAX's queue.
         self._is_total = isinstance(only, jax.ShapeDtypeStruct) and not only.shape
@@ -103,12 +104,14 @@ class Operation:
         """The step of an op that may wait."""
         return self._jitted(*arrays)[0][0]
 
-    def run(self, operands: list[Value], varying: Sequence[int]) -> list[Value | None] | None:
+    def run(
+        self, operands: list[DeviceValue], varying: Sequence[int]
+    ) -> list[DeviceValue | None] | None:
         """None if a check fails. `varying` are the live sizes, in the order of their names."""
         if (self._is_elementwise or self._is_total) and not varying:
             (result,) = self._results
             sharding = _sharding(operands, result.shape, self.written)
-            return [Value.of_step(self, operands, _like(result, sharding))]
+            return [DeviceValue.of_step(self, operands, _like(result, sharding))]
         sizes = [number(np.int32(size), operands[0].sharding) for size in varying]
         compute(operands)
         arrays = [value.array() for value in (*operands, *sizes)]
@@ -130,20 +133,22 @@ class Operation:
         live = dict(zip(self._names, arrays[count:], strict=True))
         operands = [
             Padded(
-                jnp.broadcast_to(array, room),
+                jnp.broadcast_to(array, buffer_shape),
                 [live[x].astype(int) if isinstance(x, str) else x for x in dims],
             )
-            for array, dims, room in zip(arrays, self._dims, self._rooms, strict=False)
+            for array, dims, buffer_shape in zip(
+                arrays, self._dims, self._buffer_shapes, strict=False
+            )
         ]
         outcome = self._lowered.run([*map(jnp.asarray, self._constants), *operands], None, Bounds())
         results = [x if x is None or padded_dims(x) else x.data for x in outcome.results]
         return results, outcome.status if outcome.walk.checks else None
 
 
-def value_of(result: jax.Array | Padded) -> Value:
+def value_of(result: jax.Array | Padded) -> DeviceValue:
     if isinstance(result, Padded):
-        return Value(result.data, boundary.live_sizes(result))
-    return Value(result)
+        return DeviceValue(result.data, boundary.live_sizes(result))
+    return DeviceValue(result)
 
 
 @lru_cache(maxsize=4096)
@@ -151,11 +156,11 @@ def _like(result: jax.ShapeDtypeStruct, sharding: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(result.shape, result.dtype, sharding=sharding)
 
 
-def _sharding(operands: Sequence[Value], shape: Shape, written: Sequence[int]) -> Any:
+def _sharding(operands: Sequence[DeviceValue], shape: Shape, written: Sequence[int]) -> Any:
     """That of the operand that is written, or else of one that is split over the devices."""
     if written:
         return operands[written[0]].sharding
-    alike = [value.sharding for value in operands if value.room == shape]
+    alike = [value.sharding for value in operands if value.buffer_shape == shape]
     split = (sharding for sharding in alike if not sharding.is_fully_replicated)
     if not alike and not shape:
         return boundary.replicated(operands[0].sharding)
@@ -170,7 +175,9 @@ def _traced(signature: Signature) -> torch.export.ExportedProgram:
                 if argument.kind == "shape":
                     return list(tensor.shape)
                 return tensor.item() if argument.kind == "number" else tensor
-            return argument.value if isinstance(argument, Constant) else [*map(filled, argument)]
+            return (
+                argument.value if isinstance(argument, StaticArgument) else [*map(filled, argument)]
+            )
 
         kwargs = {name: filled(argument) for name, argument in signature.kwargs}
         result = signature.op(*map(filled, signature.args), **kwargs)
@@ -179,8 +186,8 @@ def _traced(signature: Signature) -> torch.export.ExportedProgram:
     names = {x: Dim(x) for dims in signature.dims for x in dims if isinstance(x, str)}
     # Sizes that vary are told apart by their names, so they need no values of their own.
     examples = tuple(
-        torch.empty(room, dtype=dtype, device=boundary.HOST)
-        for room, dtype in zip(signature.rooms, signature.dtypes, strict=True)
+        torch.empty(buffer_shape, dtype=dtype, device=boundary.HOST)
+        for buffer_shape, dtype in zip(signature.buffer_shapes, signature.dtypes, strict=True)
     )
     dynamic = LeafDims([names.get(x) for x in dims] for dims in signature.dims)  # type: ignore[arg-type]
     captured = capture(

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from refimpl.frontends.boundary import own_settings
 from refimpl.frontends.device import views
 from refimpl.frontends.device.memory import memory_of
-from refimpl.frontends.device.values import Value
+from refimpl.frontends.device.values import DeviceValue
 
 Move = Callable[[Tensor, str, Sharding, bool], Tensor]
 
@@ -60,7 +60,7 @@ def adopt_results(
             sharding = theirs.sharding_for(x.shape)
             if views.fills_storage(x) and not memory.sharding.is_equivalent_to(sharding, x.ndim):
                 with own_settings():
-                    views.write(x, Value(jax.device_put(views.read(x).array(), sharding)))
+                    views.write(x, DeviceValue(jax.device_put(views.read(x).array(), sharding)))
 
 
 def follow_running_optimiser(move: Move) -> None:

@@ -24,9 +24,9 @@ from refimpl._torch_compat import (
 )
 from refimpl.frontends.boundary import own_settings, upload
 from refimpl.frontends.device import views
-from refimpl.frontends.device.dispatch import Call
+from refimpl.frontends.device.dispatch import EagerCall
 from refimpl.frontends.device.memory import (
-    Memory,
+    DeviceMemory,
     attach,
     borrowed,
     holding,
@@ -36,8 +36,8 @@ from refimpl.frontends.device.memory import (
 )
 from refimpl.frontends.device.optimiser_state import follow_running_optimiser
 from refimpl.frontends.device.optimisers import restated
-from refimpl.frontends.device.rows import BY_ROWS
-from refimpl.frontends.device.values import Value
+from refimpl.frontends.device.sparse_updates import BY_ROWS
+from refimpl.frontends.device.values import DeviceValue
 from refimpl.frontends.failures import naming_buffers
 from refimpl.lowerings.dtypes import exact_dtype
 
@@ -128,7 +128,7 @@ class DeviceTensor(Tensor):
 
     def share_memory_(self) -> Tensor:
         storage = storage_of(self)
-        memory: Memory = storage.memory  # type: ignore[attr-defined]
+        memory: DeviceMemory = storage.memory  # type: ignore[attr-defined]
         memory.to_host(storage)
         storage.share_memory_()
         memory.written_on_host()
@@ -170,7 +170,7 @@ class DeviceTensor(Tensor):
         if not self.is_leaf:
             return Tensor.__deepcopy__(self, memo)
         storage = storage_of(self)
-        memory: Memory = storage.memory  # type: ignore[attr-defined]
+        memory: DeviceMemory = storage.memory  # type: ignore[attr-defined]
         if id(memory) not in memo:
             value = memory.on_device(storage)
             memo[id(memory)] = holding(value, memory.dtype, memory.is_state, memory.name)
@@ -194,7 +194,7 @@ class DeviceTensor(Tensor):
         return tensor
 
 
-def device_tensor(value: Value, dtype: torch.dtype, is_state: bool, name: str = "") -> Tensor:
+def device_tensor(value: DeviceValue, dtype: torch.dtype, is_state: bool, name: str = "") -> Tensor:
     return subclass_over(DeviceTensor, holding(value, dtype, is_state, name))
 
 
@@ -205,7 +205,7 @@ def moved_copy(tensor: Tensor, name: str, sharding: Sharding, is_state: bool) ->
             array = upload(tensor, sharding)
         else:
             array = jax.device_put(views.read(tensor).array(), sharding, may_alias=False)
-        return device_tensor(Value(array.block_until_ready()), tensor.dtype, is_state, name)
+        return device_tensor(DeviceValue(array.block_until_ready()), tensor.dtype, is_state, name)
 
 
 @functools.cache
@@ -238,7 +238,7 @@ def _change_layout(op: OpOverload, tensor: Tensor, /, *args: Any, **kwargs: Any)
                 tensor, *(borrowed(x) if type(x) is DeviceTensor else x for x in args), **kwargs
             )
     storage = storage_of(tensor)
-    memory: Memory = storage.memory  # type: ignore[attr-defined]
+    memory: DeviceMemory = storage.memory  # type: ignore[attr-defined]
     size = storage.nbytes()
     if op.overloadpacket in _CHANGE_STORAGE[1:]:
         memory.to_host(storage)
@@ -252,7 +252,7 @@ def _change_layout(op: OpOverload, tensor: Tensor, /, *args: Any, **kwargs: Any)
 def _compute(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     if op in BY_ROWS and (result := BY_ROWS[op](*args, **kwargs)) is not NotImplemented:
         return result
-    call = Call(op, args, kwargs)
+    call = EagerCall(op, args, kwargs)
     if call.written and type(call.written[0]) is Tensor:
         follow_running_optimiser(moved_copy)
     results = call.run()
@@ -276,5 +276,5 @@ def _adopted(value: Tensor, like: Tensor) -> Tensor:
     return tensor
 
 
-def _adopt(tensor: Tensor, old: Memory) -> None:
+def _adopt(tensor: Tensor, old: DeviceMemory) -> None:
     attach(tensor, old.sharding_for(tensor.shape), old.is_state, old.name).is_adopted = True

@@ -28,35 +28,35 @@ _Plan = tuple[tuple[Step, tuple[int, ...]], ...]
 _MOST_WAITING_STEPS = 32
 
 lock = threading.RLock()
-_waiting: dict[int, "weakref.ref[Value]"] = {}
+_waiting: dict[int, "weakref.ref[DeviceValue]"] = {}
 
 
-class Value:
-    """`sizes` are live, and `room` is the buffer's shape. A value with no `holders` is donated."""
+class DeviceValue:
+    """`sizes` are live, and `buffer_shape` is padded. A value with no `holders` is donated."""
 
     def __init__(self, array: Any, sizes: Sequence[int] | None = None) -> None:
         self._array: Any = array
         self._step: Step | None = None
-        self._operands: Sequence[Value] = ()
+        self._operands: Sequence[DeviceValue] = ()
         self._steps = self.holders = 0
-        self.room: tuple[int, ...] = array.shape
-        self.sizes = self.room if sizes is None else tuple(sizes)
+        self.buffer_shape: tuple[int, ...] = array.shape
+        self.sizes = self.buffer_shape if sizes is None else tuple(sizes)
         self.dtype, self.sharding = array.dtype, array.sharding
 
     @classmethod
     def of_step(
         cls,
         step: Step,
-        operands: Sequence["Value"],
+        operands: Sequence["DeviceValue"],
         like: jax.ShapeDtypeStruct,
         sizes: Sequence[int] | None = None,
-    ) -> "Value":
+    ) -> "DeviceValue":
         """The value of `step(*operands)`. With no sharding in `like`, XLA chooses one at once."""
         value = cls(like, sizes)
         with lock:
             for operand in operands:
                 # Otherwise one coefficient would join the steps of every parameter in one program.
-                if operand._step is not None and operand.room != value.room:
+                if operand._step is not None and operand.buffer_shape != value.buffer_shape:
                     operand.array()
                 operand.holders += 1
             value._step, value._operands = step, operands
@@ -79,7 +79,7 @@ class Value:
         """From now on `array` is this value."""
         self._array, self.sharding = array, array.sharding
 
-    def become_part_of(self, longer: "Value") -> None:
+    def become_part_of(self, longer: "DeviceValue") -> None:
         """Its buffer now holds `longer`, which starts with it. If it lives on, it takes a copy."""
         with lock:
             longer.holders += 1
@@ -96,7 +96,7 @@ class Value:
 class Held:
     """Keeps values from being donated for as long as it lives."""
 
-    def __init__(self, values: Sequence[Value]) -> None:
+    def __init__(self, values: Sequence[DeviceValue]) -> None:
         self._values = values
         for value in values:
             value.holders += 1
@@ -115,21 +115,21 @@ def compute_waiting() -> None:
                     value.array()
 
 
-def number(scalar: Any, sharding: Sharding) -> Value:
+def number(scalar: Any, sharding: Sharding) -> DeviceValue:
     """One upload serves all the parameters that a learning rate is used for."""
     return _number(scalar.tobytes(), scalar.dtype, sharding)
 
 
 @lru_cache(maxsize=256)
-def _number(bits: bytes, dtype: np.dtype, sharding: Sharding) -> Value:
+def _number(bits: bytes, dtype: np.dtype, sharding: Sharding) -> DeviceValue:
     tensor = torch.tensor(np.frombuffer(bits, dtype)).reshape(())
     with boundary.own_settings():
-        value = Value(boundary.upload(tensor, boundary.replicated(sharding)))
+        value = DeviceValue(boundary.upload(tensor, boundary.replicated(sharding)))
     value.holders += 1
     return value
 
 
-def _count_uses(value: Value, uses: dict[Value, int]) -> None:
+def _count_uses(value: DeviceValue, uses: dict[DeviceValue, int]) -> None:
     """Adds `value` after all that it is computed from, each with the steps that read it."""
     for operand in value._operands:
         if operand not in uses:
@@ -138,14 +138,14 @@ def _count_uses(value: Value, uses: dict[Value, int]) -> None:
     uses[value] = 0
 
 
-def compute(wanted: Sequence[Value]) -> None:
+def compute(wanted: Sequence[DeviceValue]) -> None:
     """Those that wait become one program."""
     with lock:
         _compute([value for value in wanted if value._step is not None])
 
 
-def _compute(wanted: Sequence[Value]) -> None:
-    uses: dict[Value, int] = {}
+def _compute(wanted: Sequence[DeviceValue]) -> None:
+    uses: dict[DeviceValue, int] = {}
     for value in wanted:
         if value not in uses:
             _count_uses(value, uses)
@@ -156,11 +156,14 @@ def _compute(wanted: Sequence[Value]) -> None:
     places = {value: place for place, value in enumerate(inputs + steps)}
     plan = tuple([(x._step, tuple([places[each] for each in x._operands])) for x in steps])
     needed = [x for x in steps if x.holders > uses[x] or x in wanted]
-    reusable = Counter([(x.room, x.dtype, x.sharding) for x in needed])
+    reusable = Counter([(x.buffer_shape, x.dtype, x.sharding) for x in needed])
     donated = []
     for value in inputs:
-        if value.holders == uses[value] and reusable[value.room, value.dtype, value.sharding]:
-            reusable[value.room, value.dtype, value.sharding] -= 1
+        if (
+            value.holders == uses[value]
+            and reusable[value.buffer_shape, value.dtype, value.sharding]
+        ):
+            reusable[value.buffer_shape, value.dtype, value.sharding] -= 1
             donated.append(places[value])
     program = _program(plan, tuple([(places[x], x.sharding) for x in needed]), tuple(donated))
     buffers = (("an eager op's operand", value._array) for value in inputs)

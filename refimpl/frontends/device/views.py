@@ -13,80 +13,84 @@ from torch import Tensor
 
 from refimpl._torch_compat import on_storage
 from refimpl.frontends import boundary
-from refimpl.frontends.device.memory import Memory, over, storage_of
-from refimpl.frontends.device.values import Value, number
+from refimpl.frontends.device.memory import DeviceMemory, over, storage_of
+from refimpl.frontends.device.values import DeviceValue, number
 from refimpl.padded import positions, resized
 
 Shape = tuple[int, ...]
 
 
-def is_whole(tensor: Tensor, memory: Memory) -> bool:
+def is_whole(tensor: Tensor, memory: DeviceMemory) -> bool:
     is_exact = tensor.shape == memory.shape and tensor.is_contiguous()
     return is_exact and has_own_elements(tensor, memory)
 
 
-def has_own_elements(tensor: Tensor, memory: Memory) -> bool:
+def has_own_elements(tensor: Tensor, memory: DeviceMemory) -> bool:
     """A view that reads the same bytes as other numbers is left to the host."""
     return tensor.dtype == memory.dtype and not (tensor.is_conj() or tensor.is_neg())
 
 
-def read(tensor: Tensor, room: Sequence[int] | None = None) -> Value:
-    """The tensor's elements, in the leading corner of a buffer of shape `room`, or of its own."""
+def read(tensor: Tensor, buffer_shape: Sequence[int] | None = None) -> DeviceValue:
+    """The tensor's elements, in the leading corner of a `buffer_shape`, or of their own shape."""
     storage = storage_of(tensor)
-    memory: Memory = storage.memory  # type: ignore[attr-defined]
+    memory: DeviceMemory = storage.memory  # type: ignore[attr-defined]
     sizes = tuple(tensor.shape)
-    room = sizes if room is None else tuple(room)
+    buffer_shape = sizes if buffer_shape is None else tuple(buffer_shape)
     if not has_own_elements(tensor, memory):
-        return read_plain(host_copy(tensor), memory.sharding, room)
+        return read_plain(host_copy(tensor), memory.sharding, buffer_shape)
     base = memory.on_device(storage)
     if sizes == memory.shape and tensor.is_contiguous():
-        return fitted(base, room)
-    if (order := _dense_order(tensor, base, room)) is not None:
-        step, operands = _Rearrange(order, room), [base]
+        return fitted(base, buffer_shape)
+    if (order := _dense_order(tensor, base, buffer_shape)) is not None:
+        step, operands = _Rearrange(order, buffer_shape), [base]
     else:
-        step, operands = _Gather(room, _is_flat(base)), [base, *_addressing(tensor, base)]  # type: ignore[assignment]
-    return Value.of_step(step, operands, _like(base, room), sizes)
+        step, operands = _Gather(buffer_shape, _is_flat(base)), [base, *_addressing(tensor, base)]  # type: ignore[assignment]
+    return DeviceValue.of_step(step, operands, _like(base, buffer_shape), sizes)
 
 
 def fills_storage(tensor: Tensor) -> bool:
     return is_whole(tensor, storage_of(tensor).memory)  # type: ignore[attr-defined]
 
 
-def held(tensor: Tensor) -> Value:
+def held(tensor: Tensor) -> DeviceValue:
     """The elements of a tensor that fills its storage, in the buffer that they have now."""
     storage = storage_of(tensor)
     return storage.memory.on_device(storage)  # type: ignore[attr-defined]
 
 
-def read_plain(tensor: Tensor, sharding: Sharding, room: Sequence[int] | None = None) -> Value:
+def read_plain(
+    tensor: Tensor, sharding: Sharding, buffer_shape: Sequence[int] | None = None
+) -> DeviceValue:
     """Uploads a plain tensor to all of the same devices."""
     if not tensor.ndim and tensor.dtype.itemsize >= 4:
         return number(boundary.to_numpy(tensor)[()], sharding)
     with boundary.own_settings():
-        array = boundary.upload(tensor, boundary.replicated(sharding), room)
-    return Value(array, tensor.shape)
+        array = boundary.upload(tensor, boundary.replicated(sharding), buffer_shape)
+    return DeviceValue(array, tensor.shape)
 
 
-def fitted(value: Value, room: Shape) -> Value:
-    if value.room == room:
+def fitted(value: DeviceValue, buffer_shape: Shape) -> DeviceValue:
+    if value.buffer_shape == buffer_shape:
         return value
-    return Value.of_step(_Resize(room), [value], _like(value, room), value.sizes)
+    return DeviceValue.of_step(
+        _Resize(buffer_shape), [value], _like(value, buffer_shape), value.sizes
+    )
 
 
-def write(tensor: Tensor, value: Value) -> None:
+def write(tensor: Tensor, value: DeviceValue) -> None:
     storage = storage_of(tensor)
-    memory: Memory = storage.memory  # type: ignore[attr-defined]
+    memory: DeviceMemory = storage.memory  # type: ignore[attr-defined]
     if not is_whole(tensor, memory):
         base = fitted(memory.on_device(storage), memory.shape)
         operands = [base, fitted(value, value.sizes), *_addressing(tensor, base)]
-        value = Value.of_step(_scatter, operands, _like(base, base.room))
+        value = DeviceValue.of_step(_scatter, operands, _like(base, base.buffer_shape))
     memory.written_on_device(storage, value)
 
 
 def host_copy(tensor: Tensor) -> Tensor:
     """A plain tensor, only to be read. Of a part of its storage, only that part is downloaded."""
     storage = storage_of(tensor)
-    memory: Memory = storage.memory  # type: ignore[attr-defined]
+    memory: DeviceMemory = storage.memory  # type: ignore[attr-defined]
     is_part = 0 < 2 * tensor.numel() <= math.prod(memory.shape)
     if is_part and not memory.is_on_host and has_own_elements(tensor, memory):
         part = boundary.to_torch(read(tensor).array(), None, tensor.dtype)
@@ -96,32 +100,34 @@ def host_copy(tensor: Tensor) -> Tensor:
     return over(storage, tensor)
 
 
-def _like(base: Value, room: Shape) -> jax.ShapeDtypeStruct:
-    is_known = room == base.room or base.sharding.is_fully_replicated
-    sharding = base.sharding if room == base.room else boundary.replicated(base.sharding)
-    return jax.ShapeDtypeStruct(room, base.dtype, sharding=sharding if is_known else None)
+def _like(base: DeviceValue, buffer_shape: Shape) -> jax.ShapeDtypeStruct:
+    is_known = buffer_shape == base.buffer_shape or base.sharding.is_fully_replicated
+    sharding = (
+        base.sharding if buffer_shape == base.buffer_shape else boundary.replicated(base.sharding)
+    )
+    return jax.ShapeDtypeStruct(buffer_shape, base.dtype, sharding=sharding if is_known else None)
 
 
-def _is_flat(base: Value) -> bool:
+def _is_flat(base: DeviceValue) -> bool:
     """Whether all the padding comes after the live elements, so that eager's offsets hold."""
-    return base.sizes[1:] == base.room[1:]
+    return base.sizes[1:] == base.buffer_shape[1:]
 
 
-def _dense_order(tensor: Tensor, base: Value, room: Shape) -> Shape | None:
+def _dense_order(tensor: Tensor, base: DeviceValue, buffer_shape: Shape) -> Shape | None:
     """The dimensions that aren't broadcast, outermost first, if they cover a leading run."""
     strides, sizes = tensor.stride(), tensor.shape
     order = sorted((dim for dim, size in enumerate(sizes) if size > 1 and strides[dim]))
     order.sort(key=lambda dim: -strides[dim])
     is_dense = all(
-        strides[dim] == math.prod(room[inner] for inner in order[place + 1 :])
+        strides[dim] == math.prod(buffer_shape[inner] for inner in order[place + 1 :])
         for place, dim in enumerate(order)
     )
     return tuple(order) if is_dense and not tensor.storage_offset() and _is_flat(base) else None
 
 
-def _addressing(tensor: Tensor, base: Value) -> list[Value]:
+def _addressing(tensor: Tensor, base: DeviceValue) -> list[DeviceValue]:
     """Run-time numbers, so that `x[i]` needs no program for each `i`."""
-    kind = np.int32 if math.prod(base.room) < 2**31 else np.int64
+    kind = np.int32 if math.prod(base.buffer_shape) < 2**31 else np.int64
     numbers = (tensor.storage_offset(), *tensor.stride(), *(() if _is_flat(base) else base.sizes))
     return [number(kind(each), base.sharding) for each in numbers]
 
@@ -133,36 +139,36 @@ def _offsets(shape: Shape, start: jax.Array, strides: Sequence[jax.Array]) -> ja
 
 @dataclass(frozen=True)
 class _Resize:
-    room: Shape
+    buffer_shape: Shape
 
     def __call__(self, base: jax.Array) -> jax.Array:
-        return resized(base, self.room)
+        return resized(base, self.buffer_shape)
 
 
 @dataclass(frozen=True)
 class _Rearrange:
     order: Shape
-    room: Shape
+    buffer_shape: Shape
 
     def __call__(self, base: jax.Array) -> jax.Array:
-        stored = [self.room[dim] for dim in self.order]
+        stored = [self.buffer_shape[dim] for dim in self.order]
         dense = resized(base.reshape(-1), [math.prod(stored)]).reshape(stored)
         dims = sorted(self.order)
         upright = dense.transpose([self.order.index(dim) for dim in dims])
-        return jax.lax.broadcast_in_dim(upright, self.room, dims)
+        return jax.lax.broadcast_in_dim(upright, self.buffer_shape, dims)
 
 
 @dataclass(frozen=True)
 class _Gather:
-    room: Shape
+    buffer_shape: Shape
     is_flat: bool
 
     def __call__(self, base: jax.Array, start: jax.Array, *numbers: jax.Array) -> jax.Array:
-        offsets = _offsets(self.room, start, numbers[: len(self.room)])
+        offsets = _offsets(self.buffer_shape, start, numbers[: len(self.buffer_shape)])
         if self.is_flat:
             return jnp.take(base.reshape(-1), offsets, mode="clip")
         indices = []
-        for size in reversed(numbers[len(self.room) :]):
+        for size in reversed(numbers[len(self.buffer_shape) :]):
             offsets, index = jnp.divmod(offsets, size)
             indices.append(index)
         return base.at[tuple(reversed(indices))].get(mode="clip")

@@ -27,7 +27,7 @@ from refimpl.runtime.bounds import DEFAULT_MEMORY_LIMIT, Bounds
 from refimpl.runtime.frame import RowAxes, Walk
 from refimpl.runtime.program import lowering_table
 from refimpl.tracing import adopt, capture
-from refimpl.tracing.tree import DEFAULT_MAX_PATHS, all_paths, check_max_paths
+from refimpl.tracing.path_tree import DEFAULT_MAX_PATHS, all_paths, check_max_paths
 
 
 def to_jax(

@@ -23,9 +23,9 @@ from refimpl.runtime.bounds import Bounds
 from refimpl.runtime.checks import Check, first_failure, literal
 from refimpl.runtime.control_flow import joined
 from refimpl.runtime.frame import RowAxes, Walk
-from refimpl.runtime.program import Outcome, Program, all_nodes
+from refimpl.runtime.program import JaxProgram, WalkResult, all_nodes
+from refimpl.tracing.path_tree import Tree
 from refimpl.tracing.paths.decisions import Path, decision_checked_by
-from refimpl.tracing.tree import Tree
 
 
 class SameStructure:
@@ -101,14 +101,14 @@ class JoinedPaths(Lowered):
         bounds: Bounds,
         row_axes: RowAxes = (),
         is_last_on_cpu: bool = False,
-    ) -> Outcome:
+    ) -> WalkResult:
         walk = Walk(self.program.options, bounds)
 
-        def run(tree: Tree, program: Program, operands: Sequence[Any]) -> Outcome:
+        def run(tree: Tree, program: JaxProgram, operands: Sequence[Any]) -> WalkResult:
             own = [operands[i] for i in self._positions[tree]]
             return program(own, key, bounds, row_axes, is_last_on_cpu)
 
-        def noted(outcome: Outcome) -> jax.Array:
+        def noted(outcome: WalkResult) -> jax.Array:
             """The status, renumbered among the checks of all the paths."""
             offset, status = len(walk.checks), outcome.status
             walk.checks += outcome.walk.checks
@@ -141,9 +141,9 @@ class JoinedPaths(Lowered):
         for place, fixed in enumerate(self._fixed):
             if fixed:
                 results[len(self.mutated) + place] = _outputs(self._returning[0].path)[place]
-        return Outcome(results, status, walk)
+        return WalkResult(results, status, walk)
 
-    def _find(self, tree: Tree, run: Callable[[Tree], Outcome]) -> jax.Array:
+    def _find(self, tree: Tree, run: Callable[[Tree], WalkResult]) -> jax.Array:
         """The path that the data takes, numbered with the returning ones first."""
         own = jnp.int32([*self._returning, *self._raising].index(tree))
         if not tree.forks:
@@ -200,7 +200,7 @@ class JoinedPaths(Lowered):
         ]
 
 
-def _up_to_last_decision(lowered: Lowered) -> Program:
+def _up_to_last_decision(lowered: Lowered) -> JaxProgram:
     module = lowered.program.module
     nodes = list(module.graph.nodes)
 

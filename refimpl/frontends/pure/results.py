@@ -20,8 +20,8 @@ def _public(x: Padded) -> jax.Array | Padded:
     if not padded_dims(x):
         return x.data
     sizes = [
-        size if is_static(size) else jnp.clip(size, 0, room)
-        for size, room in zip(x.sizes, x.shape, strict=True)
+        size if is_static(size) else jnp.clip(size, 0, capacity)
+        for size, capacity in zip(x.sizes, x.shape, strict=True)
     ]
     return filled(Padded(x.data, sizes), 0)
 

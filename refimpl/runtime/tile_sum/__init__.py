@@ -20,9 +20,9 @@ from jax.interpreters import ad, batching, mlir
 from refimpl.kernels._dispatch import vary_together
 from refimpl.kernels._half import is_half
 from refimpl.lowerings.dtypes import computation_dtype, is_complex, is_inexact
+from refimpl.runtime.channels_last import with_images_in_place
 from refimpl.runtime.layer_calls import with_layers_inline
 from refimpl.runtime.layer_loops import with_layers_in_loops
-from refimpl.runtime.layouts import with_images_in_place
 from refimpl.runtime.tile_sum.in_place import add_results, only_places
 from refimpl.runtime.tile_sum.residuals import around_products, products, reading
 from refimpl.runtime.tile_sum.scaling import scaled
@@ -32,7 +32,7 @@ Step = Callable[[jax.Array], Sequence[jax.Array]]
 Body = tuple[Jaxpr, tuple[int, ...]]
 
 
-class Steps(NamedTuple):
+class StepPlan(NamedTuple):
     """Only the steps numbered in `on_tpu` may run on a TPU, and those in `elsewhere` elsewhere.
 
     `most` bounds each step's count. Those in `saving` save their products for a derivative.
@@ -55,11 +55,11 @@ def tile_sum(
     counts: jax.Array,
     initial: Sequence[jax.Array],
     relayed: Sequence[jax.Array] = (),
-    used: Steps | None = None,
+    used: StepPlan | None = None,
 ) -> list[jax.Array]:
     counts, initial = vary_together((counts, list(initial)))
     traced, every = [jax.make_jaxpr(step)(counts[0]) for step in steps], tuple(range(len(steps)))
-    return sum_traced(traced, counts, initial, relayed, used or Steps(every, every))
+    return sum_traced(traced, counts, initial, relayed, used or StepPlan(every, every))
 
 
 def sum_traced(
@@ -67,7 +67,7 @@ def sum_traced(
     counts: jax.Array,
     initial: Sequence[jax.Array],
     relayed: Sequence[jax.Array],
-    used: Steps,
+    used: StepPlan,
 ) -> list[jax.Array]:
     """Runs each step its count of times. Gives the totals, and then `relayed`, unchanged.
 
@@ -175,7 +175,7 @@ def _has_half(jaxpr: Jaxpr) -> bool:
     return any(is_half(x.aval.dtype) for x in variables) or any(map(_has_half, inner))
 
 
-def _may_hold(gradients: Sequence[jax.Array], bodies: Sequence[Body], used: Steps) -> bool:
+def _may_hold(gradients: Sequence[jax.Array], bodies: Sequence[Body], used: StepPlan) -> bool:
     """With few rows, the weights' gradients are larger than all that eager saves."""
     counted = zip(bodies, used.most, strict=False)
     saved = max((around_products(jaxpr) * most for (jaxpr, _), most in counted), default=0)
@@ -191,7 +191,7 @@ def _stacked(aval: Any, count: int) -> Any:
 
 
 def _run_and_save(
-    counts: Any, initial: list[Any], captured: list[Any], bodies: list[Body], used: Steps
+    counts: Any, initial: list[Any], captured: list[Any], bodies: list[Body], used: StepPlan
 ) -> tuple[list[jax.Array], list[Body]]:
     """The totals, and bodies that read what was saved, which is appended to `captured`."""
     kept = [

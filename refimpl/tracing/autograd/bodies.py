@@ -12,7 +12,7 @@ from torch.fx.experimental.sym_node import SymNode
 from refimpl.tracing.autograd.deferring import deferred
 from refimpl.tracing.autograd.effects import Untouched
 from refimpl.tracing.recording import control_flow
-from refimpl.tracing.recording.backward_op import BACKWARD, Operands, custom_backward
+from refimpl.tracing.recording.backward_op import BACKWARD, BackwardOperands, custom_backward
 from refimpl.tracing.recording.control_flow import Subgraph
 from refimpl.tracing.recording.one_path import OnePath, equals
 from refimpl.tracing.recording.opaque import marked
@@ -33,7 +33,7 @@ def with_backward(
 ) -> list[Tensor]:
     """`values`, whose gradients go to `inputs` by `backward`."""
     try:
-        body = Body(recorder, values, inputs, backward)
+        body = BackwardBody(recorder, values, inputs, backward)
     except Untraceable as error:
         return deferred(recorder, values, inputs, backward, str(error), error.only_observes)
     outline, results = body.outline(), body.attached(values)
@@ -43,7 +43,7 @@ def with_backward(
     return results
 
 
-class Body:
+class BackwardBody:
     """It takes only their shapes from `values`."""
 
     def __init__(
@@ -196,7 +196,7 @@ class _InBackward(OnePath):
 
 def _traced_again(recorder: Recorder, body: GraphModule, name: str, *flat: Any) -> list[Tensor]:
     """For a program that holds such a node already."""
-    values, inputs, saved = Operands.of(body, name, *flat)
+    values, inputs, saved = BackwardOperands.of(body, name, *flat)
     backward = Backward(name, lambda gradients, results: body(*gradients, *results, *saved))
     return with_backward(recorder, values, inputs, backward) if inputs else list(values)
 

@@ -17,7 +17,7 @@ from refimpl._torch_compat import (
     pytree,
     registered_backward,
 )
-from refimpl.tracing.autograd.bodies import Body, Untraceable, with_backward
+from refimpl.tracing.autograd.bodies import BackwardBody, Untraceable, with_backward
 from refimpl.tracing.calls.gradients import may_get_gradient
 from refimpl.tracing.recording import mutation
 from refimpl.tracing.recording.functional import by_name
@@ -117,7 +117,7 @@ def custom_op(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any, result
     values = [outputs[place] for place in places]
     inputs = [x for x, need in zip(leaves, needs, strict=True) if need]
     try:
-        body = Body(recorder, values, inputs, Backward(op.name(), run))
+        body = BackwardBody(recorder, values, inputs, Backward(op.name(), run))
     except Untraceable:
         return result
     used = (node.target for node in body.subgraph.body.graph.nodes)

@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 from torch.utils.hooks import RemovableHandle
 
 from refimpl._torch_compat import patches
-from refimpl.tracing.autograd.bodies import Body, Untraceable, with_backward
+from refimpl.tracing.autograd.bodies import BackwardBody, Untraceable, with_backward
 from refimpl.tracing.autograd.deferring import deferred
 from refimpl.tracing.calls.gradients import is_trained, leaf_node, may_get_gradient
 from refimpl.tracing.recording.derivative_ops import derivatives
@@ -207,7 +207,7 @@ def _interpose(
         return _redirect(recorder, nodes, recorder.nodes(new[: len(nodes)]), last.__ge__)
 
     try:
-        body = Body(recorder, [*inputs, *later], inputs, backward)
+        body = BackwardBody(recorder, [*inputs, *later], inputs, backward)
         zeros = [
             torch.full(x.shape, -0.0, dtype=x.dtype, device=x.device) if body.reads(place) else None
             for place, x in enumerate(later, len(inputs))

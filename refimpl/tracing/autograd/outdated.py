@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from refimpl.tracing.autograd.bodies import Body, Untraceable
+from refimpl.tracing.autograd.bodies import BackwardBody, Untraceable
 from refimpl.tracing.autograd.deferring import deferred
 from refimpl.tracing.recording.backward_op import custom_backward
 from refimpl.tracing.recording.recorder import Recorder
@@ -42,7 +42,7 @@ def defer_outdated(recorder: Recorder, outputs: Sequence[Node] | None) -> None:
 
 def _is_current(recorder: Recorder, traced: Traced) -> bool:
     try:
-        body = Body(recorder, traced.values, traced.inputs, traced.backward, traced.answers)
+        body = BackwardBody(recorder, traced.values, traced.inputs, traced.backward, traced.answers)
     except Untraceable:
         return False
     return body.outline() == traced.outline

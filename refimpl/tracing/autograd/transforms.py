@@ -25,7 +25,7 @@ def replacements(recorder: Recorder) -> list[patches.Swap]:
     ]
 
 
-class _Run:
+class _TransformedCall:
     """One call of `function`, with the arguments at `argnums` as its `sources`."""
 
     def __init__(
@@ -108,7 +108,7 @@ def _grad_and_value(
     args: Sequence[Any],
     kwargs: dict[str, Any],
 ) -> tuple[Any, Any]:
-    run = _Run(recorder, partial(function, **kwargs), args, argnums, has_aux)
+    run = _TransformedCall(recorder, partial(function, **kwargs), args, argnums, has_aux)
     if not isinstance(run.output, Tensor) or run.output.ndim:
         raise RuntimeError("grad takes a function that returns a scalar tensor: use vjp or jacrev")
     gradient = run.derivatives([torch.ones_like(run.output)], False, torch.is_grad_enabled())
@@ -123,7 +123,7 @@ def _vjp(
     argnums: Argnums = None,
     has_aux: bool = False,
 ) -> tuple[Any, ...]:
-    run = _Run(recorder, function, primals, argnums, has_aux)
+    run = _TransformedCall(recorder, function, primals, argnums, has_aux)
     if not all(map(carries_gradient, run.outputs)):
         raise RuntimeError("vjp takes a function that returns floating-point or complex tensors")
 
@@ -150,7 +150,7 @@ def _jvp(
 ) -> tuple[Any, ...]:
     if not isinstance(primals, tuple):
         raise RuntimeError("jvp takes its primals as a tuple")
-    run = _Run(recorder, function, primals, argnums, has_aux, per_example=False)
+    run = _TransformedCall(recorder, function, primals, argnums, has_aux, per_example=False)
     vectors = pytree.tree_leaves(tangents)
     if len(vectors) != len(run.sources):
         raise RuntimeError("the tangents must have the structure of the primals")

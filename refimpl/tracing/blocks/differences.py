@@ -17,22 +17,22 @@ from refimpl.decomps.strides import is_dense
 from refimpl.tracing.blocks.cutting import Cut, blank
 from refimpl.tracing.blocks.flow import Block
 from refimpl.tracing.blocks.lists import Appended, SomeOf, appended_to
-from refimpl.tracing.blocks.memory import Memory
+from refimpl.tracing.blocks.maybe_aliases import MaybeAliases, layout_of
+from refimpl.tracing.blocks.memory import BlockMemory
 from refimpl.tracing.blocks.snapshot import Snapshot
 from refimpl.tracing.blocks.totals import Total, can_start_a_total
-from refimpl.tracing.blocks.twins import Twins, layout_of
 from refimpl.tracing.code.frames import Line
-from refimpl.tracing.ragged.matrices import is_ragged
 from refimpl.tracing.recording.aliases import Slot
 from refimpl.tracing.recording.fakes import is_symbolic
 from refimpl.tracing.recording.recorder import Recorder
+from refimpl.tracing.sparse.matrices import is_ragged
 from refimpl.tracing.state.holders import same
 
 UNBOUND: Any = object()
 
 
 @dataclass
-class Result:
+class CondResult:
     """One result of the `cond`, and what to do with its node."""
 
     after: Any
@@ -79,19 +79,19 @@ class Differences:
         self,
         block: OpenBlock,
         recorder: Recorder,
-        memory: Memory,
-        twins: Twins,
+        memory: BlockMemory,
+        maybe_aliases: MaybeAliases,
         refuse: Callable[..., NoReturn],
         resizes: bool,
     ) -> None:
         self._resizes = resizes
         self._block, self._recorder, self._memory, self._refuse = block, recorder, memory, refuse
-        self._twins, self._journal = twins, memory.journals[-1]
+        self._maybe_aliases, self._journal = maybe_aliases, memory.journals[-1]
         self._passed_on: list[Slot] = []
         self._totals: list[Slot] = []
         self.replaced_lists: list[tuple[list[Any], list[Any], Line]] = []
 
-    def in_python(self, variables: dict[str, Any], returned: Any) -> Iterator[Result]:
+    def in_python(self, variables: dict[str, Any], returned: Any) -> Iterator[CondResult]:
         for changed in self._block.heap.changed():
             names = [name for name, value in self._block.variables.items() if value is changed]
             added = appended_to(changed, self._block.heap) if len(names) == 1 else None
@@ -105,7 +105,7 @@ class Differences:
         if code.join is None and returned is not old:
             yield self.returned(old, self._block.operands.get(code.returns or ""), returned)
 
-    def in_variables(self, variables: dict[str, Any]) -> Iterator[Result]:
+    def in_variables(self, variables: dict[str, Any]) -> Iterator[CondResult]:
         code = self._block.code
         for name, old in self._block.variables.items():
             new = variables.get(name, UNBOUND)
@@ -116,7 +116,7 @@ class Differences:
 
     def either(
         self, old: Any, before: Any, new: Any, bind: Callable[[Any], object]
-    ) -> Result | None:
+    ) -> CondResult | None:
         """Gives `bind` a value that is `new` if the block ran, and otherwise `old`, as `before`."""
         recorder = self._recorder
         kinds = {_kind_of_number(old), _kind_of_number(new)}
@@ -126,7 +126,7 @@ class Differences:
                 bind(tensor := recorder.aliases.tensor(node))
                 self.stand_for(tensor, [old, new])
 
-            return Result(self._pass_on(new), before, val, bind_tensor)
+            return CondResult(self._pass_on(new), before, val, bind_tensor)
         if self._block.in_loop and kinds in ({int}, {float}):
             sizes = recorder.sizes
             number = sizes.either(old, new) if kinds == {int} else sizes.create_unbacked_symfloat()
@@ -135,10 +135,10 @@ class Differences:
                 bind(number)
                 self._state_range(number)
 
-            return Result(operand_of(recorder, new), before, number, bind_number)
+            return CondResult(operand_of(recorder, new), before, number, bind_number)
         return None
 
-    def carried_out(self, value: Any, bind: Callable[[Any], object]) -> Iterator[Result]:
+    def carried_out(self, value: Any, bind: Callable[[Any], object]) -> Iterator[CondResult]:
         """Gives `bind` what stands for `value` after the block, and is zeros if it didn't run."""
         recorder, cut = self._recorder, self._block.cut
         if layout_of(value) and self._memory.is_new(recorder.aliases.slot(value), cut):
@@ -152,7 +152,7 @@ class Differences:
                 self.stand_for(tensor, [value])
 
             val = self._like(value, shape)
-            yield Result(self._pass_on(value), blank(recorder, sizes, value), val, use)
+            yield CondResult(self._pass_on(value), blank(recorder, sizes, value), val, use)
         elif (kind := _kind_of_number(value)) and not cut.is_visible(value):
             yield self.either(kind(), kind(), value, bind) or self._refuse("it makes a number")
         else:
@@ -172,7 +172,7 @@ class Differences:
         shape = [a if known(a == b) else sizes.either(a, b) for a, b in pairs]
         return blank(self._recorder, shape, new) if all(map(_is_contiguous, (old, new))) else None
 
-    def _rebound(self, name: str, old: Any, new: Any) -> Result:
+    def _rebound(self, name: str, old: Any, new: Any) -> CondResult:
         block = self._block
         # A closure rebinds a variable without any instruction of this frame.
         if name in block.operands:
@@ -191,7 +191,7 @@ class Differences:
         fits = _same_layout(old.tensor, new) if type(old) is Total else can_start_a_total(old, new)
         return is_private and fits and self._is_new(new)
 
-    def _total(self, name: str, old: Any, new: Tensor) -> Result:
+    def _total(self, name: str, old: Any, new: Tensor) -> CondResult:
         aliases, started = self._recorder.aliases, type(old) is Total
 
         def use(node: Node) -> None:
@@ -204,9 +204,9 @@ class Differences:
 
         self._totals.append(aliases.slot(new).root)
         before = self._block.operands[name] if started else blank(self._recorder, new.shape, new)
-        return Result(self._pass_on(new), before, self._like(new), use)
+        return CondResult(self._pass_on(new), before, self._like(new), use)
 
-    def returned(self, old: Any, before: Any, new: Any) -> Result:
+    def returned(self, old: Any, before: Any, new: Any) -> CondResult:
         """A return value can't be replaced, but a new tensor can be given another node."""
         aliases = self._recorder.aliases
         if not _same_layout(old, new) or not self._is_new(new):
@@ -218,9 +218,9 @@ class Differences:
             aliases.assign(new, Slot(node, self._recorder.graphs.body))
             self._memory.may_be_the_same([new, old], self._block.line)
 
-        return Result(self._pass_on(new), before, self._like(new), use)
+        return CondResult(self._pass_on(new), before, self._like(new), use)
 
-    def _appended(self, name: str, added: Appended) -> Iterator[Result]:
+    def _appended(self, name: str, added: Appended) -> Iterator[CondResult]:
         recorder = self._recorder
         some = self._block.rebound[name] = SomeOf(added.earlier, self._block.line)
         for tensor in added.tensors:
@@ -238,12 +238,12 @@ class Differences:
                 self.stand_for(entry, [tensor])
 
             val = self._like(tensor) if is_static else blank(recorder, shape, tensor)
-            yield Result(self._pass_on(tensor), blank(recorder, nothing, tensor), val, use)
+            yield CondResult(self._pass_on(tensor), blank(recorder, nothing, tensor), val, use)
 
-    def in_memory(self) -> Iterator[Result]:
+    def in_memory(self) -> Iterator[CondResult]:
         for slot, before in list(self.written()):
             val = self._like(before.meta["val"])
-            yield Result(slot.node, before, val, partial(setattr, slot, "node"))
+            yield CondResult(slot.node, before, val, partial(setattr, slot, "node"))
 
     def written(self) -> Iterator[tuple[Slot, Node]]:
         """The older memory that the block wrote to, with its value before. Views are reset."""
@@ -265,7 +265,7 @@ class Differences:
         return self._recorder.nodes(tensor)
 
     def stand_for(self, merged: Tensor, sides: list[Tensor]) -> None:
-        self._twins.add(merged, sides, self._block.line)
+        self._maybe_aliases.add(merged, sides, self._block.line)
         self._memory.may_be_the_same([merged, *sides], self._block.line)
 
     def _is_new(self, tensor: Tensor) -> bool:

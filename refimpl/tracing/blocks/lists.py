@@ -9,13 +9,13 @@ from torch import SymBool, SymInt, Tensor
 
 from refimpl._torch_compat import check_that
 from refimpl.decomps.checks import known
+from refimpl.tracing.blocks.maybe_aliases import layout_of
 from refimpl.tracing.blocks.snapshot import Snapshot
-from refimpl.tracing.blocks.twins import layout_of
 from refimpl.tracing.code.frames import Line
 
 
 @dataclass(frozen=True, eq=False)
-class _Entry:
+class _Item:
     tensor: Tensor
 
     @classmethod
@@ -25,14 +25,14 @@ class _Entry:
 
 
 @dataclass(frozen=True, eq=False)
-class _Maybe(_Entry):
+class _Maybe(_Item):
     """If the block didn't run, `tensor` is zeros, with 0 for each of its run-time sizes."""
 
     present: SymBool
 
 
 @dataclass(frozen=True, eq=False)
-class _Rows(_Entry):
+class _Stacked(_Item):
     """An entry for each row of `tensor`, as the steps of a loop appended them."""
 
     on_split: Callable[[], object] | None
@@ -54,7 +54,7 @@ class SomeOf(list[Any]):
         self.append(_Maybe(tensor, present))
 
     def append_rows(self, tensor: Tensor, on_split: Callable[[], object] | None) -> None:
-        self.append(_Rows(tensor, on_split))
+        self.append(_Stacked(tensor, on_split))
 
     def entries(self) -> list[Any]:
         return list.copy(self)
@@ -79,7 +79,7 @@ class SomeOf(list[Any]):
     def joined(self, join: Callable[..., Tensor], dim: int = 0) -> Tensor:
         """`torch.cat` or `torch.stack` of the entries that are there."""
         entries = self.entries()
-        if _Rows in map(type, entries):
+        if _Stacked in map(type, entries):
             return self._joined_rows(join, dim)
         tensors = [x.tensor if isinstance(x, _Maybe) else x for x in entries]
         along = dim % tensors[0].ndim if join is torch.cat and tensors[0].ndim else None
@@ -111,16 +111,16 @@ class SomeOf(list[Any]):
     def _as_rows(self) -> Tensor | None:
         """A row for each entry, if they are all there and alike."""
         entries = self.entries()
-        if not all(isinstance(x, _Rows | Tensor) for x in entries):
+        if not all(isinstance(x, _Stacked | Tensor) for x in entries):
             return None
-        parts = [x.tensor if isinstance(x, _Rows) else x[None] for x in entries]
+        parts = [x.tensor if isinstance(x, _Stacked) else x[None] for x in entries]
         if len({_kind(x, 0) for x in parts}) > 1:
             return None
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 
     def total(self) -> Any:
         """`sum` of the entries that are there. That of none is the int 0."""
-        if _Rows in map(type, self.entries()):
+        if _Stacked in map(type, self.entries()):
             rows = self._as_rows()
             if rows is None or rows.dtype not in (torch.float32, torch.float64):
                 return sum(self.settled().entries())
@@ -146,7 +146,7 @@ def _kind(x: Tensor, along: int | None) -> tuple[Any, ...]:
 
 
 def _tensors(entry: Any) -> Iterable[Any]:
-    if isinstance(entry, _Rows):
+    if isinstance(entry, _Stacked):
         if entry.on_split:
             entry.on_split()
         return entry.tensor.unbind()
@@ -154,7 +154,7 @@ def _tensors(entry: Any) -> Iterable[Any]:
 
 
 def _count(entry: Any) -> Any:
-    if isinstance(entry, _Rows):
+    if isinstance(entry, _Stacked):
         return entry.tensor.shape[0]
     return torch.sym_ite(entry.present, 1, 0) if isinstance(entry, _Maybe) else 1
 

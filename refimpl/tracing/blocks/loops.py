@@ -49,7 +49,7 @@ class Steps:
 
 
 @dataclass(frozen=True)
-class Loop:
+class LoopStandIn:
     """Stands in for an iterable. If its loop can't be blocks, each length is a path."""
 
     merger: Merger
@@ -60,7 +60,7 @@ class Loop:
     def __iter__(self) -> Iterator[Any]:
         flow, at = flow_at(self.frame)
         with unwatched():
-            if flow.name(at) != "GET_ITER" or not self.merger.blocks.has_room:
+            if flow.name(at) != "GET_ITER" or not self.merger.blocks.may_open:
                 return iter(self.plainly())
             return self._items(self.steps())
 
@@ -142,12 +142,12 @@ def _candidates(merger: Merger, maker: Node) -> tuple[Any, Callable[[int], Tenso
 
 def _unrolled(merger: Merger, frame: FrameType, block: Block, steps: Steps) -> Iterator[Any]:
     """The items, each in a block of its own where the loop in `frame` allows that."""
-    blocks, lessons, line = merger.blocks, merger.lessons, Line.of(frame)
+    blocks, profile, line = merger.blocks, merger.profile, Line.of(frame)
     slot = merger.recorder.aliases.slot
     is_short = known(steps.count <= _MOST_STEPS_IN_ONE_PATH)
     for step in itertools.count():
         with unwatched():
-            merges = blocks.can_merge(line) and step < lessons.ends.get(line, step + 1)
+            merges = blocks.can_merge(line) and step < profile.ends.get(line, step + 1)
             # A long loop may end at each power of two, which bounds both paths and wasted steps.
             may_end = not merges or (not is_short and step >= 8 and step.bit_count() == 1)
             if known(steps.count <= step) or (may_end and not merger.goes_on(steps.count, step)):

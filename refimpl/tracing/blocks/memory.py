@@ -17,7 +17,7 @@ from refimpl.tracing.recording.recorder import Recorder
 _SHARED = "it rebinds a tensor whose memory is written later, and read by another name"
 
 
-class Memory:
+class BlockMemory:
     """After `if c: x = f(x)`, the new `x` is the old one's memory only where `c` was false.
 
     The graph takes them to be separate. That is right unless one of them is written, and another

@@ -14,10 +14,10 @@ from torch.fx.experimental.sym_node import SymNode
 
 from refimpl._torch_compat.patches import swapped
 from refimpl.tracing.blocks.differences import Ending, OpenBlock
-from refimpl.tracing.blocks.extremes import Extreme
 from refimpl.tracing.blocks.flow import Block, flow_at
 from refimpl.tracing.blocks.lists import SomeOf
-from refimpl.tracing.blocks.open_blocks import Blocks, Start
+from refimpl.tracing.blocks.min_max import Extreme
+from refimpl.tracing.blocks.open_blocks import OpenBlocks, Start
 from refimpl.tracing.blocks.sides import Sides
 from refimpl.tracing.code.frames import Line, unwatched, users_frame
 from refimpl.tracing.origin import is_library
@@ -57,8 +57,8 @@ class Merger(Chooser):
         self._against_hints = 0
 
     @cached_property
-    def blocks(self) -> Blocks:
-        return Blocks(self.recorder, self.lessons, self.identities)
+    def blocks(self) -> OpenBlocks:
+        return OpenBlocks(self.recorder, self.profile, self.identities)
 
     @contextmanager
     def choosing(self) -> Iterator[None]:
@@ -84,7 +84,7 @@ class Merger(Chooser):
         super().stop_if_abandoned()
         if self.blocks.abandoned:
             raise Retrace from None
-        self.blocks.twins.check_attributes()
+        self.blocks.maybe_aliases.check_attributes()
 
     def before_differentiating(self) -> None:
         super().before_differentiating()
@@ -139,21 +139,21 @@ class Merger(Chooser):
 
     def may_join(self, line: Line) -> bool:
         """Whether `line` may have both its sides in this path."""
-        return bool(self.lessons.joins or self.blocks.open_loop) and self.blocks.may_merge(line)
+        return bool(self.profile.joins or self.blocks.open_loop) and self.blocks.may_merge(line)
 
     def took(self, line: Line, side: bool, is_of_sizes: bool = False) -> bool:
         """Notes a path's side of a line that it could have joined."""
-        lessons = self.lessons
-        sides = lessons.sides.setdefault(line, set())
+        profile = self.profile
+        sides = profile.sides.setdefault(line, set())
         had_both = len(sides) == 2
         sides.add(side)
         if line in self._asked:
-            lessons.repeated.add(line)
+            profile.repeated.add(line)
             # Among the items of a ragged list, a later call will take the other side.
-            sides |= {not side} if is_of_sizes and lessons.joins else set()
+            sides |= {not side} if is_of_sizes and profile.joins else set()
         self._asked.add(line)
-        if not lessons.joins and lessons.paths_multiply:
-            lessons.start_joining()
+        if not profile.joins and profile.paths_multiply:
+            profile.start_joining()
             self._abandon(Retrace())
         if len(sides) == 2 and not had_both and self.may_join(line):
             self._abandon(Retrace())
@@ -170,24 +170,26 @@ class Merger(Chooser):
         if not self.blocks.open_loop or self.sizes.static_value(expr) is not None:
             return super().assume(condition, message)
         side = condition.node.hint is not False
-        self.hope(equals(expr, side), f"{message}: the trace assumed {self.graphs.describe(expr)}")
+        self.speculate(
+            equals(expr, side), f"{message}: the trace assumed {self.graphs.describe(expr)}"
+        )
         return side
 
-    def hope(self, fact: sympy.Basic, message: str, line: Line | None = None) -> None:
+    def speculate(self, fact: sympy.Basic, message: str, line: Line | None = None) -> None:
         """Relies on `fact` at every step of the open loop.
 
         If that fails, `line` is traced again with both its sides, or else the loop is unrolled.
         """
         if node := self.require(fact, message):
             node.meta["doubt"] = line or self.blocks.open_loop
-            self.hopes.add(node.meta["doubt"])
+            self.speculated.add(node.meta["doubt"])
 
     def _branch(self, condition: SymBool) -> bool:
         if (frame := _frame_that_branches()) is None:
             return super()._branch(condition)
         (flow, at), line = flow_at(frame), Line.of(frame)
         if self.blocks.open_loop and (side := flow.side_that_goes_on(at)) is not None:
-            self.hope(equals(condition.node.expr, side), "the model raises an error")
+            self.speculate(equals(condition.node.expr, side), "the model raises an error")
             return side
         if (block := flow.block_of_if(at)) and (not has_hint(condition) or self.may_join(line)):
             return self._run_or_skip(frame, block, condition)
@@ -203,14 +205,14 @@ class Merger(Chooser):
 
     def _has_run(self, line: Line, side: bool) -> bool:
         """Code that has never run isn't traced: it might print, or warn, of what didn't happen."""
-        lessons = self.lessons
-        has_failed = self.blocks.open_loop and line in lessons.failing
-        is_known = line in lessons.trusted or side in lessons.sides.get(line, ())
+        profile = self.profile
+        has_failed = self.blocks.open_loop and line in profile.failing
+        is_known = line in profile.trusted or side in profile.sides.get(line, ())
         return bool(is_known or has_failed or not self.has_inputs)
 
     def _at_every_step(self, line: Line, condition: SymBool, side: bool) -> bool:
         fact = equals(condition.node.expr, side)
-        self.hope(fact, f"the trace assumed {self.graphs.describe(fact)}", line)
+        self.speculate(fact, f"the trace assumed {self.graphs.describe(fact)}", line)
         return side
 
     def _run_or_skip(self, frame: FrameType, block: Block, condition: SymBool) -> bool:

@@ -20,21 +20,21 @@ from refimpl._torch_compat.patches import swapped
 from refimpl.tracing.blocks.cutting import Cut
 from refimpl.tracing.blocks.differences import (
     UNBOUND,
+    CondResult,
     Differences,
     Ending,
     OpenBlock,
-    Result,
     operand_of,
 )
 from refimpl.tracing.blocks.flow import Block, flow_at
-from refimpl.tracing.blocks.memory import Memory
+from refimpl.tracing.blocks.maybe_aliases import MaybeAliases
+from refimpl.tracing.blocks.memory import BlockMemory
 from refimpl.tracing.blocks.snapshot import Snapshot
 from refimpl.tracing.blocks.totals import Total, settle_totals_read_by
-from refimpl.tracing.blocks.twins import Twins
 from refimpl.tracing.calls.gradients import depends_on_trained
 from refimpl.tracing.code.frames import Line
 from refimpl.tracing.numbers.identity import Identities
-from refimpl.tracing.paths.decisions import Lessons, Retrace
+from refimpl.tracing.paths.decisions import BranchProfile, Retrace
 from refimpl.tracing.recording.recorder import Recorder
 
 _DEEPEST = 4
@@ -55,11 +55,11 @@ class Start(NamedTuple):
         return cls(frame, flow_at(frame)[1], Line.of(frame), variables)
 
 
-class Blocks:
-    def __init__(self, recorder: Recorder, lessons: Lessons, identities: Identities) -> None:
-        self._recorder, self._lessons = recorder, lessons
-        self.memory = Memory(recorder, self.refuse)
-        self.twins = Twins(recorder, identities, self.refuse)
+class OpenBlocks:
+    def __init__(self, recorder: Recorder, profile: BranchProfile, identities: Identities) -> None:
+        self._recorder, self._profile = recorder, profile
+        self.memory = BlockMemory(recorder, self.refuse)
+        self.maybe_aliases = MaybeAliases(recorder, identities, self.refuse)
         self._open: list[OpenBlock] = []
         self._replaced: list[tuple[list[Any], list[Any], Line]] = []
         self.frames_with_totals: set[FrameType] = set()
@@ -107,7 +107,7 @@ class Blocks:
 
     def changing(self, tensor: Tensor) -> None:
         """Called before the model changes what no `cond` can, such as the tensor's shape."""
-        self.twins.told_apart(tensor)
+        self.maybe_aliases.told_apart(tensor)
         slot = self._recorder.aliases.slot(tensor)
         if self._open and not self.memory.is_new(slot, self._open[-1].cut):
             self.refuse(self._open[-1].line, "it changes more of a tensor than its values")
@@ -117,16 +117,16 @@ class Blocks:
             self.refuse(self._open[-1].line, reason)
 
     @property
-    def has_room(self) -> bool:
+    def may_open(self) -> bool:
         graphs = self._recorder.graphs
         return graphs.body is graphs.root and len(self._open) < _DEEPEST
 
     def may_merge(self, line: Line) -> bool:
-        return self.has_room and line not in self._lessons.refused
+        return self.may_open and line not in self._profile.refused
 
     def can_merge(self, line: Line) -> bool:
         """Whether the block that `line` is about to run can be merged."""
-        return self.may_merge(line) and (line in self.ran or line not in self._lessons.warming)
+        return self.may_merge(line) and (line in self.ran or line not in self._profile.warming)
 
     def open(
         self,
@@ -188,11 +188,11 @@ class Blocks:
     def refuse(self, line: Line, reason: str, may_pass: bool = False) -> NoReturn:
         """A reason that `may_pass` might hold only for the first block of a loop that runs."""
         if line in self.rolled:
-            self._lessons.unrolled.setdefault(line, reason)
-        elif may_pass and line not in self._lessons.warming:
-            self._lessons.warming.add(line)
+            self._profile.unrolled.setdefault(line, reason)
+        elif may_pass and line not in self._profile.warming:
+            self._profile.warming.add(line)
         else:
-            self._lessons.refused.setdefault(line, reason)
+            self._profile.refused.setdefault(line, reason)
         self._retrace()
 
     def _retrace(self) -> NoReturn:
@@ -205,15 +205,15 @@ class Blocks:
         if type(error) is Retrace:
             self._retrace()
         if top.step:
-            self._lessons.ends[top.line] = top.step
+            self._profile.ends[top.line] = top.step
             self._retrace()
         self.refuse(top.line, f"it may raise {type(error).__name__}")
 
     def differences(self) -> Differences:
         """Those that the innermost block has made."""
-        top, resizes = self.innermost, self._lessons.joins
+        top, resizes = self.innermost, self._profile.joins
         refuse = partial(self.refuse, top.line)
-        return Differences(top, self._recorder, self.memory, self.twins, refuse, resizes)
+        return Differences(top, self._recorder, self.memory, self.maybe_aliases, refuse, resizes)
 
     def discard(self) -> None:
         """Takes back all that the innermost block did, but for its variables."""
@@ -229,7 +229,7 @@ class Blocks:
         self.memory.moved |= dict.fromkeys(top.cut.inside(), top.line)
         return top
 
-    def close(self, found: Differences, in_python: Iterable[Result]) -> None:
+    def close(self, found: Differences, in_python: Iterable[CondResult]) -> None:
         """Makes the innermost block a `cond`."""
         results = [*in_python, *found.in_memory()]
         self._replaced += found.replaced_lists
@@ -242,11 +242,11 @@ class Blocks:
         for result, node, is_sure in zip(results, top.cut.finish(*sides), trained, strict=True):
             result.use(node)
             if not is_sure:
-                self.twins.may_lack_gradient[node] = top.line
+                self.maybe_aliases.may_lack_gradient[node] = top.line
         self.has_merged = True
         if Total in map(type, top.rebound.values()):
             self.frames_with_totals.add(top.frame)
-        self._lessons.trusted.add(top.line)
+        self._profile.trusted.add(top.line)
         if top.line in self.skipped:
             self._retrace()
 

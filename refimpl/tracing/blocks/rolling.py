@@ -22,17 +22,17 @@ from refimpl.tracing.blocks.cutting import Cut, blank
 from refimpl.tracing.blocks.differences import UNBOUND, Differences
 from refimpl.tracing.blocks.flow import Block, flow_at
 from refimpl.tracing.blocks.lists import SomeOf, appended_to
+from refimpl.tracing.blocks.maybe_aliases import layout_of
 from refimpl.tracing.blocks.merger import Merger
 from refimpl.tracing.blocks.open_blocks import Start, has_reached_join
 from refimpl.tracing.blocks.totals import Total, can_start_a_total
-from refimpl.tracing.blocks.twins import layout_of
 from refimpl.tracing.code.frames import Line, unwatched
 from refimpl.tracing.recording.aliases import Slot
 from refimpl.tracing.state.holders import same
 
 aten, higher_order = torch.ops.aten, torch.ops.higher_order
 
-# A scan keeps each step that it has room for, so a count that may be larger takes a path for each
+# A scan keeps each step up to its capacity, so a count that may be larger takes a path for each
 # factor of 4.
 _MOST_STEPS_IN_ONE_PATH = 1024
 # What may come between a comprehension and the use of its list, since it can't look at the list.
@@ -43,9 +43,9 @@ _BLIND = (
 
 
 def may_roll(merger: Merger, line: Line, count: int | SymInt) -> bool:
-    lessons = merger.lessons
+    profile = merger.profile
     is_bounded = merger.has_inputs or merger.sizes.bound_sympy(count.node.expr).upper < 2**31  # type: ignore[union-attr]
-    is_given_up = line in lessons.unrolled or line in lessons.failing
+    is_given_up = line in profile.unrolled or line in profile.failing
     return bool(is_bounded) and not is_given_up and not known(count <= 1)
 
 

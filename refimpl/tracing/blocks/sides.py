@@ -14,16 +14,16 @@ from typing import Any, NoReturn
 import torch
 from torch import SymBool
 
-from refimpl.tracing.blocks.differences import UNBOUND, Differences, OpenBlock, Result
+from refimpl.tracing.blocks.differences import UNBOUND, CondResult, Differences, OpenBlock
 from refimpl.tracing.blocks.flow import Fork, flow_at
-from refimpl.tracing.blocks.open_blocks import Blocks, Start, has_reached_join
+from refimpl.tracing.blocks.open_blocks import OpenBlocks, Start, has_reached_join
 from refimpl.tracing.state.holders import same
 
 _RETURNED = "the result"
 
 
 @dataclass
-class _Place:
+class _Assignment:
     """A variable, or a part of an object, and what one side left there."""
 
     value: Any
@@ -35,7 +35,7 @@ class Sides:
 
     def __init__(
         self,
-        blocks: Blocks,
+        blocks: OpenBlocks,
         enter: Callable[..., OpenBlock],
         start: Start,
         fork: Fork,
@@ -64,16 +64,20 @@ class Sides:
         else:
             self._refuse("its sides meet in the middle of a line")
 
-    def _places(self, variables: dict[str, Any], event: str, returned: Any) -> dict[Any, _Place]:
+    def _places(
+        self, variables: dict[str, Any], event: str, returned: Any
+    ) -> dict[Any, _Assignment]:
         block, (flow, at) = self._block, flow_at(self._start.frame)
 
-        def variable(name: str) -> _Place:
-            return _Place(variables.get(name, UNBOUND), partial(block.rebound.__setitem__, name))
+        def variable(name: str) -> _Assignment:
+            return _Assignment(
+                variables.get(name, UNBOUND), partial(block.rebound.__setitem__, name)
+            )
 
-        places: dict[Any, _Place] = {name: variable(name) for name in block.variables}
+        places: dict[Any, _Assignment] = {name: variable(name) for name in block.variables}
         if block.code.join is None:
             name = flow.returned_at_once(at) if event == "line" else None
-            places[_RETURNED] = variable(name) if name else _Place(returned, None)
+            places[_RETURNED] = variable(name) if name else _Assignment(returned, None)
         if not block.heap.keeps_settings:
             self._refuse("it changes one of torch's modes")
         for change in block.heap.changes():
@@ -81,10 +85,10 @@ class Sides:
             if not holder.is_writable:
                 self._refuse(f"it changes a Python {type(holder.target).__name__}")
             put = partial(holder.put, change.key)
-            places[id(holder.target), type(holder), change.key] = _Place(change.new, put)
+            places[id(holder.target), type(holder), change.key] = _Assignment(change.new, put)
         return places
 
-    def _go_to_other_side(self, found: Differences, places: dict[Any, _Place]) -> None:
+    def _go_to_other_side(self, found: Differences, places: dict[Any, _Assignment]) -> None:
         block, start, first = self._block, self._start, dict[Hashable, Any].fromkeys(places)
         results = (
             result
@@ -111,8 +115,8 @@ class Sides:
             self._refuse("its other side doesn't start a line")
 
     def _joined(
-        self, found: Differences, first: dict[Hashable, Any], places: dict[Any, _Place]
-    ) -> Iterator[Result]:
+        self, found: Differences, first: dict[Hashable, Any], places: dict[Any, _Assignment]
+    ) -> Iterator[CondResult]:
         if list(first) != list(places):
             self._refuse("its two sides change different Python objects")
         for key, place in places.items():

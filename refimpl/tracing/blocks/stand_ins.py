@@ -16,18 +16,18 @@ from torch import SymFloat, SymInt, Tensor
 from refimpl._torch_compat import FakeTensor, patches
 from refimpl.decomps.checks import known
 from refimpl.tracing.blocks import loops
-from refimpl.tracing.blocks.extremes import Extreme, are_scalars, without_extremes
 from refimpl.tracing.blocks.flow import flow_at
 from refimpl.tracing.blocks.lists import SomeOf, settle
 from refimpl.tracing.blocks.merger import Merger
+from refimpl.tracing.blocks.min_max import Extreme, are_scalars, without_extremes
 from refimpl.tracing.blocks.ranges import range_of
 from refimpl.tracing.calls.gradients import may_get_gradient
 from refimpl.tracing.code.frames import Line, unwatched, users_frame
+from refimpl.tracing.numbers.guide import eagers_type
 from refimpl.tracing.numbers.methods import extreme_for_the_model
-from refimpl.tracing.numbers.watched import eagers_type
 from refimpl.tracing.origin import is_library
 from refimpl.tracing.paths.stand_ins import StandIns
-from refimpl.tracing.ragged.matrices import is_ragged
+from refimpl.tracing.sparse.matrices import is_ragged
 
 _Tensor: Any = Tensor
 _SET_GRADIENT = {_Tensor.grad.__set__, _Tensor.grad.__delete__}
@@ -76,12 +76,14 @@ class MergingStandIns(StandIns):
         return result
 
     def _bound(self, number: Any, source: Tensor) -> None:
-        """A size that each step makes anew can't be measured, so it needs room for any step's."""
+        """A size that each step makes anew can't be measured, so its capacity must fit any step."""
         if isinstance(number, SymInt | SymFloat):
             low, high = range_of(self.chooser.recorder.nodes(source), self.chooser.graphs)
             for relation, end in ((sympy.Ge, low), (sympy.Le, high)):
                 if math.isfinite(end):
-                    self.chooser.hope(relation(number.node.expr, int(end)), "it is out of range")
+                    self.chooser.speculate(
+                        relation(number.node.expr, int(end)), "it is out of range"
+                    )
 
     def _look_beyond_values(self, func: Any, args: Any) -> None:
         blocks = self.chooser.blocks
@@ -91,22 +93,24 @@ class MergingStandIns(StandIns):
             elif func in _LOCATE:
                 blocks.memory.located(tensor)
             elif tensor.requires_grad:
-                blocks.twins.check_requires_grad(tensor)
+                blocks.maybe_aliases.check_requires_grad(tensor)
 
     def _id(self, value: Any, /) -> int:
-        self.chooser.blocks.twins.told_apart(value)
+        self.chooser.blocks.maybe_aliases.told_apart(value)
         return id(value)
 
     def _len(self, x: Any, /) -> Any:
         return self._noted(x.length()) if type(x) is SomeOf else super()._len(x)
 
-    def _unbind(self, x: Tensor) -> loops.Loop | None:
+    def _unbind(self, x: Tensor) -> loops.LoopStandIn | None:
         """The rows of `x`, if the model is iterating over it and their number isn't known."""
         frame, caller = users_frame(), sys._getframe(3)
         iterates = caller.f_code is Tensor.__iter__.__code__ and caller.f_back is frame
         if not (iterates and _is_run_time(x.shape[0])):
             return None
-        return loops.Loop(self.chooser, frame, partial(loops.rows_of, self.chooser, x), x.unbind)
+        return loops.LoopStandIn(
+            self.chooser, frame, partial(loops.rows_of, self.chooser, x), x.unbind
+        )
 
     def _tolist(self, original: Callable[[Tensor], Any], x: Tensor) -> Any:
         frame = users_frame()
@@ -116,7 +120,7 @@ class MergingStandIns(StandIns):
             return original(x)
         x = x.clone()  # A list doesn't follow later writes to the tensor.
         steps = partial(loops.numbers_of, self.chooser, x)
-        return loops.Loop(self.chooser, frame, steps, partial(original, x))
+        return loops.LoopStandIn(self.chooser, frame, steps, partial(original, x))
 
     def _range(self, *args: Any) -> Any:
         frame = sys._getframe(1)
@@ -126,7 +130,7 @@ class MergingStandIns(StandIns):
             stop: Any = args[-1].item() if isinstance(args[-1], Tensor) else args[-1]
             if _is_run_time(stop):
                 steps = partial(loops.counting, stop - start, lambda step: start + step)
-                return loops.Loop(self.chooser, frame, steps, partial(range, start, stop))
+                return loops.LoopStandIn(self.chooser, frame, steps, partial(range, start, stop))
         return range(*args)
 
     def _zip(self, *tensors: Any, **options: Any) -> Any:
@@ -139,20 +143,20 @@ class MergingStandIns(StandIns):
             return plainly()
         count = reduce(lambda a, b: a if known(a == b) else torch.sym_min(a, b), counts)
         steps = partial(loops.counting, count, lambda step: tuple(x[step] for x in tensors))
-        return loops.Loop(self.chooser, frame, steps, plainly)
+        return loops.LoopStandIn(self.chooser, frame, steps, plainly)
 
     def _enumerate(self, iterable: Any, start: Any = 0) -> Any:
         frame, plainly = sys._getframe(1), partial(enumerate, iterable, start)
         if type(start) is not int or not _is_only_iterated(frame, once=True):
             return plainly()
-        if isinstance(iterable, loops.Loop):
+        if isinstance(iterable, loops.LoopStandIn):
             rows = iterable.steps()
         elif _have_run_time_rows([iterable]):
             rows = loops.counting(iterable.shape[0], iterable.__getitem__)
         else:
             return plainly()
         steps = partial(loops.counting, rows.count, lambda step: (start + step, rows.item(step)))
-        return plainly() if rows.taken else loops.Loop(self.chooser, frame, steps, plainly)
+        return plainly() if rows.taken else loops.LoopStandIn(self.chooser, frame, steps, plainly)
 
     def _extreme(self, name: str, *args: Any, **kwargs: Any) -> Any:
         """`max` or `min` of two numbers, of which one at least is a tensor."""

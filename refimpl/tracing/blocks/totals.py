@@ -8,7 +8,7 @@ from typing import Any
 from torch import SymInt, Tensor
 
 from refimpl.tracing.blocks.flow import flow_at
-from refimpl.tracing.blocks.twins import layout_of
+from refimpl.tracing.blocks.maybe_aliases import layout_of
 
 
 @dataclass(frozen=True, eq=False)

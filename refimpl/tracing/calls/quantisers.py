@@ -78,7 +78,7 @@ class _Quantisers:
 
     def _observer(self, how: _Observing, original: Forward, module: Any, x_orig: Tensor) -> Tensor:
         on = has_elements(x_orig)
-        if not how.by_channel or self._has_room(module, x_orig, on):
+        if not how.by_channel or self._has_ranges(module, x_orig, on):
             _observe(module, how, x_orig, on)
         return x_orig
 
@@ -113,7 +113,7 @@ class _Quantisers:
     def _fused(self, original: Forward, module: Any, X: Tensor) -> Tensor:
         observer = module.activation_post_process
         if module.is_per_channel and not _count(observer.min_val):
-            if not self._has_room(observer, X, has_elements(X)):
+            if not self._has_ranges(observer, X, has_elements(X)):
                 return X.clone()
             self._resize(module, _NEUTRAL, _count(observer.min_val))
         return original(module, X)
@@ -148,12 +148,12 @@ class _Quantisers:
             return False
         if (how := _OBSERVERS.get(kinds[0])) is not None:
             on = on & has_elements(x)
-            if how.by_channel and not self._has_room(observer, x, on):
+            if how.by_channel and not self._has_ranges(observer, x, on):
                 return False
             _observe(observer, how, x, on)
         return True
 
-    def _has_room(self, observer: Any, x: Tensor, on: Tensor) -> bool:
+    def _has_ranges(self, observer: Any, x: Tensor, on: Tensor) -> bool:
         """Gives a new observer a range for each channel, unless this call leaves it new."""
         if not _count(observer.min_val):
             if self._at_end is None and not on:

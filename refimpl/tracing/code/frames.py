@@ -39,7 +39,7 @@ class Listener(Protocol):
     def stepped(self, frame: FrameType, event: str, value: Any) -> None: ...
 
 
-class Watcher:
+class FrameWatcher:
     """Tells a listener what the model's frames do, and gives them stand-ins for builtins.
 
     `len(v)` and `int(t)` force a plain number whatever `v` and `t` do, and replacing `int` in

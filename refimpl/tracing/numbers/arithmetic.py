@@ -16,8 +16,8 @@ import sympy
 import torch
 from torch import SymBool, SymFloat, SymInt, Tensor
 
+from refimpl.tracing.recording.size_expressions import sealed
 from refimpl.tracing.recording.sizes import Sizes
-from refimpl.tracing.recording.spelling import sealed
 
 PLAIN_TYPES: dict[type, type] = {SymInt: int, SymFloat: float, SymBool: bool}
 

@@ -22,11 +22,18 @@ from refimpl.tracing.code.bytecode import listing_of
 from refimpl.tracing.code.frames import Line, unwatched, users_frame
 from refimpl.tracing.code.handlers import is_handled
 from refimpl.tracing.numbers.arithmetic import plain
+from refimpl.tracing.numbers.guide import NumberGuide
 from refimpl.tracing.numbers.text import UNKNOWN_TEXT, words_an_error
-from refimpl.tracing.numbers.watched import Watched
 from refimpl.tracing.origin import is_library
 from refimpl.tracing.paths import op_errors
-from refimpl.tracing.paths.decisions import Answer, Answers, Decision, Lessons, Question, Retrace
+from refimpl.tracing.paths.decisions import (
+    Answer,
+    Answers,
+    BranchProfile,
+    Decision,
+    Question,
+    Retrace,
+)
 from refimpl.tracing.paths.oracle import Oracle, eagerly
 from refimpl.tracing.recording.fakes import SYMBOLIC, is_symbolic
 from refimpl.tracing.recording.recorder import Recorder
@@ -48,7 +55,7 @@ class NeedsPlainValues(Retrace):
     """The model failed on a stand-in for a number, or kept one for a text."""
 
 
-class Chooser(Watched):
+class Chooser(NumberGuide):
     """An answer is `forced`, or else comes from running the graph so far on `inputs`.
 
     With `inputs=None` every path is wanted, so any answer will do. `gave_stand_in` tells whether
@@ -60,17 +67,17 @@ class Chooser(Watched):
         recorder: Recorder,
         forced: Answers,
         inputs: Sequence[Any] | None,
-        lessons: Lessons,
+        profile: BranchProfile,
         symbols: Symbols,
     ) -> None:
         super().__init__(recorder)
-        self.lessons, self.overflows = lessons, lessons.overflows
-        recorder.grad |= lessons.differentiates
+        self.profile, self.overflows = profile, profile.overflows
+        recorder.grad |= profile.differentiates
         self.has_inputs, self.symbols = inputs is not None, symbols
         placeholders = self.graphs.root.graph.find_nodes(op="placeholder")
         self.oracle = Oracle(recorder, dict(zip(placeholders, inputs or (), strict=False)))
         self.decisions: list[Decision] = []
-        self.hopes: set[Line] = set()
+        self.speculated: set[Line] = set()
         self.raised: Exception | None = None
         self.quotes_data = self.gave_stand_in = False
         self._forced = forced
@@ -140,12 +147,12 @@ class Chooser(Watched):
         return self._take(question, condition, side is None or bool(side), is_assumption=True)
 
     def serves_backward(self) -> bool:
-        self.lessons.met_backward |= self.lessons.serves_backward
-        return self.lessons.serves_backward
+        self.profile.met_backward |= self.profile.serves_backward
+        return self.profile.serves_backward
 
     def before_differentiating(self) -> None:
         if not self.recorder.grad:
-            self.lessons.differentiates = True
+            self.profile.differentiates = True
             self._abandon(Retrace())
 
     def notes(self) -> dict[str, Any]:
@@ -153,7 +160,7 @@ class Chooser(Watched):
 
     def doubt(self) -> dict[str, Any]:
         line = Line.of(users_frame())
-        return {} if line in self.lessons.failing else {"doubt": line}
+        return {} if line in self.profile.failing else {"doubt": line}
 
     def attempt(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Calls one of torch's functions for the model, which may be ready to catch its error."""
@@ -201,12 +208,12 @@ class Chooser(Watched):
         self._gave_symbol |= is_symbolic(result)
         if self.symbols is Symbols.NONE and type(result) is not list:
             return plain(result)
-        if type(result) is SymBool and Line.of(users_frame()) in self.lessons.compared:
+        if type(result) is SymBool and Line.of(users_frame()) in self.profile.compared:
             return self._passes(result, is_assumption=False)
         return super().given(result)
 
     def compared(self, flag: SymBool, line: Line) -> None:
-        self.lessons.compared.add(line)
+        self.profile.compared.add(line)
         self._abandon(Retrace())
 
     def rejected_symbol(self, error: TypeError) -> None:
@@ -255,15 +262,15 @@ class Chooser(Watched):
 
     def _is_handled(self) -> bool:
         """Where every path is wanted, a handler that only raises is no better than a check."""
-        if not self.lessons.joins_handlers:
+        if not self.profile.joins_handlers:
             return False
         found = is_handled(self.recorder.outermost, must_go_on=not self.has_inputs)
-        self.lessons.met_handler |= found
+        self.profile.met_handler |= found
         return found
 
     def _may_fail(self) -> bool:
         """Whether a check made now may be a branch. `compile` waits until one has failed."""
-        graphs, failing = self.graphs, self.lessons.failing
+        graphs, failing = self.graphs, self.profile.failing
         is_due = not self.has_inputs or (bool(failing) and Line.of(users_frame()) in failing)
         return is_due and graphs.body is graphs.root
 

@@ -43,7 +43,7 @@ class Decision:
 class Path:
     """A program that holds where its decisions do. If the model `raises`, it has no outputs.
 
-    An exception that `quotes_data` has a tensor of the traced call in its message. `hopes` are
+    An exception that `quotes_data` has a tensor of the traced call in its message. `speculated` are
     the lines whose checks say that every step of a loop goes one way.
     """
 
@@ -52,8 +52,8 @@ class Path:
     raises: Exception | None
     quotes_data: bool
     traceback: TracebackType | None
-    lessons: "Lessons"
-    hopes: frozenset[Line]
+    profile: "BranchProfile"
+    speculated: frozenset[Line]
 
     @cached_property
     def answers(self) -> dict[Question, Answer]:
@@ -85,7 +85,7 @@ def python_error_of(node: Node) -> type[Exception] | None:
 
 
 @dataclass
-class Lessons:
+class BranchProfile:
     """What earlier traces of a model found out about its lines.
 
     The blocks of a `trusted` line are traced even where the call skips them, and those of a
@@ -140,4 +140,4 @@ class Lessons:
 
 
 class Retrace(BaseException):
-    """Abandons a trace that has learnt a lesson. The model's `except Exception` lets it by."""
+    """Abandons a trace that has changed the profile. The model's `except Exception` lets it by."""

@@ -58,11 +58,11 @@ class Oracle:
                     values[node] = tracked(value) if node in graphs.sources else value
                     needed.remove(node)
                     if not graphs.sources:
-                        self._make_room(node, needed)
+                        self._evict(node, needed)
             except (RuntimeError, IndexError, ValueError, ArithmeticError):
                 return
 
-    def _make_room(self, node: Node, needed: set[Node]) -> None:
+    def _evict(self, node: Node, needed: set[Node]) -> None:
         """Or it would hold every activation of the model at once."""
         values, spent = self._values, self._spent
         for operand in node.all_input_nodes:

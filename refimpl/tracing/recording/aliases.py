@@ -17,7 +17,7 @@ from refimpl.errors import TraceError
 from refimpl.tracing.recording.fakes import is_symbolic
 from refimpl.tracing.recording.graphs import Body, Graphs
 from refimpl.tracing.recording.held_gradients import HeldGradients
-from refimpl.tracing.recording.views import Reach, View, with_strides_of
+from refimpl.tracing.recording.views import Footprint, View, with_strides_of
 
 aten = torch.ops.aten
 
@@ -245,11 +245,11 @@ class Aliases:
         return node
 
     def write(
-        self, slot: Slot, value: Tensor, *, tracked: bool, reach: Reach | None = None
+        self, slot: Slot, value: Tensor, *, tracked: bool, footprint: Footprint | None = None
     ) -> None:
         """Stores `value`. A write that autograd doesn't track leaves the gradient as it was.
 
-        A slot with `overlaps` needs the write's `reach`.
+        A slot with `overlaps` needs the write's `footprint`.
         """
         with torch.enable_grad():
             old = self.read(slot)
@@ -260,11 +260,13 @@ class Aliases:
                     pair.written = slot
                 return
             base, overlaps = self.tensor(self.read(slot.base)), slot.overlaps
-            if reach is not None and overlaps:
-                whole, reach = slot.view.put_part(base, value, reach)
+            if footprint is not None and overlaps:
+                whole, footprint = slot.view.put_part(base, value, footprint)
             else:
                 whole = slot.view.put(base, value)
-            self.write(slot.base, whole, tracked=tracked and not slot.view.detaches, reach=reach)
+            self.write(
+                slot.base, whole, tracked=tracked and not slot.view.detaches, footprint=footprint
+            )
             if slot.view.detaches:
                 slot.node = self._replacement(old, value, tracked)
                 slot.taken_from = None if overlaps else self.read(slot.base)

@@ -18,13 +18,13 @@ from refimpl._torch_compat import DispatchKey, HigherOrderOperator
 BACKWARD = "backward"
 
 
-class Operands(NamedTuple):
+class BackwardOperands(NamedTuple):
     values: Sequence[Any]
     inputs: Sequence[Any]
     saved: Sequence[Any]
 
     @classmethod
-    def of(cls, *args: Any) -> "Operands":
+    def of(cls, *args: Any) -> "BackwardOperands":
         _body, _name, count, sources, *flat = args
         return cls(flat[:count], flat[count : count + sources], flat[count + sources :])
 
@@ -40,7 +40,7 @@ custom_backward = _CustomBackward("refimpl_custom_backward")
 class _InTorch(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> tuple[Tensor, ...]:
-        values, _, saved = Operands.of(*args)
+        values, _, saved = BackwardOperands.of(*args)
         results = tuple(x.clone() for x in values)
         ctx.body, ctx.numbers = args[0], [None if torch.is_tensor(x) else x for x in saved]
         ctx.save_for_backward(*results, *(x if torch.is_tensor(x) else None for x in saved))

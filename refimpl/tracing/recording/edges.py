@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from refimpl._torch_compat import OpOverload
-from refimpl.tracing.recording.backward_op import Operands, custom_backward
+from refimpl.tracing.recording.backward_op import BackwardOperands, custom_backward
 from refimpl.tracing.recording.derivative_ops import derivatives, tap, tracked
 
 aten = torch.ops.aten
@@ -57,7 +57,7 @@ class Edges:
         if not may_have_gradient(node.target, node.meta.get("val")):
             return ()
         if node.target is custom_backward:
-            return Operands.of(*node.args).inputs
+            return BackwardOperands.of(*node.args).inputs
         if isinstance(node.target, OpOverload) and node.target.name() in _BOX_POOLS:
             return node.all_input_nodes[:1]
         if node.target is not derivatives:

@@ -24,7 +24,7 @@ from refimpl._torch_compat import (
 )
 from refimpl.decomps.checks import known
 from refimpl.tracing.origin import origin_of
-from refimpl.tracing.recording import spelling
+from refimpl.tracing.recording import size_expressions
 from refimpl.tracing.recording.backward_op import custom_backward
 from refimpl.tracing.recording.derivative_ops import tracked
 from refimpl.tracing.recording.edges import Edges, mark_sources
@@ -315,13 +315,15 @@ class Graphs:
                 self.check(expr, message, custom)
 
     def _scalar(self, expr: sympy.Basic) -> Any:
-        if (number := spelling.constant(expr)) is not None:
+        if (number := size_expressions.constant(expr)) is not None:
             return number
         cache = self.body.scalars
         if expr not in cache:
             symbol = isinstance(expr, sympy.Symbol)
             spelt = (
-                self._symbol(expr) if symbol else spelling.spell(expr, self._scalar, self._apply)
+                self._symbol(expr)
+                if symbol
+                else size_expressions.spell(expr, self._scalar, self._apply)
             )
             cache[expr] = spelt
         return cache[expr]

@@ -21,7 +21,7 @@ from refimpl.tracing.recording.functional import by_name, functional_variant, wr
 from refimpl.tracing.recording.graphs import carries_gradient
 from refimpl.tracing.recording.opaque import marked
 from refimpl.tracing.recording.recorder import Recorder
-from refimpl.tracing.recording.views import Reach
+from refimpl.tracing.recording.views import Footprint
 
 aten = torch.ops.aten
 
@@ -48,7 +48,7 @@ def record(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
         # `aten.copy` would do, but torch can't differentiate it.
         target, source = args[:2]
         value = source.to(target.device, target.dtype).expand(target.shape).clone()
-        _store_in_place(recorder, target, value, _reach(recorder, op, args, kwargs))
+        _store_in_place(recorder, target, value, _footprint(recorder, op, args, kwargs))
         return target
     variant = functional_variant(op)
     if variant is None or op in recorder.table:
@@ -74,11 +74,11 @@ def record(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
     returned = returned if outs else returned[:1]
     aside = [argument for argument in written if argument not in returned]
     own, updates = results[: len(results) - len(aside)], results[len(results) - len(aside) :]
-    reach = _reach(recorder, op, args, kwargs)
+    footprint = _footprint(recorder, op, args, kwargs)
     for argument, value in zip(returned, own, strict=False):
         targets, values = pytree.tree_leaves(given[argument.name]), pytree.tree_leaves(value)
         for target, new in zip(targets, values, strict=True):
-            _store_result(recorder, target, new, reach, resizes=argument.is_out)
+            _store_result(recorder, target, new, footprint, resizes=argument.is_out)
     with torch.no_grad():
         for argument, value in zip(aside, updates, strict=True):
             store(recorder, given[argument.name], value)
@@ -86,18 +86,20 @@ def record(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
     return None if not results_of(op) else own[0] if len(own) == 1 else tuple(own)
 
 
-def store(recorder: Recorder, target: Tensor, value: Tensor, reach: Reach | None = None) -> None:
+def store(
+    recorder: Recorder, target: Tensor, value: Tensor, footprint: Footprint | None = None
+) -> None:
     slot = recorder.aliases.slot(target)
     _check_is_local(recorder, target)
-    if reach is None and slot.overlaps:
-        reach = Reach(value.new_ones(value.shape, dtype=torch.bool), may_repeat=False)
-    recorder.aliases.write(slot, value, tracked=_is_tracked(recorder), reach=reach)
+    if footprint is None and slot.overlaps:
+        footprint = Footprint(value.new_ones(value.shape, dtype=torch.bool), may_repeat=False)
+    recorder.aliases.write(slot, value, tracked=_is_tracked(recorder), footprint=footprint)
 
 
 def _store_in_place(
-    recorder: Recorder, target: Tensor, value: Tensor, reach: Reach | None = None
+    recorder: Recorder, target: Tensor, value: Tensor, footprint: Footprint | None = None
 ) -> None:
-    store(recorder, target, value, reach)
+    store(recorder, target, value, footprint)
     slot = recorder.aliases.slot(target)
     # Autograd also misses a write that is part of another op, as batch norm's to its statistics.
     if not (slot.hides_writes or recorder.depth):
@@ -135,7 +137,7 @@ def _is_tracked(recorder: Recorder) -> bool:
     return torch.is_grad_enabled() or not recorder.grad
 
 
-def _reach(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Reach | None:
+def _footprint(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Footprint | None:
     """The elements that `op` sets, if it may write to a tensor whose elements share memory."""
     leading = _FILLS.get(op, _FILLS.get(op.overloadpacket))
     if leading is None and op not in (aten.copy_.default, aten.fill_.Tensor):
@@ -149,7 +151,7 @@ def _reach(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Reach 
     if leading:
         fill = getattr(aten, op.overloadpacket.__name__.removesuffix("_"))
         elements = fill(elements, *args[1 : 1 + leading], elements.new_ones(()))
-    return Reach(elements, may_repeat=not by_name(op, args, kwargs).get("accumulate"))
+    return Footprint(elements, may_repeat=not by_name(op, args, kwargs).get("accumulate"))
 
 
 def _check_is_local(recorder: Recorder, target: Tensor) -> None:
@@ -161,7 +163,7 @@ def _check_is_local(recorder: Recorder, target: Tensor) -> None:
 
 
 def _store_result(
-    recorder: Recorder, target: Tensor, value: Tensor, reach: Reach | None, *, resizes: bool
+    recorder: Recorder, target: Tensor, value: Tensor, footprint: Footprint | None, *, resizes: bool
 ) -> None:
     if not torch.can_cast(value.dtype, target.dtype):
         raise RuntimeError(f"a result of type {value.dtype} can't be written to {target.dtype}")
@@ -173,7 +175,7 @@ def _store_result(
     message = f"a result of shape {list(value.shape)} can't be written to {list(target.shape)}"
     for fits in (target.ndim == value.ndim, *(a == b for a, b in sizes)):
         check(fits, message)
-    _store_in_place(recorder, target, value, reach)
+    _store_in_place(recorder, target, value, footprint)
 
 
 def _reshape_in_place(recorder: Recorder, target: Tensor, view: Tensor) -> Tensor:

@@ -26,13 +26,13 @@ from refimpl.decomps.broadcasting import stretched
 from refimpl.decomps.checks import check
 from refimpl.decomps.table import Decomposition, is_composite, must_decompose
 from refimpl.errors import RefimplError
-from refimpl.tracing.ragged import refusals
 from refimpl.tracing.recording import control_flow, derivatives, mutation
 from refimpl.tracing.recording.fakes import is_symbolic
 from refimpl.tracing.recording.functional import by_name
 from refimpl.tracing.recording.graphs import broadcasts
 from refimpl.tracing.recording.recorder import Recorder
 from refimpl.tracing.recording.views import View
+from refimpl.tracing.sparse import refusals
 
 aten = torch.ops.aten
 

@@ -19,7 +19,7 @@ _OVERLAP = (
 )
 
 
-class Reach(NamedTuple):
+class Footprint(NamedTuple):
     """Which elements a write sets. Unless it `may_repeat`, no two may share their memory."""
 
     elements: Tensor
@@ -76,21 +76,23 @@ class View:
                 return torch.view_as_real(value)
         return base.reshape(-1).index_put([self._covered(base)], value).reshape(base.shape)
 
-    def put_part(self, base: Tensor, value: Tensor, reach: Reach) -> tuple[Tensor, Reach]:
-        """As `put`, for the elements in `reach` alone: another may hold their old value."""
+    def put_part(
+        self, base: Tensor, value: Tensor, footprint: Footprint
+    ) -> tuple[Tensor, Footprint]:
+        """As `put`, for the elements in `footprint` alone: another may hold their old value."""
         if value.dtype != base.dtype or self.op in (aten._conj.default, aten._neg_view.default):
             whole = self.put(base, value)
-            return whole, reach._replace(elements=whole != base)
+            return whole, footprint._replace(elements=whole != base)
         count = base.numel()
         # One more element takes the rest.
-        places = (torch.where(reach.elements, self._covered(base), count),)
+        places = (torch.where(footprint.elements, self._covered(base), count),)
         flat = torch.cat([base.reshape(-1), base.new_zeros(1)]).index_put(places, value)
         writes = flat.new_zeros(count + 1, dtype=torch.int32)
         writes = writes.index_put(places, writes.new_ones(()), accumulate=True)
         whole, writes = (x.narrow(0, 0, count).reshape(base.shape) for x in (flat, writes))
-        if not reach.may_repeat:
+        if not footprint.may_repeat:
             check_values(writes <= 1, _OVERLAP)
-        return whole, reach._replace(elements=writes > 0)
+        return whole, footprint._replace(elements=writes > 0)
 
     def _covered(self, base: Tensor) -> Tensor:
         positions = torch.arange(base.numel(), device=base.device).view(base.shape)

@@ -18,9 +18,9 @@ from torch.fx import Node
 from refimpl._torch_compat import FakeTensor, is_buffer, is_persistent_buffer, weights_of
 from refimpl.errors import TraceError
 from refimpl.tracing.origin import Origin
-from refimpl.tracing.ragged.matrices import is_ragged
-from refimpl.tracing.ragged.parts import as_parameter, is_sparse, parts_of
 from refimpl.tracing.recording.graphs import Graphs, carries_gradient
+from refimpl.tracing.sparse.matrices import is_ragged
+from refimpl.tracing.sparse.parts import as_parameter, is_sparse, parts_of
 from refimpl.tracing.state.heap import Found, Heap
 from refimpl.tracing.state.holders import Attributes, Globals
 
@@ -28,7 +28,7 @@ _PREFIXES = {InputKind.PARAMETER: "p", InputKind.BUFFER: "b", InputKind.CONSTANT
 
 
 @dataclass(frozen=True, eq=False)
-class State:
+class StateTensor:
     """The real tensor behind a placeholder: `getattr(owner, attribute)`, if it has an owner."""
 
     tensor: Tensor
@@ -52,7 +52,7 @@ class State:
     def _registered(self) -> bool:
         return self.owner is not None and is_buffer(self.owner, self.attribute)
 
-    def as_mutable(self) -> "State":
+    def as_mutable(self) -> "StateTensor":
         return replace(self, mutated=True)
 
 
@@ -61,7 +61,7 @@ class Weights:
 
     def __init__(self, model: Any, heap: Heap) -> None:
         self.heap = heap
-        self.states: dict[str, State] = {}
+        self.states: dict[str, StateTensor] = {}
         self.placeholders: dict[str, Node] = {}
         self.modules: dict[int, nn.Module] = {}
         self.assignments: dict[tuple[int, str | None], Origin] = {}
@@ -81,7 +81,7 @@ class Weights:
             self._adopt("" if len(roots) == 1 else self._unused(name), module)
         for name, value in reached:
             if isinstance(value, Tensor) and id(value) not in self._names:
-                self._add(State(value, name=self._unused(name)))
+                self._add(StateTensor(value, name=self._unused(name)))
 
     def meet(self, module: nn.Module) -> None:
         """Names a module that only running the model revealed."""
@@ -124,7 +124,7 @@ class Weights:
                 "autograd.Function. Pass the dense tensors that it is made of."
             )
         if id(tensor) not in self._names:
-            self._add(State(tensor, name=self._unused("tensor")))
+            self._add(StateTensor(tensor, name=self._unused("tensor")))
         return self.placeholder(self._names[id(tensor)], graphs)
 
     def placeholder(self, name: str, graphs: Graphs) -> Node:
@@ -151,21 +151,21 @@ class Weights:
             for attribute, value in (weights_of(module) | vars(module)).items():
                 name = f"{path}.{attribute}" if path else attribute
                 if isinstance(value, Tensor) and not isinstance(value, FakeTensor):
-                    self._add(State(value, module, attribute, name))
+                    self._add(StateTensor(value, module, attribute, name))
 
-    def _add(self, state: State) -> None:
+    def _add(self, state: StateTensor) -> None:
         if is_sparse(state.tensor):
             self._add_parts(state)
         else:
             self.states.setdefault(state.name, state)
             self._names.setdefault(id(state.tensor), state.name)
 
-    def _add_parts(self, matrix: State) -> None:
+    def _add_parts(self, matrix: StateTensor) -> None:
         for name, part in parts_of(matrix.tensor).items():
             if name == "values" and matrix.kind is InputKind.PARAMETER:
                 part = self._trained.setdefault(id(part), as_parameter(part))
             if isinstance(part, Tensor):
-                self._add(State(part, name=f"{matrix.name}.{name}"))
+                self._add(StateTensor(part, name=f"{matrix.name}.{name}"))
 
     def _unused(self, name: str) -> str:
         taken = {each.partition(".")[0] for each in (*self.states, *self._paths.values())}

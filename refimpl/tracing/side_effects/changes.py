@@ -29,7 +29,7 @@ from refimpl.tracing.state.heap import NOBODY, Change, Found, Heap, inside, undo
 from refimpl.tracing.state.holders import LRU_CACHE, Attributes, Holder, Progress, holders_of, same
 
 
-class Effects:
+class SideEffects:
     """One run of the model, for a graph that is all there is: its only writes are to tensors.
 
     The first `known` readings of the heap are from before the run. `doubt` is the error for a
@@ -67,8 +67,8 @@ class Effects:
         changes = self.changes()
         updates = [change for change in changes if _replaces_buffer(change)]
         # Rebinding a buffer leaves its old tensor as it was, but the graph will write over it.
-        doomed = [recorder.aliases.slot(change.old) for change in updates]
-        results = self.results(leaves, doomed)
+        overwritten = [recorder.aliases.slot(change.old) for change in updates]
+        results = self.results(leaves, overwritten)
         for change, value in [(change, change.new.detach().clone()) for change in updates]:
             mutation.store(recorder, change.old, value)
             _undo_one(change)
@@ -77,10 +77,10 @@ class Effects:
                 self._judge(change)
         return results, spec
 
-    def results(self, leaves: Sequence[Any], doomed: Sequence[Slot] = ()) -> list[Any]:
+    def results(self, leaves: Sequence[Any], overwritten: Sequence[Slot] = ()) -> list[Any]:
         aliases, graphs = self.recorder.aliases, self.recorder.graphs
         return [
-            graphs.local(aliases.node(x.clone() if aliases.slot(x).root in doomed else x))
+            graphs.local(aliases.node(x.clone() if aliases.slot(x).root in overwritten else x))
             if isinstance(x, Tensor)
             else graphs.operand(x)
             for x in leaves

@@ -13,8 +13,8 @@ from refimpl.tracing.inputs import Inputs
 from refimpl.tracing.recording.held_gradients import Gradient
 from refimpl.tracing.recording.recorder import Recorder
 from refimpl.tracing.side_effects.objects import Packer, Parts
-from refimpl.tracing.state.habits import Habits
 from refimpl.tracing.state.heap import Found
+from refimpl.tracing.state.usage import StateUsage
 
 
 def is_dense(gradient: Tensor | None) -> bool:
@@ -28,14 +28,14 @@ class Gradients:
     """
 
     def __init__(
-        self, recorder: Recorder, inputs: Inputs, habits: Habits, leaves: Sequence[Found]
+        self, recorder: Recorder, inputs: Inputs, usage: StateUsage, leaves: Sequence[Found]
     ) -> None:
         self._recorder, self._held, self._leaves = recorder, recorder.aliases.gradients, leaves
-        self._uncertain = [found for found in leaves if found.name in habits.uncertain]
+        self._uncertain = [found for found in leaves if found.name in usage.uncertain]
         self._inputs = {}
         for found in leaves:
             gradient = found.value.grad
-            if gradient is None and found.name in habits.uncertain:
+            if gradient is None and found.name in usage.uncertain:
                 gradient = torch.empty_like(found.value, requires_grad=False)
             if is_dense(gradient):
                 self._inputs[found] = inputs.add(f"{found.name}.grad", gradient)

@@ -19,9 +19,9 @@ from torch import Tensor, nn
 from refimpl._torch_compat import FakeTensor, pytree
 from refimpl.errors import TraceError
 from refimpl.tracing.inputs import CONSTANTS
-from refimpl.tracing.ragged.matrices import SparseStandIn
-from refimpl.tracing.ragged.parts import is_sparse
 from refimpl.tracing.recording.fakes import SYMBOLIC
+from refimpl.tracing.sparse.matrices import SparseStandIn
+from refimpl.tracing.sparse.parts import is_sparse
 from refimpl.tracing.state.heap import Heap, inside
 from refimpl.tracing.state.holders import PLAIN, holders_of, is_machinery
 

@@ -15,13 +15,13 @@ from torch import Tensor, nn
 from refimpl._torch_compat import attributes_of, pytree
 from refimpl.errors import TraceError
 from refimpl.tracing.inputs import Input
-from refimpl.tracing.ragged.matrices import is_ragged
 from refimpl.tracing.recording.aliases import Slot
 from refimpl.tracing.recording.fakes import SYMBOLIC
 from refimpl.tracing.recording.recorder import Recorder
 from refimpl.tracing.side_effects.kept_views import Retake, shared_memory
 from refimpl.tracing.side_effects.objects import Itself, Packer, Parts, is_traced
 from refimpl.tracing.side_effects.reads import Spy
+from refimpl.tracing.sparse.matrices import is_ragged
 from refimpl.tracing.state.heap import Heap, inside
 from refimpl.tracing.state.holders import MISSING, PLAIN
 

@@ -17,9 +17,9 @@ from refimpl._torch_compat import patches, pytree
 from refimpl.tracing.origin import is_library
 from refimpl.tracing.recording.recorder import Recorder
 from refimpl.tracing.side_effects.objects import Packer, Parts
-from refimpl.tracing.state.habits import Habits
 from refimpl.tracing.state.heap import Change, inside
 from refimpl.tracing.state.holders import same
+from refimpl.tracing.state.usage import StateUsage
 
 _SCHEDULED = ("lr", "momentum", "betas")
 _USES = (
@@ -45,10 +45,10 @@ def _not_yet(on_use: Callable[..., None]) -> type:
 class Schedules:
     """`abandon` ends the trace. `steps` are those that were put off, each with its arguments."""
 
-    def __init__(self, recorder: Recorder, habits: Habits, abandon: Callable[[], None]) -> None:
+    def __init__(self, recorder: Recorder, usage: StateUsage, abandon: Callable[[], None]) -> None:
         self._graphs, self._heap = recorder.graphs, recorder.weights.heap
-        self._habits, self._abandon = habits, abandon
-        self._closed = {id(x.value): x for x in self._heap.objects if habits.is_put_off(x)}
+        self._usage, self._abandon = usage, abandon
+        self._closed = {id(x.value): x for x in self._heap.objects if usage.is_put_off(x)}
         self.steps: list[tuple[LRScheduler, tuple[Any, ...], dict[str, Any]]] = []
         self._hidden: list[tuple[dict[str, Any], str, Any]] = []
         self._changes: list[Change] = []
@@ -105,7 +105,7 @@ class Schedules:
                 group[key] = self._not_yet()
 
     def _give_up(self, *_: Any) -> None:
-        self._habits.fix(found.name for found in self._closed.values())
+        self._usage.fix(found.name for found in self._closed.values())
         self._abandon()
 
 

@@ -24,10 +24,10 @@ from refimpl.tracing.state.holders import (
     MISSING,
     PLAIN,
     ClassAttributes,
-    Derived,
     Globals,
     Holder,
     Progress,
+    ReadOnly,
     holders_of,
 )
 
@@ -252,7 +252,7 @@ class Heap:
                 self._meet(part, reading.name(key), reading, key)
 
 
-class Closure(Derived):
+class Closure(ReadOnly):
     def __init__(self, function: FunctionType) -> None:
         super().__init__(function, _cells_of, fixed=True)
 
@@ -283,7 +283,7 @@ def inside(values: Iterable[Any], older: Heap | None = None) -> Iterator[Any]:
         if older is not None and older.find(found.value):
             return ()
         if isinstance(found.value, LRU_CACHE):
-            return [Derived(found.value, lambda f: dict(enumerate(gc.get_referents(f))), True)]
+            return [ReadOnly(found.value, lambda f: dict(enumerate(gc.get_referents(f))), True)]
         return () if isinstance(found.value, Tensor) else holders_of(found.value)
 
     heap = Heap((("", value) for value in values), open, NOBODY)

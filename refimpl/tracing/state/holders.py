@@ -25,7 +25,7 @@ from torch import Tensor, nn
 
 from refimpl._torch_compat import MODULE_TABLES, TENSOR_HOOKS, DisableTorchFunction, FakeTensor
 from refimpl.tracing.origin import Author, author_of_module
-from refimpl.tracing.ragged.parts import is_sparse, parts_of
+from refimpl.tracing.sparse.parts import is_sparse, parts_of
 
 MISSING: Any = object()
 LRU_CACHE: Any = type(functools.cache(print))
@@ -292,7 +292,7 @@ class PerThread(Holder):
         Entries(vars(self.target)).put(key, value)
 
 
-class Context(Holder):
+class ContextValue(Holder):
     """A variable can't be unset again, so a trace runs in a copy of the context."""
 
     is_shared = True
@@ -325,7 +325,7 @@ class Bytes(Holder):
             data[:] = array(data.typecode, value) if isinstance(data, array) else value
 
 
-class Derived(Holder):
+class ReadOnly(Holder):
     """Parts that can't be written. Those that are `fixed` don't change either."""
 
     is_writable, is_shared = False, True
@@ -393,7 +393,7 @@ def _is_iterator(kind: type) -> bool:
 
 
 def _named(*names: str) -> Callable[[Any], Holder]:
-    return functools.partial(Derived, read=lambda x: {n: getattr(x, n) for n in names}, fixed=True)
+    return functools.partial(ReadOnly, read=lambda x: {n: getattr(x, n) for n in names}, fixed=True)
 
 
 def _referents(value: Any) -> dict[Any, Any]:
@@ -418,10 +418,10 @@ _KINDS: list[tuple[Any, Callable[[Any], Holder]]] = [
     (property, _named("fget", "fset")),
     (functools.partial, _named("func", "args", "keywords")),
     (Wrapper, _named("_model")),
-    (ContextVar, Context),
+    (ContextVar, ContextValue),
     (threading.local, PerThread),
     ((np.ndarray, bytearray, array), Bytes),
-    (weakref.ref, lambda ref: Derived(ref, lambda ref: {"()": ref()}, fixed=False)),
+    (weakref.ref, lambda ref: ReadOnly(ref, lambda ref: {"()": ref()}, fixed=False)),
     ((*_RANDOM, LRU_CACHE), Progress),
 ]
 
@@ -447,7 +447,7 @@ def holders_of(value: Any, hidden: Iterable[str] = ()) -> Iterator[Holder]:
     else:
         yield from (make(value) for make in _makers(kind))
         if is_sparse(value):
-            yield Derived(value, parts_of, fixed=False)
+            yield ReadOnly(value, parts_of, fixed=False)
 
 
 def holders_with_flags(value: Any) -> list[Holder]:
@@ -475,7 +475,7 @@ def _makers(kind: Any) -> list[Callable[[Any], Holder]]:
     if slots := _slots(kind):
         makers.append(functools.partial(Fields, fields=slots))
     if not makers and issubclass(kind, _VIEWS):
-        makers.append(functools.partial(Derived, read=_referents, fixed=True))
+        makers.append(functools.partial(ReadOnly, read=_referents, fixed=True))
     return makers
 
 

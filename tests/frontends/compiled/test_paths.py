@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import refimpl
-from refimpl.frontends.compiled.entry import Entry
+from refimpl.frontends.compiled.entry import CacheEntry
 from refimpl.tracing.paths.chooser import Chooser
 from tests.harness import (
     SEEDS,
@@ -192,7 +192,7 @@ def test_a_call_tries_the_likeliest_path_and_then_goes_straight_to_its_own(monke
     fast = refimpl.compile(lambda x, n: x * [2, 3, 5, 7][n])
     for n in (0, 1, 2, 3, 3, 3):
         fast(X, torch.tensor(n))
-    attempts = counting(monkeypatch, Entry, "run")
+    attempts = counting(monkeypatch, CacheEntry, "run")
     for n, expected in ((3, 1), (2, 2), (0, 2)):
         attempts.clear()
         fast(X, torch.tensor(n))

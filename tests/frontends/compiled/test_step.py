@@ -18,7 +18,7 @@ from torch.optim import lr_scheduler, swa_utils
 import refimpl
 from refimpl.frontends import boundary
 from refimpl.frontends.compiled import calls
-from refimpl.frontends.compiled.entry import Entry
+from refimpl.frontends.compiled.entry import CacheEntry
 from refimpl.frontends.device import views
 from refimpl.frontends.device.tensor import DeviceTensor
 from tests.frontends.compiled.outcomes import mostly_swept
@@ -163,8 +163,8 @@ class Trainer:
 
 
 def test_a_branch_on_a_count_of_calls_runs_only_the_side_that_it_takes(monkeypatch):
-    pair, runs, run = Pair(SGD, lambda run: Trainer(run).step), [], Entry._run_on_host
-    monkeypatch.setattr(Entry, "_run_on_host", lambda *args: runs.append(1) or run(*args))
+    pair, runs, run = Pair(SGD, lambda run: Trainer(run).step), [], CacheEntry._run_on_host
+    monkeypatch.setattr(CacheEntry, "_run_on_host", lambda *args: runs.append(1) or run(*args))
     for _ in range(7):
         pair.step(torch.randn(WIDTH))
     assert len(runs) == 7

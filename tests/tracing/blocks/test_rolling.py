@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import refimpl
 from refimpl.tracing import capture
 from refimpl.tracing.driving import trace_path
-from refimpl.tracing.paths.decisions import Lessons
+from refimpl.tracing.paths.decisions import BranchProfile
 from tests.harness import assert_matches_eager, assert_trains_like_eager, first
 from tests.tracing.paths.helpers import paths_needed
 
@@ -117,10 +117,10 @@ ANY_COUNT = [
 
 
 def _is_rolled(function):
-    lessons = Lessons()
-    path = trace_path(partial(capture, function, CALLS[0]), {}, CALLS[0], lessons)
+    profile = BranchProfile()
+    path = trace_path(partial(capture, function, CALLS[0]), {}, CALLS[0], profile)
     names = [name for name, _ in path.capture.program.graph_module.named_modules()]
-    return not lessons.unrolled and any("step_graph" in name for name in names)
+    return not profile.unrolled and any("step_graph" in name for name in names)
 
 
 @pytest.mark.parametrize("function", ANY_COUNT)

@@ -8,7 +8,7 @@ import torch
 
 from refimpl.tracing import capture
 from refimpl.tracing.driving import trace_path
-from refimpl.tracing.paths.decisions import Lessons, decision_checked_by
+from refimpl.tracing.paths.decisions import BranchProfile, decision_checked_by
 
 
 class OtherPath(Exception):
@@ -38,7 +38,7 @@ def run(path, args):
 
 def paths_needed(function, calls):
     """Traces a path for each call that no earlier path takes, and compares all with eager."""
-    paths, lessons = [], Lessons()
+    paths, profile = [], BranchProfile()
     for args in calls:
         results = []
         for path in paths:
@@ -47,7 +47,7 @@ def paths_needed(function, calls):
             except OtherPath:
                 continue
         if not results:
-            paths.append(trace_path(partial(capture, function, args), {}, args, lessons))
+            paths.append(trace_path(partial(capture, function, args), {}, args, profile))
             results = [run(paths[-1], args)]
         expected = copy.deepcopy(function)(*copy.deepcopy(args))
         for result in results:
