@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 REQUIREMENTS ?= -r requirements-dev.txt
 LIBTPU ?= libtpu==0.0.42.1
-MACHINE ?= $(shell uname -n)
+MACHINE ?= $(shell $(BIN)/python -m bench.machine)
 PCI ?= /sys/bus/pci/devices
 # Not empty on a TPU VM: Google's vendor ID, with the device ID of a v2 to a v7.
 TPU ?= $(shell grep -Els 'v00001AE0d000000(27|5E|62|63|6F|76)' $(PCI)/*/modalias)
@@ -21,7 +21,7 @@ INSTALL_COMPILER := $(BIN)/pip install --quiet --upgrade --no-deps --target $(VE
 
 .PHONY: setup tpu-compiler demo test sweep lint test-oldest test-newest test-versions
 .PHONY: test-vision sweep-vision bench-vision
-.PHONY: bench-machine bench bench-once bench-check bench-compare bench-report
+.PHONY: bench-machine bench bench-once bench-check bench-compare bench-report bench-history
 
 setup: $(VENV)/installed
 
@@ -91,18 +91,22 @@ bench-machine: setup
 	$(ASV) machine --yes --machine $(MACHINE) > /dev/null
 
 bench: bench-machine
-	$(ASV) run -m $(MACHINE) --python=same --show-stderr --set-commit-hash $$(git rev-parse HEAD) $(ARGS)
+	$(ASV) run -m $(MACHINE) --show-stderr --set-commit-hash $$(git rev-parse HEAD) $(ARGS)
 
 bench-once: bench-machine
-	REFIMPL_BENCH_QUICK=1 $(ASV) run -m $(MACHINE) --python=same --show-stderr --quick --dry-run $(ARGS)
+	REFIMPL_BENCH_QUICK=1 $(ASV) run -m $(MACHINE) --show-stderr --quick --dry-run $(ARGS)
 
 bench-check: setup
 	$(ON_CPU) $(BIN)/python -m bench.tpu.record --check
 	$(ON_CPU) $(BIN)/python -m bench.record --check
 
 bench-compare: bench-machine
-	$(ASV) continuous -m $(MACHINE) --show-stderr --factor 1.2 $(ARGS) HEAD~1 HEAD
+	$(BIN)/python -m bench.compare --machine $(MACHINE) $(ARGS)
 
 bench-report: setup
 	$(ASV) publish
 	@echo "To see it in a browser: $(ASV) preview --browser"
+
+# A benchmark that fails also fails this, once the others' results are saved and reported.
+bench-history:
+	$(MAKE) bench; status=$$?; .ci/save-results && $(MAKE) bench-report && exit $$status

@@ -37,27 +37,3 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: make ${{ matrix.target }}
-
-  asv:
-    if: github.event_name == 'push'
-    needs: test
-    runs-on: ubuntu-latest
-    concurrency: asv
-    steps:
-      - uses: actions/checkout@v4
-        with:
-          fetch-depth: 0
-      - uses: actions/setup-python@v5
-        with:
-          python-version: "3.11"
-      # Each run restores the results so far, and saves them again with its own.
-      - uses: actions/cache@v4
-        with:
-          path: .asv/results
-          key: asv-${{ github.sha }}
-          restore-keys: asv-
-      - run: make bench bench-report MACHINE=github
-      - uses: actions/upload-artifact@v4
-        with:
-          name: asv-site
-          path: .asv/html
