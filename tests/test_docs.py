@@ -54,3 +54,11 @@ def test_the_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+
+
+def test_the_files_that_the_pages_name_exist():
+    folders = ("refimpl", "tests", "bench", "examples")
+    files = "".join(f"/{x.relative_to(ROOT)}\n" for y in folders for x in ROOT.glob(f"{y}/**/*.py"))
+    for page in PAGES:
+        names = re.findall(r"`(\w[\w/]*(?:\.py|/))`", page.read_text())
+        assert [name for name in names if f"/{name}" not in files] == [], page.name
