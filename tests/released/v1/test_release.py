@@ -48,6 +48,13 @@ def test_its_stored_files_open():
     close(net.apply(net.params, net.buffers, x.numpy(), keep.numpy())[0].unpad(), 2 * rows)
 
 
+def test_what_release_3aadd96_pickled_opens():
+    compiled = torch.load(HERE / "pickled_by_3aadd96.pt", weights_only=False)
+    for count in (8, 5):
+        assert_close(compiled["module"](x[:count]), layers(x[:count]))
+    assert_close(compiled["function"](x, x > 0), x[x > 0])
+
+
 def test_compile_and_its_options():
     sizes = ({0: torch.export.Dim("rows")},) * 2
     options = {"bounds": 16, "kernels": "xla", "memory_limit": 2**30, "max_paths": 4}
