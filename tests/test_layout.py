@@ -1,10 +1,11 @@
-"""Imports point one way, torch's private parts have one home, and nothing global changes."""
+"""Imports point one way, names and torch's private parts have one home, nothing global changes."""
 
 import ast
 import graphlib
 import importlib
 import subprocess
 import sys
+from collections import defaultdict
 from functools import cache
 from inspect import isroutine
 from pathlib import Path
@@ -38,7 +39,6 @@ def imports(layer):
             if isinstance(node, ast.Import):
                 yield from ((path, alias.name.split(".")) for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
-                assert node.level == 0, f"{path} has a relative import"
                 yield from ((path, [*node.module.split("."), alias.name]) for alias in node.names)
 
 
@@ -71,6 +71,7 @@ def import_graph(trees):
     graph = {module: set() for module in trees}
     for module, tree in trees.items():
         for node in ast.walk(tree):
+            assert not getattr(node, "level", 0), f"{module} has a relative import"
             for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
                 name = f"{node.module}.{alias.name}" if hasattr(node, "module") else alias.name
                 choices = (name, name.rpartition(".")[0])
@@ -79,18 +80,47 @@ def import_graph(trees):
     return graph
 
 
-def test_no_modules_import_each_other_in_a_ring():
-    graphlib.TopologicalSorter(import_graph(trees())).prepare()
+def reject_rings(trees):
+    """Among modules, and among the members of each package, where a folder counts as one."""
+    modules, members = import_graph(trees), defaultdict(set)
+    for module, imported in modules.items():
+        for other in imported:
+            ours, theirs = module.split("."), other.split(".")
+            depth = 1 + list(map(str.__eq__, ours, theirs)).index(False)
+            members[".".join(ours[:depth])].add(".".join(theirs[:depth]))
+    for graph in (modules, members):
+        graphlib.TopologicalSorter(graph).prepare()
 
 
-def test_a_ring_is_found():
-    texts = {
-        "a.__init__": "from a import b",
-        "a.b": "import a.c",
-        "a.c": "def f(): from a import x",
-    }
+def test_nothing_imports_in_a_ring():
+    reject_rings(trees())
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        {"a.b": "import a.c", "a.c": "from a.b import x"},
+        {"a.__init__": "from a import b", "a.b": "import a.c", "a.c": "def f(): from a import x"},
+        {"a.b": "from a import c", "a.c": "if TYPE_CHECKING: from a.b import X"},
+        {"a.b.x": "import a.c.x", "a.c.x": "", "a.c.y": "import a.b.y", "a.b.y": ""},
+    ],
+    ids=["plain", "in a function", "for types", "between folders"],
+)
+def test_a_ring_is_found(texts):
     with pytest.raises(graphlib.CycleError):
-        graphlib.TopologicalSorter(import_graph({x: ast.parse(texts[x]) for x in texts})).prepare()
+        reject_rings({module: ast.parse(text) for module, text in texts.items()})
+
+
+def test_a_class_name_has_one_meaning():
+    """Each kernel's folder has the same parts, such as its `Blocks`, so those count as one."""
+    homes = defaultdict(set)
+    for module, tree in trees().items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ClassDef):
+                is_kernel = module.startswith("refimpl.kernels.")
+                homes[node.name.lstrip("_")].add("refimpl.kernels" if is_kernel else module)
+    assert "Padded" in homes
+    assert {name: modules for name, modules in homes.items() if len(modules) > 1} == {}
 
 
 def test_paths_import_nothing_from_blocks_even_indirectly():
