@@ -4,14 +4,21 @@ import json
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import export, lax
 
+if TYPE_CHECKING:
+    from typing_extensions import TypeIs
+
 # A Python int is a static size. A run-time size is an integer scalar array.
-Extent = Any
+Extent = int | jax.Array
+# Likewise for any number, such as a size or the result of `.item()`.
+Real = bool | int | float | jax.Array
+Scalar = Real | complex
+_Item = TypeVar("_Item")
 
 
 @jax.tree_util.register_pytree_node_class
@@ -72,6 +79,9 @@ class Padded:
         return padded
 
 
+# What a graph takes and gives: a tensor, static or not, or a number.
+Value = Padded | Scalar
+
 export.register_pytree_node_serialization(
     Padded,
     serialized_name="refimpl.Padded.v1",
@@ -80,7 +90,7 @@ export.register_pytree_node_serialization(
 )
 
 
-def is_static(size: Extent) -> bool:
+def is_static(size: object) -> "TypeIs[int]":
     return isinstance(size, int)
 
 
@@ -97,7 +107,7 @@ def live_count(x: Padded, dims: Iterable[int] | None = None) -> Extent:
     return math.prod(x.sizes if dims is None else [x.sizes[dim] for dim in dims])
 
 
-def replaced(items: Sequence[Any], dim: int, item: Any) -> tuple[Any, ...]:
+def replaced(items: Sequence[_Item], dim: int, item: _Item) -> tuple[_Item, ...]:
     copy = list(items)
     copy[dim] = item
     return tuple(copy)

@@ -74,6 +74,8 @@ try:
 except ImportError as error:
     raise _unsupported(error) from error
 
+SymNumber = torch.SymInt | torch.SymFloat | torch.SymBool
+
 global_forward_hooks = (_global_forward_pre_hooks, _global_forward_hooks)
 
 # The ops that only some of the supported releases have.

@@ -1,10 +1,17 @@
 """The schemas and kernels of torch's ops."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from refimpl._torch_compat.names import CustomOpDef, DispatchKey, OpOverload
+from refimpl._torch_compat.names import CustomOpDef, DispatchKey, OpOverload, OpOverloadPacket
+
+# As it is written: `aten.add.Tensor`, or `aten.add` for all its overloads.
+Op = OpOverload | OpOverloadPacket
+# A call's arguments, whose types only the schema of the op tells.
+Args = Sequence[Any]
+Kwargs = dict[str, Any]
 
 
 def run_composite(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:

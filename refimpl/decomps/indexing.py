@@ -150,7 +150,7 @@ def one_hot(labels: Tensor, num_classes: Size = -1) -> Tensor:
     check(labels.dtype == torch.int64, f"one_hot: the labels are {labels.dtype}")
     if isinstance(num_classes, int) and num_classes == -1:
         check(labels.numel() >= 1, "one_hot: with no labels, the number of classes must be given")
-        num_classes = labels.max().item() + 1
+        num_classes = labels.max().item() + 1  # type: ignore[assignment]
     check(num_classes >= 1, "one_hot: there must be a class")
     check_values((labels >= 0) & (labels < num_classes), "one_hot: a label is not a class")
     return (labels.unsqueeze(-1) == positions(num_classes, labels)).long()

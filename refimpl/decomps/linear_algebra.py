@@ -177,7 +177,7 @@ def lstsq(
     rank = _significant(x, values, None, rcond).sum(-1)
     residuals = values.new_zeros(0)
     if driver != "gelsy" and assume(m > n, "lstsq gives residuals only for more rows than columns"):
-        full_rank = True if driver == "gels" else (rank == n).all().item()
+        full_rank: Any = True if driver == "gels" else (rank == n).all().item()
         if assume(full_rank, "lstsq gives residuals only for matrices of full rank"):
             residuals = (x @ solution - b).abs().square().sum(-2)
     return (

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,9 +11,12 @@ from refimpl.decomps.checks import check, known
 
 aten = torch.ops.aten
 
-# An int, or a SymInt where the size is symbolic. Torch's stubs can't do arithmetic on the union.
-Size = Any
+# A SymInt where the size is symbolic. Torch's stubs call that an int too, as in `x.shape[0]`.
+Size = int
+# ATen's `Scalar`. It may be symbolic too.
+Number = bool | int | float | complex
 Dims = int | Sequence[int] | None
+_Item = TypeVar("_Item")
 
 
 def wrap_dim(dim: int, ndim: int) -> int:
@@ -43,11 +46,11 @@ def with_size(shape: Sequence[Size], dim: int, size: Size) -> list[Size]:
     return resized
 
 
-def per_dimension(values: Size | Sequence[Size], count: int) -> list[Size]:
+def per_dimension(values: Size | Sequence[_Item], count: int) -> list[Size | _Item]:
     """A stride, padding or kernel size for each of `count` dimensions, where one stands for all."""
-    values = list(values) if isinstance(values, Sequence) else [values]
-    check(len(values) in (1, count), f"expected 1 or {count} values, got {values}")
-    return values * count if len(values) == 1 else values
+    each: list[Size | _Item] = list(values) if isinstance(values, Sequence) else [values]
+    check(len(each) in (1, count), f"expected 1 or {count} values, got {each}")
+    return each * count if len(each) == 1 else each
 
 
 def merge(x: Tensor, start: int = 0, stop: int | None = None) -> Tensor:

@@ -56,7 +56,7 @@ def _slice_shape(
     first: Size
     if unsigned:
         # The closed form is too tangled to reason about, so the length gets its own symbol.
-        sizes = unsigned[0].node.shape_env  # type: ignore[union-attr]
+        sizes = unsigned[0].node.shape_env  # type: ignore[attr-defined]
         if not hasattr(sizes, "derived_size"):
             return NotImplemented
         first, length = 0, sizes.derived_size(str((size, start, end, step)), size)

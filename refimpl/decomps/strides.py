@@ -8,8 +8,8 @@ import torch
 from torch import SymInt, Tensor
 
 from refimpl.decomps.checks import Condition, known
+from refimpl.decomps.operands import Size
 
-Size = int | SymInt
 Holds = Callable[[Condition], bool]
 
 

@@ -15,7 +15,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from operator import attrgetter
 from types import MethodType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -32,10 +32,22 @@ _call_tables = attrgetter(*CALL_TABLES)
 _CALLED: ContextVar[Any] = ContextVar("called", default=None)
 
 
+class CompiledModel(Protocol):
+    """What a stand-in needs of a `CompiledFunction`, whose module imports this one."""
+
+    @property
+    def compilations(self) -> int: ...
+
+    def __call__(self, /, *args: object, **kwargs: object) -> object: ...
+
+    def explain(self) -> str: ...
+
+    def like(self, model: Callable[..., object]) -> "CompiledModel": ...
+
+
 def stand_in_for(
     model: nn.Module, compiled: Any, methods: Methods | None = None
 ) -> "CompiledModule":
-    """`compiled` is the `CompiledFunction` of `model`."""
     return _attach(object.__new__(_class_for(model)), model, compiled, methods or Methods())
 
 

@@ -8,7 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from refimpl.lowerings.precision import FULL_PRECISION, Flags, precision_on
-from refimpl.padded import Extent
+from refimpl.padded import Extent, Value
+
+# What a lowering returns: a buffer or a number, a `Padded` if it makes a size, or several of them.
+Result = Value | None | Sequence["Result"]
 
 
 @dataclass(frozen=True)

@@ -134,8 +134,10 @@ def bincount(call: Call, x: Padded, weights: Padded | None = None, minlength: Ex
     bins = x.data.astype(int)
     call.check((bins >= 0).all(), "it counts non-negative integers, not {0}", bins.min(initial=0))
     length = jnp.maximum(jnp.where(x.sizes[0] > 0, bins.max(initial=0) + 1, 0), minlength)
-    narrow = x.dtype.itemsize == 1 and isinstance(minlength, int)
-    capacity = call.capacity(length, max(jnp.iinfo(x.dtype).max + 1, minlength) if narrow else None)
+    at_most = None
+    if x.dtype.itemsize == 1 and isinstance(minlength, int):
+        at_most = max(jnp.iinfo(x.dtype).max + 1, minlength)
+    capacity = call.capacity(length, at_most)
     if weights is not None and not same_size(weights.sizes[0], x.sizes[0]):
         sizes = weights.sizes[0], x.sizes[0]
         call.check(sizes[0] == sizes[1], "there are {0} weights for {1} elements", *sizes)

@@ -7,7 +7,11 @@ apart, `...` stands for several that broadcast, `_` for one that it mixes, and `
 import string
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, Literal, get_args
+
+# An op as a fact sees it: its arguments by name, its tensor `operands`, and its `result`.
+OpView = SimpleNamespace
 
 # How the results for parts of a dimension give the result for all of it, where `dims` drops it.
 # "max" and "min" differ from "amax" and "amin" as torch's ops do, in the gradient at a NaN.

@@ -82,6 +82,7 @@ def randint(call: Call, high: Extent, size: Any, **options: Any) -> jax.Array:
 
 @lowers(aten.randint.low, aten.randint.low_generator, padding="carried", **_DRAWS)
 def randint_between(call: Call, low: Extent, high: Extent, size: Any, **options: Any) -> jax.Array:
+    assert low is not None
     return _integers(call, low, high, **options)
 
 
@@ -93,6 +94,7 @@ def random(call: Call, x: Padded, *limits: Extent | None, **options: Any) -> jax
         high = 2 ** (jnp.finfo(call.dtype).nmant + 1) + 1
     elif high is None:
         high = 2 if call.dtype == jnp.bool_ else jnp.iinfo(call.dtype).max + 1
+    assert low is not None
     return _integers(call, low, high, **options)
 
 

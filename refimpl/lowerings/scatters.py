@@ -33,7 +33,7 @@ def _at_least_vector(x: Padded) -> Padded:
 
 
 def _check_fits(call: Call, index: Padded, x: Padded, except_dim: int | None) -> None:
-    empty = False
+    empty: bool | jax.Array = False
     for size in index.sizes:
         empty = empty | (size == 0)
     for dim, (own, size) in enumerate(zip(index.sizes, x.sizes, strict=True)):

@@ -130,7 +130,8 @@ def cat(call: Call, tensors: Sequence[Padded], dim: int = 0) -> jax.Array:
     if all(is_static(x.sizes[dim]) for x in tensors[:-1]):
         return joined
     # Each piece overwrites the padding of the one before it.
-    joined, start = jnp.zeros_like(joined), 0
+    joined = jnp.zeros_like(joined)
+    start: Extent = 0
     for x, piece in zip(tensors, pieces, strict=True):
         joined = lax.dynamic_update_slice_in_dim(joined, piece, start, dim)
         start = start + x.sizes[dim]

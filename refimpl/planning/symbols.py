@@ -1,6 +1,7 @@
 """Reads the symbolic sizes that tracing left on a graph's nodes."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,14 +9,16 @@ import sympy
 import torch
 from torch.fx import Node
 
-from refimpl._torch_compat import first_expr_of
+from refimpl._torch_compat import SymNumber, first_expr_of
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+# A size in a plan.
+SizeExpr = int | sympy.Expr
 
 
 @dataclass(frozen=True)
 class Shaped:
-    """What stands for a tensor in a plan. A size is an int or a sympy expression."""
+    """What stands for a tensor in a plan."""
 
     shape: tuple[Any, ...]
     dtype: torch.dtype
@@ -39,6 +42,9 @@ class Shaped:
 
 
 TENSORS = (torch.Tensor, Shaped)
+TracedTensor = torch.Tensor | Shaped
+# A node's `meta["val"]`: what stands for its results.
+TracedValue = TracedTensor | SymNumber | int | float | None | Sequence["TracedValue"]
 
 
 def expr_of(size: Any) -> sympy.Basic:

@@ -13,7 +13,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from refimpl.errors import UnsupportedError
-from refimpl.lowerings.call import Layout, Options
+from refimpl.lowerings.call import Layout, Options, Result
 from refimpl.lowerings.dtypes import cast, is_inexact, jax_dtype
 from refimpl.lowerings.registry import LOWERINGS
 from refimpl.padded import Extent, Padded, filled, is_static, resized, same_size
@@ -31,6 +31,9 @@ from refimpl.tracing.origin import as_traced, origin_of
 from refimpl.tracing.recording.derivative_ops import derivatives
 
 aten = torch.ops.aten
+
+# A node holds an op's result, or the body of a branch or a loop.
+NodeValue = Result | GraphModule
 
 # Ops that run inner graphs, and a plan's own:
 # `handler(frame, node, *args)` returns their results, padding and all.

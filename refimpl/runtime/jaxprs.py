@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Literal, Var
 
+# An operand of an equation.
+Atom = Var | Literal
 _Result = TypeVar("_Result")
 
 

@@ -1,7 +1,7 @@
 """Reads `dynamic_shapes`: `torch.export`'s form, in which arguments may be left out."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from refimpl._torch_compat import (
     pytree,
 )
 from refimpl.errors import TraceError
+
+DynamicShapes = Mapping[str, object] | Sequence[object] | ShapesCollection | AdditionalInputs | None
 
 
 def check_dimensions(dynamic_shapes: Any) -> None:

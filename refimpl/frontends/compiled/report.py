@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from refimpl.frontends.compiled.residuals import Linear
+from refimpl.padded import Padded
 from refimpl.runtime.checks import Check
 from refimpl.runtime.frame import Walk
 
@@ -46,3 +48,11 @@ class Constant:
     """An output that tracing fixed, such as a string, which `jit` can't return as an array."""
 
     value: Any
+
+
+# A jitted program's operand: a tensor, whole or padded; a run-time int; or None for a constant.
+JitOperand = jax.Array | np.ndarray | Padded | np.int64 | None
+JitResult = jax.Array | Padded | Constant
+Seed = jax.Array | np.ndarray | None
+# A forward pass gives its results, a status if it has checks, a report, and what it has saved.
+ForwardOutputs = tuple[list[JitResult], jax.Array | None, Report, list[jax.Array] | None]

@@ -26,7 +26,8 @@ from refimpl.frontends.device.optimiser_state import move_state
 from refimpl.frontends.device.tensor import DeviceTensor, moved_copy
 from refimpl.tracing.program import span_of
 
-Place = Any  # A `jax.Device`, a `Sharding`, or None for JAX's default device.
+# None is JAX's default device.
+Place = jax.Device | Sharding | None
 Where = Place | Callable[[str, Tensor], Place]
 
 

@@ -12,6 +12,7 @@ from refimpl._torch_compat import (
     FakeTensor,
     FakeTensorMode,
     OpOverload,
+    SymNumber,
     enable_python_dispatcher,
     has_symbolic_layout,
     set_ctx_getter,
@@ -22,6 +23,8 @@ from refimpl.decomps.registry import SHAPE_RULES, SHAPE_RULES_BY_NAME, TRANSCRIP
 from refimpl.tracing.recording.sizes import Sizes
 
 SYMBOLIC = (SymInt, SymFloat, SymBool)
+# A node's `meta["val"]`: what stands for its results.
+FakeValue = Tensor | SymNumber | int | float | None | Sequence["FakeValue"]
 
 
 def is_symbolic(value: object) -> bool:
