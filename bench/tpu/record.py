@@ -6,7 +6,7 @@ from pathlib import Path
 from bench.exact import record_or_check
 from bench.tpu.cases import CASES
 from bench.tpu.tables import model_cases
-from refimpl.kernels._offline import NO_COMPILER, skips_compiling
+from refimpl.kernels.testing import NO_COMPILER, skips_compiling
 
 RECORD = Path(__file__).with_name("recorded.json")
 # One case for each way through the kernels; all of them would take too long for CI.

@@ -5,7 +5,7 @@ import pytest
 import torch
 from jax.experimental.pallas import tpu as pltpu
 
-from refimpl.kernels._offline import NO_COMPILER, skips_compiling
+from refimpl.kernels.testing import NO_COMPILER, skips_compiling
 
 SIMULATE = pltpu.InterpretParams(detect_races=True, num_cores_or_threads=2)
 EXTENT = jax.ShapeDtypeStruct((), jnp.int32)

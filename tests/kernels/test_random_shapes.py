@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from refimpl.kernels import batch_norm, matmul
-from refimpl.kernels._offline import CHIPS, compile_for_tpu, program
+from refimpl.kernels.testing import CHIPS, compile_for_tpu, program
 from tests.kernels.common import lowered_for_tpu, needs_tpu_compiler, normal
 
 pytestmark = pytest.mark.sweep

@@ -7,19 +7,49 @@ start: give `compile_for_tpu` many programs at once.
 import os
 import pickle
 import re
+import shlex
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
+from jax.experimental.pallas import tpu as pltpu
 
 LIBTPU = Path(sys.prefix) / "libtpu" / "libtpu" / "libtpu.so"
+LIBTPU_VERSION = "0.0.42.1"  # Whose dumps the time model reads.
+NO_COMPILER = (
+    "the TPU compiler is not installed: in a clone, `make tpu-compiler` installs it, and elsewhere "
+    f"`pip install --no-deps --target {shlex.quote(str(LIBTPU.parents[1]))} "
+    f"libtpu=={LIBTPU_VERSION}`"
+)
+# The chips whose time can be modelled.
 CHIPS = ("v5e", "v6e")
-NO_COMPILER = "the TPU compiler is not installed: in a clone, `make tpu-compiler` installs it"
+# The chips that a program can be lowered for, and JAX's name for each.
+DEVICE_KINDS = {
+    "v2": "TPU v2",
+    "v3": "TPU v3",
+    "v4i": "TPU v4 lite",
+    "v4": "TPU v4",
+    "v5e": "TPU v5 lite",
+    "v5p": "TPU v5",
+    "v6e": "TPU v6 lite",
+    "7": "TPU7",
+    "7x": "TPU7x",
+    "8i": "TPU8i",
+}
+# The chips that a program can be compiled for, and a slice of four of each.
+_TOPOLOGIES = {
+    "v4": "v4:2x2x1",
+    "v5e": "v5e:2x2",
+    "v5p": "v5p:2x2x1",
+    "v6e": "v6e:2x2",
+    "7x": "tpu7x:2x2x1",
+}
 
 # With all of these, libtpu looks for no cloud metadata server and opens no connection.
 _OFFLINE = {
@@ -31,7 +61,6 @@ _OFFLINE = {
     "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
     "TPU_LOG_DIR": "disabled",
 }
-_DEVICE_KINDS = {"v4": "TPU v4", "v5e": "TPU v5 lite", "v5p": "TPU v5", "v6e": "TPU v6 lite"}
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -62,8 +91,11 @@ class Compiled:
         return [match[1] for match in found if match]
 
 
-def program(function: Callable[..., Any], *args: Any, chip: str = "v5e") -> Program:
+def program(function: Callable[..., Any], *args: Any, chip: str | None = None) -> Program:
     """Exports `function(*args)`. Arguments are pytrees of arrays or of `jax.ShapeDtypeStruct`.
+
+    Kernels choose their blocks for `chip`. With none they choose as in any export from this
+    machine, and the program is compiled for a v5e.
 
     To compile for a slice, give them shardings over a mesh of four devices, abstract or virtual.
     """
@@ -73,13 +105,17 @@ def program(function: Callable[..., Any], *args: Any, chip: str = "v5e") -> Prog
     def flat(*leaves: Any) -> list[Any]:
         return jax.tree.leaves(function(*jax.tree.unflatten(structure, leaves)))
 
-    exported = jax.export.export(jax.jit(flat), platforms=["tpu"])(*leaves)
-    return Program(bytes(exported.serialize()), chip)
+    with nullcontext() if chip is None else targeting(chip):
+        exported = jax.export.export(jax.jit(flat), platforms=["tpu"])(*leaves)
+    return Program(bytes(exported.serialize()), chip or "v5e")
 
 
-def targeting(chip: str) -> Any:
+def targeting(chip: str) -> AbstractContextManager[object]:
     """A context in which the kernels choose their blocks as they would on this chip."""
-    device = jax.sharding.AbstractDevice(_DEVICE_KINDS[chip], num_cores=1, platform="tpu")
+    if chip not in DEVICE_KINDS:
+        raise ValueError(f"chip must be one of {tuple(DEVICE_KINDS)}, but is {chip!r}")
+    cores = 2 if pltpu.ChipVersion(chip).supports_megacore else 1
+    device = jax.sharding.AbstractDevice(DEVICE_KINDS[chip], num_cores=cores, platform="tpu")
     return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
 
 
@@ -92,11 +128,14 @@ def compile_for_tpu(
     programs: Mapping[Key, Program], *, schedules: bool = False, timeout: float = 600
 ) -> dict[Key, Compiled]:
     """Compiles each program for its chip. One that crashes or hangs the compiler ends the batch."""
+    for each in programs.values():
+        if each.chip not in _TOPOLOGIES:
+            raise ValueError(f"the compiler takes {tuple(_TOPOLOGIES)}, but not {each.chip!r}")
     if not LIBTPU.exists():
         raise FileNotFoundError(NO_COMPILER)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        jobs = [(program.serialized, program.chip) for program in programs.values()]
+        jobs = [(each.serialized, _TOPOLOGIES[each.chip]) for each in programs.values()]
         (folder / "jobs").write_bytes(pickle.dumps(jobs))
         dump = (
             f"--xla_jf_dump_to={folder / 'dump'} --xla_jf_dump_llo_text=true "

@@ -11,12 +11,10 @@ import numpy as np
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-TOPOLOGIES = {"v4": "v4:2x2x1", "v5e": "v5e:2x2", "v5p": "v5p:2x2x1", "v6e": "v6e:2x2"}
 
-
-def compile_exported(serialized: bytes, chip: str) -> dict[str, Any]:
+def compile_exported(serialized: bytes, topology: str) -> dict[str, Any]:
     exported = jax.export.deserialize(bytearray(serialized))
-    chips = topologies.get_topology_desc(TOPOLOGIES[chip], "tpu").devices
+    chips = topologies.get_topology_desc(topology, "tpu").devices
     devices: np.ndarray = np.array(chips[: exported.nr_devices])
     meshes = [aval.sharding.mesh for aval in exported.in_avals if not aval.sharding.mesh.empty]
     mesh = Mesh(devices, ("devices",))
