@@ -1,8 +1,10 @@
 """The TPU that blocks are chosen for."""
 
 import math
+import warnings
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
@@ -13,14 +15,51 @@ LANES = 128
 STEP_SECONDS = 350e-9
 # How far modelled times are from the published ones.
 MODEL_ERROR = 0.1
+# Live extents aren't known when blocks are chosen, so estimates are averaged over these.
+LIVE_SHARES = (0.05, 0.25, 1.0)
 
 
 def target_chips() -> tuple[pltpu.TpuInfo, ...]:
-    """The chip of the ambient mesh or the default device; with neither, both a v5e and a v6e."""
-    if pltpu.is_tpu_device():
-        return (pltpu.get_tpu_info(),)
-    versions = (pltpu.ChipVersion.TPU_V5E, pltpu.ChipVersion.TPU_V6E)
-    return tuple(pltpu.get_tpu_info_for_chip(version, 1) for version in versions)
+    """The chip of the ambient mesh or the default device. If that's no TPU, a v5e and a v6e."""
+    if _target_device().platform != "tpu":
+        versions = (pltpu.ChipVersion.TPU_V5E, pltpu.ChipVersion.TPU_V6E)
+        return tuple(pltpu.get_tpu_info_for_chip(version, 1) for version in versions)
+    if is_unknown_tpu():  # No chip has less VMEM than a v4, or more cores.
+        return (pltpu.get_tpu_info_for_chip(pltpu.ChipVersion.TPU_V4, 2),)
+    return (pltpu.get_tpu_info(),)
+
+
+def is_unknown_tpu() -> bool:
+    """Whether the target is a TPU whose sizes Pallas doesn't know. If so, it warns."""
+    if (device := _target_device()).platform != "tpu":
+        return False
+    try:
+        pltpu.get_tpu_info()
+    except ValueError:
+        warnings.warn(
+            f"JAX {jax.__version__} doesn't know the memory or the speed of a "
+            f'{device.device_kind!r}. On it, kernels="auto" uses XLA, and kernels="pallas" takes '
+            'the small blocks of a v4. Upgrade JAX, or pass kernels="xla".',
+            stacklevel=1,
+        )
+        return True
+    return False
+
+
+def _target_device() -> jax.Device | jax.sharding.AbstractDevice:
+    device = jax.sharding.get_abstract_mesh().abstract_device or jax.default_device.value
+    is_platform = device is None or isinstance(device, str)
+    return jax.local_devices(backend=device)[0] if is_platform else device
+
+
+def multiplies(dtype: DTypeLike) -> bool:
+    """Whether the MXU takes this type. Only the v5s and the v6e take int8."""
+    return all(chip.is_matmul_supported(dtype, dtype) for chip in target_chips())
+
+
+def imbalance(steps: int, chip: pltpu.TpuInfo) -> float:
+    """The busiest core's share of a parallel axis, over an even share. A v4 or v5p has two."""
+    return round_up(steps, chip.num_cores) / steps
 
 
 def vmem_capacity() -> int:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from refimpl.kernels._chip import is_unknown_tpu
 from refimpl.kernels._deferred import deferred
 
 Kernels = Literal["auto", "pallas", "xla"]
@@ -63,6 +64,8 @@ def launch(
     """
 
     def pallas(*args: Any, interpret: bool = False) -> Any:
+        if kernels == "auto" and is_unknown_tpu():
+            return reference(*args)
         # In 64-bit mode the literals in an index map become int64, which Mosaic rejects.
         with jax.enable_x64(False):
             return kernel(*args, interpret=interpret)

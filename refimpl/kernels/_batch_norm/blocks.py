@@ -7,7 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 from jax.experimental import pallas as pl
 
-from refimpl.kernels._chip import LANES, round_up, stored_order, sublanes, vmem_capacity
+from refimpl.kernels._chip import (
+    LANES,
+    round_up,
+    stored_order,
+    sublanes,
+    target_chips,
+    vmem_capacity,
+)
 from refimpl.kernels._extents import Extent
 
 # Long enough to hide a grid step behind its DMA, and short enough to compile in a second.
@@ -59,6 +66,10 @@ def choose_tiling(shape: tuple[int, ...], dtype: np.dtype, axis: int, inputs: in
     # Channels are independent, so the fewer in a block, the likelier that all its tiles stay in
     # VMEM. Short blocks of rows let the traffic follow the live ones.
     block = list(view)
+    # Only blocks of channels can go to different cores, since the rest of the grid adds up.
+    cores = max(chip.num_cores for chip in target_chips())
+    share = round_up(pl.cdiv(view[channel_axis], cores), units[channel_axis])
+    block[channel_axis] = min(share, view[channel_axis])
     rest = [other for other in range(len(view)) if other not in (row_axis, channel_axis)]
     tile_bytes = min(TILE_BYTES, vmem // 32)
     room = vmem - WORKING_TILES * tile_bytes

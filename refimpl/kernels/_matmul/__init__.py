@@ -14,10 +14,10 @@ from refimpl.kernels._extents import clamp_extent
 from refimpl.kernels._matmul.gradient import multiply
 from refimpl.kernels._matmul.reference import (
     ACTIVATIONS,
-    PRECISIONS,
     Live,
     Product,
     accumulator,
+    check_precision,
     reference,
 )
 from refimpl.kernels._matmul.tiny import is_tiny
@@ -148,8 +148,7 @@ def _settle_dtypes(
 def _check_options(
     dtype: np.dtype, bias: jax.Array | None, activation: str | None, precision: str
 ) -> None:
-    if precision not in PRECISIONS:
-        raise ValueError(f"precision must be one of {tuple(PRECISIONS)}, but is {precision!r}")
+    check_precision(precision)
     if activation is not None and activation not in ACTIVATIONS:
         raise ValueError(f"activation must be one of {tuple(ACTIVATIONS)}, but is {activation!r}")
     if not jnp.issubdtype(dtype, jnp.inexact):

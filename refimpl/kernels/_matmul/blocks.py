@@ -1,6 +1,6 @@
 """Chooses the tiled kernel's blocks: of those that fit VMEM, the quickest by a time estimate.
 
-The estimate is a closed form of the schedule model in `bench/tpu`, and takes its constants from
+The estimate is a closed form of the schedule model in `testing/`, and takes its constants from
 compiled schedules. Live extents aren't known yet, so it is averaged over several live shares.
 """
 
@@ -14,10 +14,17 @@ from typing import NamedTuple
 import numpy as np
 from jax.experimental.pallas import tpu as pltpu
 
-from refimpl.kernels._chip import LANES, STEP_SECONDS, round_up, sublanes, vmem_bytes
+from refimpl.kernels._chip import (
+    LANES,
+    LIVE_SHARES,
+    STEP_SECONDS,
+    imbalance,
+    round_up,
+    sublanes,
+    vmem_bytes,
+)
 from refimpl.kernels._matmul.reference import Product, accumulator
 
-LIVE_SHARES = (0.05, 0.25, 1.0)
 # Bundles in which a dot starts and drains the MXUs, and in which a grid step issues its DMAs.
 DOT_BUNDLES, STEP_BUNDLES = 270, 120
 # A chunk is unrolled, so its length sets the compile time. XLA's own steps are about this long.
@@ -31,6 +38,7 @@ class Blocks(NamedTuple):
     chunk: int  # Rows in one dot. Dead rows are skipped by the chunk.
     order: str = "mn"  # Of the grid's outer and inner axis.
     batch: int = 1  # Matrices in one step.
+    is_shared: bool = False  # Two cores may share out the outer axis, so its length is static.
 
 
 class Problem(NamedTuple):
@@ -55,9 +63,17 @@ class Problem(NamedTuple):
 @lru_cache(maxsize=1024)
 def choose_blocks(problem: Problem, chips: tuple[pltpu.TpuInfo, ...]) -> Blocks:
     room = min(chip.vmem_capacity_bytes for chip in chips) // 2
+    candidates = _candidates(problem)
+    # With several chips to suit, the program may end up on any.
+    if len(chips) > 1 or chips[0].is_megacore:
+        # Along a live extent, the second core would get the dead half.
+        orders = [order for order in ("mn", "nm") if order[0] not in problem.dynamic]
+        candidates = (
+            x._replace(is_shared=True) for x in candidates if x.order in orders or not orders
+        )
     fitting = (
         blocks
-        for blocks in _candidates(problem)
+        for blocks in candidates
         if _vmem_needed(blocks, problem.product, problem.dtype) <= room
         and min(_mxu_cycles(blocks, problem, chip) for chip in chips) <= CHUNK_CYCLES
     )
@@ -111,7 +127,9 @@ def estimate_seconds(blocks: Blocks, problem: Problem, chip: pltpu.TpuInfo, shar
     compute = busy + fill / chip.mem_bw_bytes_per_second
     memory = traffic / chip.mem_bw_bytes_per_second
     # The two never overlap perfectly, which also settles ties.
-    return max(compute, memory) + 0.02 * min(compute, memory)
+    seconds = max(compute, memory) + 0.02 * min(compute, memory)
+    outer_tiles = m_tiles if blocks.order == "mn" else n_tiles
+    return seconds * imbalance(outer_tiles * -(-math.prod(p.batch) // blocks.batch), chip)
 
 
 def _macs_per_cycle(chip: pltpu.TpuInfo) -> int:

@@ -64,6 +64,11 @@ class Product:
         return (-1, -2) if self.transpose_b else (-2, -1)
 
 
+def check_precision(precision: str) -> None:
+    if precision not in PRECISIONS:
+        raise ValueError(f"precision must be one of {tuple(PRECISIONS)}, but is {precision!r}")
+
+
 def accumulator(dtype: np.dtype) -> np.dtype:
     if jnp.issubdtype(dtype, jnp.floating):
         return np.dtype(np.float32) if dtype.itemsize < 4 else dtype

@@ -43,14 +43,15 @@ def tiled_matmul(
     kept = [axis for axis in range(len(batch)) if axis not in summed]
     order = (*kept, *blocks.order, *summed, "k")
 
-    # Dead tiles of the result are visited only to be cleared. Other dead tiles leave the grid.
-    cleared = [x for x in "mn" if product.zero_padding and getattr(live, x) is not None]
+    # Dead tiles leave the grid, unless they must be cleared or two cores share out their axis.
+    static = "mn" if product.zero_padding else blocks.order[0] if blocks.is_shared else ""
+    visited = [axis for axis in static if getattr(live, axis) is not None]
     steps: Position = dict(enumerate(batch))
     if batch:
         steps[len(batch) - 1] = pl.cdiv(batch[-1], blocks.batch)
     for axis, extent in extents.items():
         block = getattr(blocks, axis)
-        if axis in cleared or getattr(live, axis) is None:
+        if axis in visited or getattr(live, axis) is None:
             steps[axis] = pl.cdiv(getattr(product, axis), block)
         else:
             steps[axis] = _tiles(extent, block)
@@ -64,7 +65,7 @@ def tiled_matmul(
 
         def index(*ids: Any) -> tuple[Any, ...]:
             at = dict(zip(order, ids[:-1], strict=True))
-            if fetched and cleared:
+            if fetched and visited:
                 at = _skip_dead(at, ids[-1], blocks, {axis: steps[axis] for axis in summed})
             return tuple(at.get(name, 0) for name in names)
 

@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental.pallas import tpu as pltpu
 
-from refimpl.kernels._chip import MODEL_ERROR, stored_order, target_chips
+from refimpl.kernels._chip import MODEL_ERROR, multiplies, stored_order, target_chips
 from refimpl.kernels._matmul.blocks import Problem, choose_blocks, typical_seconds
 from refimpl.kernels._matmul.reference import Live, Product
 from refimpl.kernels._matmul.tiled import tiled_matmul
@@ -62,6 +63,9 @@ def may_beat_xla(a: jax.Array, b: jax.Array, live: Live, product: Product) -> bo
 
 def beats_xla(a: jax.Array, b: jax.Array, live: Live, product: Product) -> bool:
     """Whether the kernel is estimated to be at least level with XLA on the padded buffers."""
+    is_split = a.dtype == np.float32 and product.precision == "high"  # Into bfloat16 halves.
+    if not multiplies(jnp.bfloat16 if is_split else a.dtype):
+        return False
     if is_tiny(a.shape, b.shape):
         return True
     chips = target_chips()
