@@ -8,10 +8,9 @@ import jax
 import numpy as np
 
 from bench.tpu.cases import CASES, SHARES
-from bench.tpu.model import RATES
 from bench.tpu.tables import Entry, model_cases
 from refimpl.kernels import batch_norm, matmul
-from refimpl.kernels._offline import CHIPS, NO_COMPILER, skips_compiling
+from refimpl.kernels.testing import CHIPS, NO_COMPILER, RATES, skips_compiling
 
 QUICK = os.environ.get("REFIMPL_BENCH_QUICK") == "1"
 ROWS, WIDTH = (256, 128) if QUICK else (2048, 512)
@@ -79,7 +78,7 @@ class Modelled:
     def setup_cache(self):
         if skips_compiling():
             return {}
-        tables = ("matmul", "live matmul", "batch_norm")
+        tables = ("matmul", "live matmul", "grouped_matmul", "batch_norm")
         names = itertools.chain.from_iterable(map(_names, tables))
         return model_cases([CASES[name] for name in names], MODELLED_CHIPS)
 
@@ -99,6 +98,14 @@ class Modelled:
     @_over(chip=MODELLED_CHIPS, share=SHARES, kernel=["kernel", "kernel, padding unwritten"])
     def track_live_matmul_time_over_ragged_dot(self, costs, chip, share, kernel):
         return _ratio(costs, "seconds", _names("live matmul")[0], chip, share, kernel, "ragged_dot")
+
+    @_over(case=_names("grouped_matmul"), chip=MODELLED_CHIPS, share=SHARES)
+    def track_grouped_matmul_time_over_padded_experts(self, costs, case, chip, share):
+        return _ratio(costs, "seconds", case, chip, share)
+
+    @_over(case=_names("grouped_matmul"), chip=MODELLED_CHIPS, share=SHARES)
+    def track_grouped_matmul_time_over_megablox(self, costs, case, chip, share):
+        return _ratio(costs, "seconds", case, chip, share, theirs="megablox")
 
     @_over(case=_names("batch_norm"), chip=MODELLED_CHIPS, share=SHARES)
     def track_batch_norm_time_over_xla(self, costs, case, chip, share):

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, make_group_metadata
 
-from refimpl.kernels import batch_norm, matmul
+from refimpl.kernels import batch_norm, grouped_matmul, matmul
 from refimpl.kernels._chip import target_chips
+from refimpl.kernels._grouped_matmul import blocks as grouped
 from refimpl.kernels._matmul.blocks import choose_blocks
 from refimpl.kernels._matmul.reference import Live, Product
 from refimpl.kernels._matmul.tpu import as_stored
@@ -24,6 +26,7 @@ class Contender(NamedTuple):
     function: Callable[..., Any]  # Of the case's arrays, and then the live extent.
     # For a live extent, the integer operands of its kernels: see `model`.
     scalars: Callable[[int], Scalars] = lambda live: {}
+    only: tuple[str, ...] = ()  # The kernels to model, if not the whole program.
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,51 @@ def _ragged_scalars(rows: int) -> Scalars:
     return {"metadata": {0: [rows]}, "ragged-dot": second}
 
 
+def _experts(m: int, k: int, n: int, groups: int) -> Case:
+    """The live rows are shared out evenly, so that padded experts need no more than the buffer.
+
+    Megablox lists its tiles with some small XLA ops. They are left out, for us as for it.
+    """
+    dtype, usual_blocks = np.dtype(jnp.bfloat16), (512, 1024, 1024)
+
+    def sizes(live: Any) -> jax.Array:
+        return jnp.diff(live * jnp.arange(groups + 1, dtype=np.int32) // groups)
+
+    def tiles(live: int, height: int) -> Scalars:
+        lists, count = make_group_metadata(
+            group_sizes=sizes(live),
+            m=m,
+            tm=height,
+            start_group=0,
+            num_nonzero_groups=groups,
+            visit_empty_groups=False,
+        )
+        return {"gmm": dict(enumerate([[int(count)], *(x.tolist() for x in lists), [0]]))}
+
+    def scalars(live: int) -> Scalars:
+        problem = grouped.GroupedProblem(m, k, n, groups, dtype, is_outer=False, is_exact=False)
+        height, _ = grouped.clearing_block(n)
+        first = min(live // height, m // height - 1)
+        cleared = {"clear": {0: [m // height - first], 1: [first, live]}}
+        return {**tiles(live, grouped.choose_blocks(problem, target_chips()).m), **cleared}
+
+    contenders = {
+        "kernel": Contender(
+            lambda a, b, live: grouped_matmul(a, b, sizes(live), kernels="pallas"),
+            scalars,
+            only=("gmm", "clear"),
+        ),
+        "XLA": Contender(lambda a, b, _: (a.reshape(groups, -1, k) @ b).reshape(m, n)),
+        "megablox": Contender(
+            lambda a, b, live: gmm(a, b, sizes(live), dtype, usual_blocks),
+            partial(tiles, height=usual_blocks[0]),
+            only=("gmm",),
+        ),
+    }
+    arrays = Spec((m, k), dtype), Spec((groups, k, n), dtype)
+    return Case("grouped_matmul", f"{groups} experts, {m} x {k} x {n}", arrays, contenders, m)
+
+
 def _tiny(count: int, side: int) -> Case:
     def run(a: Any, b: Any, _: Any, **options: Any) -> jax.Array:
         return matmul(a, b, **options)
@@ -152,6 +200,8 @@ CASES = {
         _tiny(8192, 16),
         _product("m of 8192 x 4096 x 4096", 8192, 4096, 4096, live="m"),
         _product("k of 4096 x 8192 x 4096", 4096, 8192, 4096, live="k", transpose_a=True),
+        _experts(32768, 4096, 4096, groups=8),
+        _experts(65536, 2048, 1536, groups=64),
         *_normalisation("", (65536, 256), jnp.float32, -1),
         *_normalisation("", (65536, 256), jnp.bfloat16, -1),
         *_normalisation("NHWC ", (128, 56, 56, 64), jnp.bfloat16, -1),

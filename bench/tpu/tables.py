@@ -9,8 +9,7 @@ import jax
 import numpy as np
 
 from bench.tpu.cases import CASES, Case
-from bench.tpu.model import RATES, Cost, model
-from refimpl.kernels._offline import CHIPS, compile_for_tpu, program, targeting
+from refimpl.kernels.testing import CHIPS, RATES, Cost, compile_for_tpu, model, program, targeting
 
 
 class Entry(NamedTuple):
@@ -24,7 +23,7 @@ def model_cases(
     cases: Iterable[Case], chips: Sequence[str] = CHIPS, only: Collection[str] | None = None
 ) -> dict[Entry, Cost]:
     """Compiles each contender, or `only` some, once for each chip, and models each live extent."""
-    programs, scalars = {}, {}
+    programs, steering = {}, {}
     for case, chip in itertools.product(cases, chips):
         for who, contender in case.contenders.items():
             if only is None or who in only:
@@ -34,10 +33,12 @@ def model_cases(
                         contender.function, *arguments, chip=chip
                     )
                     for live in case.lives:
-                        scalars[Entry(case.name, who, chip, live)] = contender.scalars(live)
+                        entry = Entry(case.name, who, chip, live)
+                        steering[entry] = contender.scalars(live), contender.only
     compiled = compile_for_tpu(programs, schedules=True, timeout=60 * len(programs))
     return {
-        entry: model(compiled[entry[:3]], entry.chip, given) for entry, given in scalars.items()
+        entry: model(compiled[entry[:3]], entry.chip, scalars, only=parts)
+        for entry, (scalars, parts) in steering.items()
     }
 
 

@@ -10,10 +10,10 @@ import pytest
 from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from refimpl.kernels import batch_norm, matmul
+from refimpl.kernels import batch_norm, grouped_matmul, matmul
 from refimpl.kernels._chip import stored_order
 from refimpl.kernels._matmul.reference import ACTIVATIONS
-from refimpl.kernels._offline import CHIPS, compile_for_tpu, program
+from refimpl.kernels.testing import CHIPS, compile_for_tpu, program
 from tests.kernels.common import EXTENT, needs_tpu_compiler, spec
 
 bf16, int8 = partial(spec, dtype=jnp.bfloat16), partial(spec, dtype=jnp.int8)
@@ -35,6 +35,11 @@ def normalise(x, scale, rows, **options):
     return batch_norm(x, scale, scale, rows=rows, **options)
 
 
+def experts(rows, matrices, extent, **options):
+    sizes = jnp.full(len(matrices), extent)
+    return grouped_matmul(rows, matrices, sizes, kernels="pallas", **options)
+
+
 def under_ambient_settings(a, b, extent):
     with jax.enable_x64(True), jax.default_matmul_precision("highest"):
         return normalise(live(a, b, extent), None, extent)
@@ -53,6 +58,12 @@ PROGRAMS = {
     ),
     "matmul_tiny": (with_gradient(live), spec(1000, 3, 3), spec(3, 3)),
     "matmul_tiny int8": (live, int8(200, 5, 3), int8(200, 3, 2)),
+    "grouped_matmul_clear unaligned": (with_gradient(experts), bf16(300, 130), bf16(3, 130, 70)),
+    "grouped_matmul_clear transposed": (
+        partial(experts, transpose_matrices=True),
+        spec(8, 3),
+        spec(2, 5, 3),
+    ),
     "batch_norm rows": (with_gradient(normalise), spec(300, 100), spec(100)),
     "batch_norm images": (with_gradient(partial(normalise, axis=1)), bf16(5, 3, 7, 7), spec(3)),
     "batch_norm inference": (

@@ -1,6 +1,8 @@
 """Grids of many tiles, interpreted and simulated. Blocks are forced small, to keep arrays small."""
 
+import dataclasses
 from functools import partial
+from unittest import mock
 
 import jax
 import numpy as np
@@ -15,6 +17,7 @@ from refimpl.kernels._batch_norm import tpu as norm
 from refimpl.kernels._matmul.blocks import Blocks
 from refimpl.kernels._matmul.reference import Live, Product
 from refimpl.kernels._matmul.tiled import tiled_matmul
+from refimpl.kernels.testing import targeting
 from tests.kernels.common import SIMULATE, assert_padded_close, normal, pad
 
 RACE = "RACE DETECTED"
@@ -76,6 +79,27 @@ def test_matmul_tiles(order, a_batch, b_batch, batch, together, zero_padding, in
     assert RACE not in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("live", ["m", pytest.param("mn", marks=pytest.mark.sweep)])
+def test_two_cores_share_the_columns_of_live_rows(live, capsys):
+    product = Product((), 40, 8, 384, False, False, "highest", np.dtype("f"), None, False)
+    blocks = Blocks(16, 8, 128, chunk=8, order="nm", is_shared=True)
+    rows, columns = 19, 130 if "n" in live else 384
+    a, b = normal(rows, 8), normal(8, columns)
+    cores = set()
+
+    def record(token, point, core):
+        cores.add(int(core))
+        return token
+
+    simulate = dataclasses.replace(SIMULATE, grid_point_recorder=record)
+    run = jax.jit(partial(tiled_matmul, product=product, blocks=blocks, interpret=simulate))
+    extents = Live(rows, None, columns if "n" in live else None)
+    result = run(pad(a, (40, 8), np.nan), pad(b, (8, 384), np.nan), None, extents)
+    assert_padded_close(result[:rows, :columns], torch.tensor(a) @ torch.tensor(b))
+    assert cores == {0, 1}
+    assert RACE not in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("shape", "axis", "interpret"),
     [
@@ -110,6 +134,20 @@ def test_batch_norm_tiles(shape, axis, interpret, monkeypatch, capsys):
         results = run(pad(x, shape, np.nan), pad(dy, shape, np.nan), scale, rows)
         for actual, expected in zip(results, (y, *torch.autograd.grad(y, x, dy)), strict=True):
             assert_padded_close(actual, expected)
+    assert RACE not in capsys.readouterr().out
+
+
+@pytest.mark.sweep
+def test_two_cores_share_batch_norms_channels(capsys):
+    x = normal(11, 256)
+    with targeting("v5p"):
+        tiling = norm_blocks.choose_tiling((16, 256), np.dtype("f"), 1, inputs=1)
+    assert tiling.block == (16, 128)
+    with mock.patch.object(norm, "choose_tiling", return_value=tiling):
+        ones = np.ones(256, "f")
+        y, _ = norm.forward(pad(x, (16, 256), np.nan), ones, 0 * ones, None, 11, 1, 1e-5, SIMULATE)
+    expected = torch.nn.functional.batch_norm(torch.tensor(x), None, None, training=True)
+    assert_padded_close(y, expected)
     assert RACE not in capsys.readouterr().out
 
 

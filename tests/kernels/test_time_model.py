@@ -7,10 +7,18 @@ from jax.experimental import pallas as pl
 
 from bench.exact import regressions
 from bench.tpu import measure
-from bench.tpu.cases import _product
-from bench.tpu.model import LIBTPU_VERSION, model
+from bench.tpu.cases import CASES, _experts, _product
+from bench.tpu.tables import Entry, model_cases
 from refimpl.kernels import batch_norm, matmul
-from refimpl.kernels._offline import LIBTPU, Program, compile_for_tpu, program
+from refimpl.kernels.testing import (
+    LIBTPU,
+    LIBTPU_VERSION,
+    Compiled,
+    Program,
+    compile_for_tpu,
+    model,
+    program,
+)
 from tests.kernels.common import EXTENT, needs_tpu_compiler, spec
 
 X = spec(8192, 128)
@@ -76,6 +84,49 @@ def test_batch_norm_reads_the_live_rows_once(compiled):
 def test_unaligned_column_major_operands_are_not_copied(compiled):
     cost = model(compiled["column-major"], "v5e", {"matmul": {0: [10, 40, 1000]}})
     assert cost.copied_bytes < 100
+
+
+@needs_tpu_compiler
+@needs_schedules
+@pytest.mark.sweep
+def test_experts_are_level_with_megablox_when_full_and_follow_the_live_rows():
+    case = CASES["8 experts, 32768 x 4096 x 4096"]
+    costs = model_cases([case], ["v5e"])
+
+    def seconds(who, share):
+        return costs[Entry(case.name, who, "v5e", round(share * case.capacity))].seconds
+
+    assert seconds("kernel", 1) <= 1.1 * seconds("megablox", 1)
+    assert seconds("kernel", 0.25) <= seconds("XLA", 0.25) / 3
+
+
+@pytest.mark.sweep
+def test_the_experts_cases_lower_and_give_their_kernels_operands():
+    case = _experts(2048, 1024, 1024, groups=4)
+    for contender in case.contenders.values():
+        made = program(contender.function, *case.arrays, EXTENT, chip="v5e")
+        assert (b"tpu_custom_call" in made.serialized) == bool(contender.only)
+        assert set(contender.scalars(512)) == set(contender.only)
+    count, ends, *_ = case.contenders["megablox"].scalars(512)["gmm"].values()
+    assert (count, ends) == ([4], [0, 128, 256, 384, 512])
+
+
+def test_the_model_can_count_some_ops_alone():
+    text = "\nENTRY {\n  %while.1 = f32[8]{0} while(%x)\n  %gmm.1 = f32[8]{0} custom-call(%x)\n}"
+    compiled = Compiled(text, schedules={"gmm.1": "  0   : { }\n  0x1   : { }\n"})
+    assert model(compiled, "v5e", only=["gmm"]).bundles == 2
+    with pytest.raises(ValueError, match="straight-line"):
+        model(compiled, "v5e")
+    with pytest.raises(ValueError, match="no op's name holds 'clear'"):
+        model(compiled, "v5e", only=["gmm", "clear"])
+
+
+def test_the_former_imports_still_work():
+    from bench.tpu import model as in_bench
+    from refimpl.kernels import _offline
+
+    assert (_offline.compile_for_tpu, _offline.program) == (compile_for_tpu, program)
+    assert in_bench.model is model
 
 
 def test_only_a_worse_or_missing_figure_is_a_regression():

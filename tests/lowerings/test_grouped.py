@@ -4,6 +4,7 @@ from torch.nn.functional import grouped_mm
 
 import refimpl
 from tests.harness import assert_trains_like_eager, scattered
+from tests.lowered_text import lowered_texts
 
 SHAPES = {
     "rows": [(20, 4), (3, 4, 8)],
@@ -69,3 +70,40 @@ def test_transposed_weights_in_tiles_of_every_size():
     given = [(rows, weights, each.cumsum(0).int()) for each in sizes]
     assert_trains_like_eager(lambda a, b, offs: product(a, b.mT, offs), *given)
     assert_trains_like_eager(lambda a, b, offs: product(b, a.T, offs), *given)
+
+
+@pytest.mark.parametrize(
+    "form", ["rows", *(pytest.param(x, marks=pytest.mark.sweep) for x in ("columns", "inner"))]
+)
+def test_both_passes_reach_the_kernel_on_a_tpu(form):
+    a, b, offs = calls(form)[0]
+    texts = lowered_texts(product, a.requires_grad_(), b.requires_grad_(), offs)
+    assert all("tpu_custom_call" in text and "dot_general" not in text for text in texts["tpu"])
+    assert not any("tpu_custom_call" in text for text in texts["cuda"])
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("form", SHAPES)
+def test_the_interpreted_kernel_matches_eager(form):
+    assert_trains_like_eager(product, *calls(form), kernels="pallas")
+
+
+@pytest.mark.sweep
+def test_second_derivatives_forward_mode_and_vmap_match_eager():
+    rows, weights, ends = calls("rows")[1]
+
+    def loop(rows, weights, ends):
+        """torch's own op has no forward mode."""
+        return torch.cat(list(map(torch.mm, rows.tensor_split(ends[:-1].tolist()), weights)))
+
+    def derivatives(function):
+        w = weights.clone().requires_grad_()
+        (slope,) = torch.autograd.grad(function(rows, w, ends).sin().sum(), w, create_graph=True)
+        return (
+            torch.autograd.grad(slope.square().sum(), w),
+            torch.func.jvp(lambda w: function(rows, w, ends), (weights,), (weights.cos(),)),
+            torch.func.vmap(lambda x: function(x, weights, ends))(torch.stack([rows, rows.cos()])),
+        )
+
+    actual = derivatives(refimpl.compile(product))
+    torch.testing.assert_close(actual, derivatives(loop), rtol=1e-4, atol=1e-4)
