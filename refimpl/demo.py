@@ -12,7 +12,7 @@ from torch import Tensor, nn
 import refimpl
 from refimpl.frontends.boundary import default_device
 from refimpl.frontends.explain import named
-from refimpl.kernels._offline import CHIPS, compile_for_tpu, program
+from refimpl.kernels.testing import CHIPS, compile_for_tpu, program
 
 ROWS = 512
 LIVE_ROWS = (0, 1, 2, 37, 256, ROWS)

@@ -25,7 +25,7 @@ def sections(page):
 def scripts(page):
     """The blocks that need no TPU compiler, and then the whole page if that is more."""
     whole = blocks(page)
-    plain = [block for block in whole if not re.search(r"compile_for_tpu|bench\.tpu", block)]
+    plain = [block for block in whole if not re.search(r"compile_for_tpu|compiled\[", block)]
     if plain:
         yield pytest.param(plain, id=page.name)
     if plain != whole:

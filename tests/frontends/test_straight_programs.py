@@ -9,7 +9,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import refimpl
-from refimpl.kernels._offline import compile_for_tpu, program
+from refimpl.kernels.testing import compile_for_tpu, program
 from tests.harness import (
     SEEDS,
     assert_close,

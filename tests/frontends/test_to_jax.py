@@ -11,7 +11,7 @@ from torch import nn
 from torch.export import Dim
 
 import refimpl
-from refimpl.kernels._offline import CHIPS, compile_for_tpu, program
+from refimpl.kernels.testing import CHIPS, compile_for_tpu, program
 from tests.harness import assert_close, assert_matches_eager, first, scattered, to_jax_args
 from tests.kernels.common import needs_tpu_compiler
 

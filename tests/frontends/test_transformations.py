@@ -17,7 +17,7 @@ from torch import nn
 from torch.export import Dim
 
 import refimpl
-from refimpl.kernels._offline import compile_for_tpu, program
+from refimpl.kernels.testing import compile_for_tpu, program
 from tests.harness import assert_close, scattered, to_jax_args
 from tests.kernels.common import needs_tpu_compiler
 

@@ -8,7 +8,7 @@ import torch
 from jax.sharding import PartitionSpec as P
 
 import refimpl
-from refimpl.kernels._offline import compile_for_tpu, program
+from refimpl.kernels.testing import compile_for_tpu, program
 from refimpl.planning.machines import tuned
 from tests.harness import to_jax_args
 from tests.kernels.common import needs_tpu_compiler
