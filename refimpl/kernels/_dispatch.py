@@ -74,7 +74,8 @@ def launch(
         if gradient is None:
             return function
         with_rules = jax.custom_vjp(lambda *args: function(*args))
-        with_rules.defvjp(*(partial(rule, choice) for rule in gradient))
+        forward, backward = gradient
+        with_rules.defvjp(partial(forward, choice), partial(backward, choice))
         return with_rules
 
     def back_end(platform: Literal["tpu", "cuda"]) -> Function:

@@ -44,7 +44,8 @@ def grouped_product(
     if not (a.size and b.size and ends.size):
         return jnp.zeros(form.result_shape(a.shape, b.shape, len(ends)), a.dtype)
     kernels = kernels if supports("grouped_matmul", a.dtype) else "xla"
-    return _bind(*vary_together(_gathered(a, b, ends)), GroupedProduct(form, precision, kernels))
+    a, b, ends = vary_together(_gathered(a, b, ends))
+    return _bind(a, b, ends, GroupedProduct(form, precision, kernels))
 
 
 def _gathered(*arrays: jax.Array) -> tuple[jax.Array, ...]:

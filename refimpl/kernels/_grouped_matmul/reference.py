@@ -79,10 +79,10 @@ def _each_live_tile(
     heights = sorted({min(unit * (1 + i), rows) for i in range(HEIGHTS)})
     tallest, starts = heights[-1], jnp.pad(ends, (1, 0))[:-1]
     full, rest = jnp.divmod(ends - starts, tallest)
-    # For each height and group: its number of tiles, and the number that its last one has.
+    # For each height and group: its tiles, and then those of all the groups so far.
     limits = np.array([0, *heights], np.int32)[:, None]
-    counts = ((limits[:-1] < rest) & (rest <= limits[1:])).astype(np.int32)
-    counts += jnp.where(limits[1:] == tallest, full, 0)
+    holds_the_rest = (rest > limits[:-1]) & (rest <= limits[1:])
+    counts = jnp.where(limits[1:] == tallest, full, 0) + holds_the_rest
     counted = lax.cumsum(counts, 1)
 
     def visit(i: int, number: jax.Array, result: jax.Array) -> jax.Array:

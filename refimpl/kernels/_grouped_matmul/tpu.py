@@ -33,8 +33,8 @@ def grouped_on_tpu(
 ) -> jax.Array:
     # Mosaic has no three-pass mode, so "high" takes all six.
     is_exact = a.dtype == jnp.float32 and precision != "medium"
-    columns = form.result_shape(a.shape, b.shape, len(ends))[-1]
-    problem = GroupedProblem(*a.shape, columns, len(ends), a.dtype, form is Form.OUTER, is_exact)
+    (m, k), n = a.shape, form.result_shape(a.shape, b.shape, len(ends))[-1]
+    problem = GroupedProblem(m, k, n, len(ends), a.dtype, form is Form.OUTER, is_exact)
     run = partial(_multiply, form, choose_blocks(problem, target_chips()), interpret)
     # Megablox's dots name no precision, and so take the ambient one.
     with jax.default_matmul_precision("highest" if is_exact else "default"):
