@@ -1,9 +1,10 @@
 """One traced path as jitted programs, forward and backward. It sees arrays, and never a tensor."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import starmap, zip_longest
+from itertools import chain, starmap, zip_longest
 from typing import Any, NamedTuple
 
 import jax
@@ -26,7 +27,7 @@ from refimpl.frontends.compiled.report import Constant, Report
 from refimpl.frontends.compiled.residual_layout import ResidualLayout
 from refimpl.frontends.compiled.residuals import Linear, linearised, pull_back
 from refimpl.frontends.compiled.taps import Taps
-from refimpl.frontends.compiled.xla_options import cpu_options
+from refimpl.frontends.compiled.xla_options import BLOCK_BYTES, cpu_options
 from refimpl.frontends.explain import explain_program
 from refimpl.frontends.lowered import Lowered, logger
 from refimpl.padded import Padded, padded_dims, resized
@@ -86,10 +87,18 @@ class Executable:
         self._shown: dict[str, Any] = {}
         self._outgrown = ""
         self._pure_forwards: dict[Report, PureForward] = {}
-        options = cpu_options() if jax.default_backend() == "cpu" else None
-        backward = partial(self._backward)
-        self.backward = jax.jit(backward, static_argnums=(0, 1), compiler_options=options)
+        self._backward_passes = [
+            jax.jit(
+                partial(self._backward),
+                static_argnums=(0, 1),
+                compiler_options=cpu_options(in_blocks) if jax.default_backend() == "cpu" else None,
+            )
+            for in_blocks in (False, True)
+        ]
         self._jit()
+
+    def backward(self, report: Report, *operands: Any) -> list[jax.Array]:
+        return self._backward_passes[report.fits_blocks](report, *operands)
 
     def grow(self, check: Check, observed: Sequence[int]) -> None:
         self.growth.outgrown(check, observed[0])
@@ -260,6 +269,9 @@ class Executable:
             self._bounds.reject_unused_keys({site.key for site in walk.sites})
         report = Report(walk.checks, linear.reads if linear else (), walk, linear)
         report.copies = layout.copies(list(map(buffer_of, arrays)), saved or ())
+        buffers = chain(jax.tree.leaves(arrays), *walk.buffers.values())
+        sizes = (math.prod(x.shape) * x.dtype.itemsize for x in buffers)
+        report.fits_blocks = max(sizes, default=0) <= BLOCK_BYTES
         return results, status, report, saved
 
     def _note_compilation(self, roles: Roles, arrays: Sequence[Any]) -> None:

@@ -52,20 +52,31 @@ def run_in_place(
 ) -> Any:
     """What an executable's `forward` gives, in the `donated` buffers and the `spares`."""
     if forward not in _programs:
-        _programs[forward] = _program(weakref.proxy(forward))
+        _programs[forward] = _program(weakref.proxy(forward), in_blocks=True)
+    try:
+        return _programs[forward](roles, arrays, donated, seed, spares)
+    except _OutgrowsABlock:
+        _programs[forward] = _program(weakref.proxy(forward), in_blocks=False)
     return _programs[forward](roles, arrays, donated, seed, spares)
 
 
-def _program(forward: Callable[..., Any]) -> Callable[..., Any]:
+class _OutgrowsABlock(Exception):
+    """`jit` takes its options before it traces, and only the trace shows which suit."""
+
+
+def _program(forward: Callable[..., Any], in_blocks: bool) -> Callable[..., Any]:
     def in_place(roles: Roles, arrays: Any, donated: Any, seed: Any, spares: Any) -> Any:
-        return forward(roles, arrays, donated, seed)
+        _, _, report, _ = outputs = forward(roles, arrays, donated, seed)
+        if in_blocks and not report.fits_blocks:
+            raise _OutgrowsABlock
+        return outputs
 
     return jax.jit(
         in_place,
         static_argnums=0,
         donate_argnums=(2, 4),
         keep_unused=True,
-        compiler_options=cpu_options(),
+        compiler_options=cpu_options(in_blocks),
     )
 
 

@@ -58,7 +58,7 @@ class PersistentCache:
             checks = [self._check(*each) for each in file.notes["checks"]]
             record = CacheRecord(own, capacities, file.notes["outline"])
             report = Report(checks, tuple(file.notes["reads"]), record=record)
-            report.copies = file.notes["copies"]
+            report.copies, report.fits_blocks = file.notes["copies"], file.notes["fits_blocks"]
             return _outputs(file.notes, report, _call(file, arrays))
 
         asked: dict[str, tuple[Node, int | None]] = {}
@@ -80,6 +80,7 @@ class PersistentCache:
             ],
             "reads": report.reads,
             "copies": report.copies,
+            "fits_blocks": report.fits_blocks,
             "results": list(map(_form, results)),
             "has_status": status is not None,
             "outline": "" if saved is None else outline(flat.jaxpr),

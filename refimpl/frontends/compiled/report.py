@@ -40,6 +40,8 @@ class Report:
     capacities: dict[str, int] = field(default_factory=dict)
     # Each large input that is itself a residual, and its place among those.
     copies: Sequence[Sequence[int]] = ()
+    # Whether every operand, and every op's result, fits in a block of temporaries.
+    fits_blocks: bool = False
 
 
 @jax.tree_util.register_static
