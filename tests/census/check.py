@@ -94,7 +94,11 @@ def _compare(step, case, eager_only):
     except Exception as error:
         return _failure("refused", error) | notes
     if difference := _difference(found, expected, nudged):
-        return {"status": "wrong", "detail": difference} | notes
+        # One input of a ReLU that rounds to the other side of zero changes every gradient below it.
+        with torch.backends.mkldnn.flags(enabled=False):
+            expected, nudged = run(), run(weights.nudge)
+        if _difference(found, expected, nudged):
+            return {"status": "wrong", "detail": difference} | notes
     return {"status": "pass"} | notes
 
 
