@@ -78,6 +78,7 @@ _VISION = _merged(
     ),
     _each("sam2_vision_model", backbone_feature_sizes=[[16, 16], [8, 8], [4, 4]]),
     _each("sam2_vision_model", backbone_channel_list=[32, 16, 8, 4]),
+    _each("sam3_tracker_video", image_size=16),
     _each("sam3_vision_model", backbone_feature_sizes=[[16, 16], [8, 8], [4, 4]]),
     _each("sam3_vit_model", window_size=2),
     _each("sam_vision_model sam_hq_vision_model", window_size=3, num_pos_feats=HEAD),

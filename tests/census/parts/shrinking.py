@@ -25,6 +25,8 @@ LIMITS = {
     r"codebook_size|num_embeddings|num_position_embeddings": 16,
     r"qk_(nope|rope)_head_dim|rotary_dim": HEAD // 2,
     r".*(head_dim|dim_head|head_size)|d_kv|d_rel|query_pre_attn_scalar": HEAD,
+    # An indexer's score is a sum of ReLUs, one for each head. With few heads, tokens tie at zero.
+    r"index(er)?_n_heads": 24,
     r".*heads(_per_stage|_per_layer)?": HEADS,
     r".*experts_per_tok|moe_k|moe_topk|top_k_experts": 2,
     r"(.*_)?(num|n)_(local_|routed_)?experts": 4,
