@@ -164,7 +164,9 @@ class Cache:
     def _variation(self, call: ModelCall, family: int | None) -> Variation:
         """A number that starts to vary makes a new kind of call, which keeps its sizes' history."""
         related = (x for x in self._by_kind.values() if family is not None and x.family == family)
-        return next((x.variation for x in related), None) or Variation(call, self._starts_free)
+        earlier = next((x.variation for x in reversed(self._by_kind.values())), None)
+        kept = next((x.variation for x in related), None)
+        return kept or Variation(call, self._starts_free, earlier)
 
     def _entry(self, path: Path, call: ModelCall, dims: Dims) -> tuple[CacheEntry, Any]:
         program = path.capture.program

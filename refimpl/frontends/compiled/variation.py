@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from functools import partial
 from typing import Any
 
@@ -26,11 +26,19 @@ class Variation:
     """Sizes that have always changed by the same amount share a symbol, and so a capacity.
 
     With `starts_free`, each dimension of the arguments has its own from the start. So does each
-    item of a ragged list, such as the boxes of each image, once one of them has changed.
+    item of a ragged list, such as the boxes of each image, once one of them has changed, be it
+    since the `earlier` kind of call: a model that sets itself up makes a new kind of its second.
     """
 
-    def __init__(self, first: ModelCall, starts_free: bool) -> None:
-        self._first = _sizes(first)
+    def __init__(self, first: ModelCall, starts_free: bool, earlier: "Variation | None") -> None:
+        self._first, self._of_items = _sizes(first), dict[tuple[str, int], int]()
+        known = earlier._of_items if earlier else {}
+        for items in _across_items(first, self._first):
+            names = {x: (first.names()[x[0]], x[1]) for x in items}
+            self._of_items |= {name: self._first[x] for x, name in names.items()}
+            before = {x: known.get(name, self._first[x]) for x, name in names.items()}
+            if _differ(items, self._first, before):
+                self._first |= before
         of_model = len(first.watch.of_model.tensors)
         is_models = range(len(first.leaves), len(first.leaves) + of_model).__contains__
         self._free = {x for x in self._first if starts_free and not is_models(x[0])}
@@ -42,8 +50,7 @@ class Variation:
         sizes = _sizes(call)
         changes = {x: size - self._first[x] for x, size in sizes.items()}
         for items in _across_items(call, sizes):
-            differ = any(len({each[x] for x in items}) > 1 for each in (sizes, self._first))
-            if differ and any(map(changes.get, items)):
+            if _differ(items, sizes, self._first) and any(map(changes.get, items)):
                 for place in items.keys() - self.ragged:
                     self._histories[place] = self._histories.get(place), items[place]
                 self.ragged.update(items)
@@ -96,6 +103,10 @@ def _across_items(call: ModelCall, places: Iterable[Place]) -> Iterable[dict[Pla
         if item:
             found[item["list"], item["part"], dim][position, dim] = item["index"]
     return found.values()
+
+
+def _differ(items: Collection[Place], *calls: dict[Place, int]) -> bool:
+    return any(len({sizes[x] for x in items}) > 1 for sizes in calls)
 
 
 def _may_vary(x: Any, is_held: bool) -> bool:

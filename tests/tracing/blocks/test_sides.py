@@ -266,3 +266,20 @@ def test_a_list_of_targets_of_any_sizes_trains_from_three_compilations():
         torch.testing.assert_close(*losses)
         torch.testing.assert_close(mine, eagers)
     assert fast.compilations <= 3
+
+
+@pytest.mark.parametrize("first", [(2, 3), (3, 3)])
+def test_a_list_is_seen_to_be_ragged_though_the_model_sets_itself_up_meanwhile(first):
+    class Lazy(torch.nn.Module):
+        scale = None
+
+        def forward(self, targets):
+            if self.scale is None:
+                self.scale = 2.0
+            return [self.scale * boxes.sum(0) for boxes in targets]
+
+    fast = refimpl.compile(Lazy())
+    for counts in [first, (4, 2), (5, 6), (0, 3)]:
+        targets = [torch.randn(count, 4) for count in counts]
+        torch.testing.assert_close(fast(targets), Lazy()(targets))
+    assert fast.compilations == 2
