@@ -22,9 +22,13 @@ def table(heading, page="performance"):
     return [header, *rows]
 
 
-def cell(rows, column, *labels):
+def cell(rows, heading, *labels):
     (row,) = (row for row in rows if tuple(row[: len(labels)]) == labels)
-    return row[rows[0].index(column)]
+    return row[rows[0].index(heading)]
+
+
+def column(rows, heading):
+    return [row[rows[0].index(heading)] for row in rows[1:]]
 
 
 def span(cells):
@@ -46,9 +50,9 @@ def claims():
     yield f"{cell(eager, 'forward, 5%', mean)} with 5% live"
 
     step, static = table("A whole training step"), table("Static models")
-    yield f"training step takes {cell(step, 'refimpl', mean)} of eager's time"
-    yield f"against {cell(step, 'torch.compile', mean)} with `torch.compile`"
-    yield f"distilgpt2 take {span(row[static[0].index('To eager')] for row in static)} of eager's"
+    yield f"training step takes {span(column(step, 'refimpl'))} of eager's time"
+    yield f"against {span(column(step, 'torch.compile'))} with `torch.compile`"
+    yield f"distilgpt2 take {span(column(static, 'To eager'))} of eager's"
     yield f"generation {cell(table('Generation'), 'To eager', 'default')}"
 
     traced, run = table("What traces", "tracing-coverage"), table("Supported ops", "ops")
@@ -58,7 +62,7 @@ def claims():
     yield f"{share(cell(run, 'Ops that pass', unbacked))} [run on JAX]"
 
     columns = list(zip(*table("matmul"), strict=True))
-    v5e, v6e = (span(column) for column in columns if column[0] == "Of MXU limit")
+    v5e, v6e = (span(each) for each in columns if each[0] == "Of MXU limit")
     yield f"{v5e}% of the MXU limit on a v5e, and {v6e}% on a v6e"
 
 
