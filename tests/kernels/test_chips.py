@@ -17,8 +17,7 @@ from tests.kernels.common import EXTENT, lowered_for_tpu, needs_tpu_compiler, sp
 
 bf16 = partial(spec, dtype=jnp.bfloat16)
 EVERY_CHIP = [
-    pytest.param(chip, marks=() if chip in ("v4", "7x") else pytest.mark.sweep)
-    for chip in DEVICE_KINDS
+    pytest.param(chip, marks=() if chip == "v4" else pytest.mark.sweep) for chip in DEVICE_KINDS
 ]
 
 
@@ -120,6 +119,7 @@ def test_an_unknown_chip_gets_a_warning_and_no_large_blocks():
     assert vmem_asked(text) <= 16 * 2**20
 
 
+@pytest.mark.sweep
 def test_a_program_gets_the_blocks_of_its_chip():
     def asked(chip):
         made = program(lambda x: batch_norm(x, None, None), spec(65536, 256), chip=chip)

@@ -80,9 +80,8 @@ def test_simulated_on_two_cores(small_blocks, capsys):
     assert "RACE DETECTED" not in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    ("dtype", "tolerance"), [(np.float64, 1e-4), sweep(np.float16, 2e-3)], ids=str
-)
+@pytest.mark.sweep
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-4), (np.float16, 2e-3)])
 def test_auto_gives_other_dtypes_to_xla(dtype, tolerance):
     with jax.enable_x64(True):
         check((8, 3, 2), [[2, 0, 3]], dtype, tolerance)
@@ -148,7 +147,8 @@ def test_shard_map_sums_the_replicated_matrices_gradient(kernels):
     assert "refimpl_grouped_matmul" in lowered_for_tpu(jax.grad(loss), *args)
 
 
-@pytest.mark.parametrize("axis_type", [sweep(AxisType.Auto), AxisType.Explicit], ids=str)
+@pytest.mark.sweep
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_a_partitioned_program_takes_the_loop(axis_type):
     mesh = jax.make_mesh((2,), ("data",), (axis_type,))
     rows, matrices, sizes = normal(8, 4), normal(3, 4, 2), np.array([2, 0, 3])
@@ -160,6 +160,7 @@ def test_a_partitioned_program_takes_the_loop(axis_type):
     assert "tpu_custom_call" not in lowered_for_tpu(gradient, *args)
 
 
+@pytest.mark.sweep
 def test_one_export_serves_every_platform():
     args = normal(8, 4), normal(3, 4, 2), np.int32([2, 0, 3])
     exported = jax.export.export(jax.jit(grouped_matmul), platforms=["tpu", "cuda", "cpu"])(*args)

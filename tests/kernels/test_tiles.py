@@ -79,7 +79,8 @@ def test_matmul_tiles(order, a_batch, b_batch, batch, together, zero_padding, in
     assert RACE not in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("live", ["m", pytest.param("mn", marks=pytest.mark.sweep)])
+@pytest.mark.sweep
+@pytest.mark.parametrize("live", ["m", "mn"])
 def test_two_cores_share_the_columns_of_live_rows(live, capsys):
     product = Product((), 40, 8, 384, False, False, "highest", np.dtype("f"), None, False)
     blocks = Blocks(16, 8, 128, chunk=8, order="nm", is_shared=True)

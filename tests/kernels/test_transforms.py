@@ -1,4 +1,4 @@
-"""Both kernels, chained, under JAX's transformations and as `auto` places them."""
+"""matmul and batch_norm, chained, under JAX's transformations and as `auto` places them."""
 
 import re
 import subprocess
