@@ -78,7 +78,7 @@ class Modelled:
     def setup_cache(self):
         if skips_compiling():
             return {}
-        tables = ("matmul", "live matmul", "grouped_matmul", "batch_norm")
+        tables = ("matmul", "live matmul", "grouped_matmul", "attention", "batch_norm")
         names = itertools.chain.from_iterable(map(_names, tables))
         return model_cases([CASES[name] for name in names], MODELLED_CHIPS)
 
@@ -106,6 +106,10 @@ class Modelled:
     @_over(case=_names("grouped_matmul"), chip=MODELLED_CHIPS, share=SHARES)
     def track_grouped_matmul_time_over_megablox(self, costs, case, chip, share):
         return _ratio(costs, "seconds", case, chip, share, theirs="megablox")
+
+    @_over(case=_names("attention"), chip=MODELLED_CHIPS, share=SHARES, theirs=["XLA", "splash"])
+    def track_attention_time_over_padded(self, costs, case, chip, share, theirs):
+        return _ratio(costs, "seconds", case, chip, share, theirs=theirs)
 
     @_over(case=_names("batch_norm"), chip=MODELLED_CHIPS, share=SHARES)
     def track_batch_norm_time_over_xla(self, costs, case, chip, share):

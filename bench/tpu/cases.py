@@ -8,9 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, make_group_metadata
 
-from refimpl.kernels import batch_norm, grouped_matmul, matmul
+from refimpl.kernels import attention, batch_norm, grouped_matmul, matmul
+from refimpl.kernels._attention import tpu as steered
+from refimpl.kernels._attention.reference import Sequences, Settings
 from refimpl.kernels._chip import target_chips
 from refimpl.kernels._grouped_matmul import blocks as grouped
 from refimpl.kernels._matmul.blocks import choose_blocks
@@ -142,6 +145,44 @@ def _experts(m: int, k: int, n: int, groups: int) -> Case:
     return Case("grouped_matmul", f"{groups} experts, {m} x {k} x {n}", arrays, contenders, m)
 
 
+def _attention(heads: int, length: int) -> Case:
+    """Forward. The other two pad, and the queries come scaled, as splash wants them."""
+    x = Spec((1, heads, length, 128), jnp.bfloat16)
+    sizes = steered._block_sizes(Sequences(x, x, x, None, None, None))
+
+    def stock() -> Any:
+        mask = splash.MultiHeadMask([splash.FullMask((length, length))] * heads)
+        return splash.make_splash_mha_single_device(mask, block_sizes=sizes)
+
+    def as_scalars(tables: Any) -> Scalars:
+        given = (each for each in tables[:3] if each is not None)
+        return {"splash_mha_fwd": {i: each.ravel().tolist() for i, each in enumerate(given)}}
+
+    @jax.jit
+    def tables(live: Any) -> Any:
+        zeros, lengths = jnp.zeros(x.shape, x.dtype), jnp.full((1, 1, 1, 1), live)
+        operands = Sequences(zeros, zeros, zeros, None, lengths, lengths)
+        call = steered._Splash(operands, Settings(False, 1.0, "highest", "auto"), False)
+        return call.tables(sizes.block_q, sizes.block_kv)
+
+    def padded(q: Any, k: Any, v: Any, _: Any) -> jax.Array:
+        scores = jnp.matmul(q, k.mT, preferred_element_type=np.float32)
+        return jax.nn.softmax(scores).astype(v.dtype) @ v
+
+    contenders = {
+        "kernel": Contender(
+            lambda q, k, v, live: attention(q, k, v, queries=live, keys=live, scale=1.0),
+            lambda live: as_scalars(tables(live)),
+        ),
+        "XLA": Contender(padded),
+        "splash": Contender(
+            lambda q, k, v, _: stock()(q[0], k[0], v[0])[None],
+            lambda live: as_scalars(stock().fwd_mask_info),
+        ),
+    }
+    return Case("attention", f"{heads} heads of {length} x 128", (x, x, x), contenders, length)
+
+
 def _tiny(count: int, side: int) -> Case:
     def run(a: Any, b: Any, _: Any, **options: Any) -> jax.Array:
         return matmul(a, b, **options)
@@ -202,6 +243,7 @@ CASES = {
         _product("k of 4096 x 8192 x 4096", 4096, 8192, 4096, live="k", transpose_a=True),
         _experts(32768, 4096, 4096, groups=8),
         _experts(65536, 2048, 1536, groups=64),
+        _attention(8, 8192),
         *_normalisation("", (65536, 256), jnp.float32, -1),
         *_normalisation("", (65536, 256), jnp.bfloat16, -1),
         *_normalisation("NHWC ", (128, 56, 56, 64), jnp.bfloat16, -1),

@@ -6,6 +6,7 @@ will partition the program, which it can't do to a Pallas kernel.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -55,14 +56,29 @@ def _batch(
 def _lower(
     platform: str | None, context: Any, *args: Any, kernel: Flat, reference: Flat, on: str
 ) -> Any:
-    if platform != on:
-        return mlir.lower_fun(reference)(context, *args)
-    axes = context.module_context.axis_context
+    runs = platform == on and not is_partitioned(context)
+    if runs and on == "cuda":
+        # `jax.export` refuses cuDNN's calls, which have no stable form.
+        runs = not context.module_context.lowering_parameters.for_export
+        context = _with_a_device(context)
+    return mlir.lower_fun(kernel if runs else reference)(context, *args)
+
+
+def _with_a_device(context: Any) -> Any:
+    """cuDNN's ops count the devices, which JAX lists only if it saw such an op while tracing."""
+    module = context.module_context
+    if getattr(module.axis_context, "device_assignment", ()) is not None:
+        return context
+    axes = replace(module.axis_context, device_assignment=(jax.local_devices()[0],))
+    return context.replace(module_context=module.replace(axis_context=axes))
+
+
+def is_partitioned(context: mlir.LoweringRuleContext) -> bool:
+    """Whether XLA may split what is being lowered over several devices."""
+    axes: Any = context.module_context.axis_context
     if hasattr(axes, "manual_axes"):  # Inside a shard_map, which may leave some axes to XLA.
-        partitioned = set(axes.mesh.axis_names) - axes.manual_axes - set(axes.mesh.manual_axes)
-    else:
-        partitioned = axes.num_devices > 1
-    return mlir.lower_fun(reference if partitioned else kernel)(context, *args)
+        return bool(set(axes.mesh.axis_names) - axes.manual_axes - set(axes.mesh.manual_axes))
+    return axes.num_devices > 1
 
 
 _deferred_p.def_impl(
