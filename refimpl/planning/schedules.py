@@ -53,6 +53,8 @@ class Workload:
     def within(self) -> int:
         """How many rows of a matrix product one row makes: an image makes one for each pixel."""
         heavy = list(filter(work.is_heavy, self.members))
+        # Attention among the rows reads no weight, so its work says nothing of that.
+        heavy = [node for node in heavy if not all(map(self.rows.shape, tensor_operands(node)))]
         weights = [x for node in heavy for x in tensor_operands(node) if not self.rows.shape(x)]
         if weights:
             found = sum(map(work.products, heavy)) / max(sum(map(work.elements, weights)), 1)
