@@ -8,11 +8,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from refimpl.decomps.broadcasting import broadcast_shapes
 from refimpl.decomps.checks import check, known
+from refimpl.decomps.inner_ops import inner_op, noted
 from refimpl.decomps.operands import as_tensor, check_same_shape, positions, widen, wrap_dim
 from refimpl.decomps.registry import replaces, shape_rule, transcribes
 
 aten = torch.ops.aten
+
+attention = inner_op(
+    "attention(Tensor query, Tensor key, Tensor value, Tensor? mask, bool is_causal, float? scale, "
+    "bool grouped) -> Tensor",
+    lambda *args: _formula(*args),
+)
 
 
 @shape_rule(aten._softmax.default, aten._log_softmax.default)
@@ -49,7 +57,81 @@ def scaled_dot_product_attention(
     check(min(query.ndim, key.ndim, value.ndim) >= 2, "attention: expected at least 2 dimensions")
     check(query.shape[-1] == key.shape[-1], "attention: queries and keys differ in width")
     check(key.shape[-2] == value.shape[-2], "attention: the numbers of keys and values differ")
-    if enable_gqa:
+    check(
+        attn_mask is None or attn_mask.dtype in (torch.bool, torch.float32, query.dtype),
+        "attention: attn_mask must be bool, float32 or of the query's dtype",
+    )
+    for each in (key, value) if enable_gqa else ():
+        check(
+            query.shape[-3] % each.shape[-3] == 0,
+            "attention: the key's heads must divide the query's",
+        )
+    leading = _leading_shape(query, key, value, attn_mask, enable_gqa)
+    if obstacle := _obstacle(query, key, value, dropout_p, leading, enable_gqa):
+        query = noted(query, f"with its scores written out, as {obstacle}")
+        return _formula(query, key, value, attn_mask, is_causal, scale, enable_gqa, dropout_p)
+    return attention(query, key, value, attn_mask, is_causal, scale, enable_gqa)
+
+
+def _obstacle(
+    query: Tensor, key: Tensor, value: Tensor, dropout_p: float, leading: torch.Size, grouped: bool
+) -> str:
+    """Why the kernel can't serve a call, or nothing if it can."""
+    if not known(dropout_p == 0):
+        return "the attention kernel has no dropout"
+    if query.dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+        return f"the attention kernel takes no {query.dtype}"
+    if not all(isinstance(x.shape[-1], int) for x in (query, key, value)):
+        return "its heads have a run-time width"
+    of_keys, of_values = ([*[1] * (len(leading) + 2 - x.ndim), *x.shape[:-2]] for x in (key, value))
+    if not all(known(a == b) for a, b in zip(of_keys, of_values, strict=True)):
+        return "its keys and its values differ in batch or heads"
+    if not all(known(a == b) for a, b in zip(of_keys[:-1], leading[:-1], strict=True)):
+        return "its keys are broadcast over the batch"
+    if grouped and not known((of_keys[-1] == 1) | (of_keys[-1] == leading[-1])):
+        is_static = isinstance(of_keys[-1], int) and isinstance(leading[-1], int)
+        return "" if is_static else "it groups a run-time number of heads"
+    return ""
+
+
+def _leading_shape(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, grouped: bool
+) -> torch.Size:
+    """The result's batch and heads."""
+    shapes = [(*x.shape[:-3], 1) if grouped else x.shape[:-2] for x in (key, value)]
+    if mask is not None:
+        scores = query.shape[-2], key.shape[-2]
+        found = broadcast_shapes(scores, mask.shape[-2:], to_expand=True)
+        check_same_shape(found, scores, "attention: attn_mask is larger than the scores")
+        shapes.append(mask.shape[:-2])
+    return broadcast_shapes(query.shape[:-2], *shapes, to_expand=True)
+
+
+@shape_rule(attention)
+def attention_shape(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    grouped: bool,
+) -> Tensor:
+    leading = _leading_shape(query, key, value, mask, grouped)
+    return query.new_empty([*leading, query.shape[-2], value.shape[-1]])
+
+
+def _formula(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    grouped: bool,
+    dropout_p: float = 0.0,
+) -> Tensor:
+    if grouped:
         key, value = (_share_heads(each, query.shape[-3]) for each in (key, value))
     wide, columns = widen(query), key.transpose(-2, -1)
     factor = _default_scale(wide) if scale is None else scale

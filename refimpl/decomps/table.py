@@ -22,6 +22,7 @@ from refimpl._torch_compat import (
     upstream_decompositions,
 )
 from refimpl.decomps.grouped import transcribe_library_ops
+from refimpl.decomps.inner_ops import INNER_OPS
 from refimpl.decomps.registry import TRANSCRIPTIONS, Rule, overloads_of
 
 aten = torch.ops.aten
@@ -124,7 +125,7 @@ def must_decompose(op: OpOverload, *, kept: bool) -> bool:
     if kept:
         return False
     may_alias = op.is_view or torch.Tag.maybe_aliasing_or_mutating in op.tags
-    return op.namespace == "prims" or (may_alias and is_composite(op))
+    return op.namespace == "prims" or op in INNER_OPS or (may_alias and is_composite(op))
 
 
 @cache

@@ -9,10 +9,17 @@ import jax
 from jax.extend.core import jaxprs_in_params
 from torch.fx import GraphModule, Node
 
+from refimpl.decomps.attention import attention
+from refimpl.decomps.inner_ops import noted
 from refimpl.padded import is_static
 from refimpl.planning.symbols import traced_values
 from refimpl.runtime.frame import Walk
 from refimpl.tracing.origin import origin_of
+
+_KERNELS = {
+    "pallas_call": "on a Pallas kernel",
+    "refimpl_attention": "on the attention kernel, in blocks",
+}
 
 
 def explain_program(module: GraphModule, walk: Walk, jaxpr: Any, devices: Iterable[Any]) -> str:
@@ -20,11 +27,11 @@ def explain_program(module: GraphModule, walk: Walk, jaxpr: Any, devices: Iterab
         (f'"{site.key}"', f"{site.capacity} ({site.source})", origin_of(site.node).source)
         for site in walk.sites
     )
-    on_kernels = set(_scopes_with_kernels(jaxpr))
+    kernels = dict(_kernels_by_scope(jaxpr))
     ways: dict[str, Counter[str]] = {}
     for node in walk.buffers:
-        kernel = ["on a Pallas kernel"] * (walk.lowered_as.get(node, node).name in on_kernels)
-        for way in kernel + _how_it_runs(node, walk):
+        kernel = kernels.get(walk.lowered_as.get(node, node).name) or _without_a_kernel(node)
+        for way in filter(None, [kernel, *_how_it_runs(node, walk)]):
             ways.setdefault(way, Counter())[origin_of(node).op] += 1
     ops = [
         (way, ", ".join(op if count == 1 else f"{op} x{count}" for op, count in counts.items()))
@@ -59,6 +66,8 @@ def explain_compiled(programs: Iterable[str], recompiled: Sequence[str]) -> str:
 
 
 def _how_it_runs(node: Node, walk: Walk) -> list[str]:
+    if node.target is noted:
+        return []
     if node in walk.placements:
         return [walk.placements[node]]
     values = [value for each in (node, *node.all_input_nodes) for value in traced_values(each)]
@@ -66,14 +75,24 @@ def _how_it_runs(node: Node, walk: Walk) -> list[str]:
     return ["at full capacity"] * padded
 
 
-def _scopes_with_kernels(jaxpr: Any, outer: tuple[str, ...] = ()) -> Iterator[str]:
+def _without_a_kernel(node: Node) -> str:
+    if node.target is noted:
+        return str(node.args[1])
+    return "on the attention kernel, as one block" if node.target is attention else ""
+
+
+def _kernels_by_scope(jaxpr: Any, outer: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:
     """The runtime runs each node in a scope of its name."""
     for equation in jaxpr.eqns:
         scopes = (*outer, *(entry.name for entry in equation.source_info.name_stack.stack))
-        if equation.primitive.name == "pallas_call":
-            yield from scopes
+        name = equation.primitive.name
+        if name in _KERNELS:
+            is_forced = (
+                name == "refimpl_attention" and equation.params["settings"].kernels == "pallas"
+            )
+            yield from ((scope, _KERNELS["pallas_call" if is_forced else name]) for scope in scopes)
         for inner in jaxprs_in_params(equation.params):
-            yield from _scopes_with_kernels(inner, scopes)
+            yield from _kernels_by_scope(inner, scopes)
 
 
 def _peak(module: GraphModule, walk: Walk) -> int:

@@ -23,6 +23,7 @@ from refimpl._torch_compat import (
     without_dispatch_modes,
 )
 from refimpl.decomps.checks import known
+from refimpl.decomps.inner_ops import INNER_OPS
 from refimpl.tracing.origin import origin_of
 from refimpl.tracing.recording import size_expressions
 from refimpl.tracing.recording.backward_op import custom_backward
@@ -399,4 +400,5 @@ def can_repeat(node: Node) -> bool:
 def _is_deterministic(op: Any) -> bool:
     if not isinstance(op, OpOverload):
         return op is operator.getitem
-    return op.namespace == "aten" and torch.Tag.nondeterministic_seeded not in op.tags
+    is_known = op.namespace == "aten" or op in INNER_OPS
+    return is_known and torch.Tag.nondeterministic_seeded not in op.tags

@@ -1,0 +1,126 @@
+"""Attention. Its operands are brought to the kernel's four axes, and their sizes become lengths."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from refimpl.decomps.attention import attention
+from refimpl.decomps.inner_ops import noted
+from refimpl.kernels._attention import attend
+from refimpl.kernels._attention.reference import Sequences
+from refimpl.lowerings.call import Call
+from refimpl.lowerings.facts import ELEMENTWISE, PASS, OpView
+from refimpl.lowerings.precision import at_precision
+from refimpl.lowerings.registry import lowers
+from refimpl.padded import Extent, Padded, broadcast, filled, is_static, live_mask, replaced
+
+
+def _dims(op: OpView) -> str:
+    """Queries are apart, unless a causal mask needs their positions."""
+    rows = "_" if op.is_causal else "l"
+    mask = "*"
+    if op.mask is not None and op.mask.ndim >= 2:
+        mask = f"...{'_' if op.mask.shape[-2] == 1 else rows}_"
+    return f"...{rows}_, ...__, ...__, {mask} -> ...{rows}_"
+
+
+def _work(op: OpView) -> float:
+    """Two products and a softmax, for each pair of a query and a key."""
+    pairs = math.prod(op.result.shape[:-1]) * op.key.shape[-2]
+    return pairs * (op.query.shape[-1] + op.value.shape[-1] + 4 * PASS)
+
+
+@lowers(attention, padding="carried", dims=_dims, work=_work)
+def lower_attention(
+    call: Call,
+    query: Padded,
+    key: Padded,
+    value: Padded,
+    mask: Padded | None,
+    is_causal: bool,
+    scale: float | None,
+    grouped: bool,
+) -> jax.Array:
+    shape, sizes, rank = call.shape, call.sizes, len(call.shape)
+    key = _with_rank(key, rank)
+    shares_keys = rank > 2 and (_is_one(key.sizes[-3]) or (grouped and is_static(sizes[-3])))
+    # With three dimensions the first is taken for the batch, whose dead rows can be skipped.
+    batch = rank - 3 if rank > 3 or shares_keys else rank - 2
+
+    def folded(x: Padded) -> jax.Array:
+        """The kernel knows no dead head, so those are cleared."""
+        data = filled(x, 0, range(batch, rank - 2)).data
+        leading = math.prod(data.shape[:batch]), math.prod(data.shape[batch:-2])
+        return data.reshape(*leading, *data.shape[-2:])
+
+    def fitted(x: Padded, last: Sequence[tuple[int, Extent]]) -> Padded:
+        """With the result's leading dimensions, and then these capacities and sizes."""
+        leading = rank - len(last)
+        capacities, live = zip(*last, strict=True)
+        return broadcast(x, (*shape[:leading], *capacities), (*sizes[:leading], *live))
+
+    rows, columns = (shape[-2], sizes[-2]), (key.shape[-2], key.sizes[-2])
+    heads = [(key.shape[-3], key.sizes[-3])] if shares_keys else []
+    q = folded(fitted(query, [rows, (query.shape[-1],) * 2]))
+    k, v = (folded(fitted(x, [*heads, columns, (x.shape[-1],) * 2])) for x in (key, value))
+    of_scores = None
+    if mask is not None:
+        whole = (*shape[:-1], columns[0]), (*sizes[:-1], columns[1])
+        of_scores = folded(_fitted_mask(_unexpanded(call, mask), *whole, batch))
+
+    live_rows = Padded(jnp.empty(shape[:batch], bool), sizes[:batch])
+    x = Sequences(
+        q, k, v, of_scores, _lengths(sizes[-2], live_rows), _lengths(columns[1], live_rows)
+    )
+
+    def run(x: Sequences, precision: str) -> jax.Array:
+        kernels = call.options.kernels
+        return attend(x, causal=is_causal, scale=scale, precision=precision, kernels=kernels)
+
+    data = at_precision(run, "matmul", call.options.flags, q.dtype, x).reshape(shape)
+    return filled(Padded(data, sizes), 0, range(batch, rank - 2)).data
+
+
+def _is_one(size: Extent) -> bool:
+    return is_static(size) and size == 1
+
+
+def _with_rank(x: Padded, rank: int) -> Padded:
+    added = (1,) * (rank - x.ndim)
+    return Padded(x.data.reshape(added + x.shape), added + x.sizes)
+
+
+def _unexpanded(call: Call, mask: Padded) -> Padded:
+    """A padding mask is often expanded to a row for each query, which would be written out."""
+    for dim in range(mask.ndim):
+        if mask.shape[dim] > 1 and call.is_expanded("mask", dim):
+            first = lax.slice_in_dim(mask.data, 0, 1, axis=dim)
+            mask = Padded(first, replaced(mask.sizes, dim, 1))
+    return mask
+
+
+def _fitted_mask(mask: Padded, shape: Sequence[int], sizes: Sequence[Extent], batch: int) -> Padded:
+    """As the scores are, but for its sizes of 1. The batch's dimensions broadcast all or none."""
+    mask = _with_rank(mask, len(shape))
+    stays = list(map(_is_one, mask.sizes))
+    stays[:batch] = [all(stays[:batch])] * batch
+    shape, sizes = (
+        [1 if one else x for one, x in zip(stays, each, strict=True)] for each in (shape, sizes)
+    )
+    return broadcast(mask, shape, sizes)
+
+
+def _lengths(size: Extent, rows: Padded) -> jax.Array | None:
+    """A dead row of the batch has a length of 0."""
+    if all(map(is_static, rows.sizes)):
+        return None if is_static(size) else jnp.int32(size).reshape(1, 1, 1, 1)
+    lengths = jnp.where(live_mask(rows), jnp.int32(size), 0)
+    return jnp.broadcast_to(lengths, rows.shape).reshape(rows.data.size, 1, 1, 1)
+
+
+@lowers(noted, padding="carried", dims=ELEMENTWISE, work=0)
+def lower_noted(call: Call, x: Padded, text: str) -> jax.Array:
+    return x.data
