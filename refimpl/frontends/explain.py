@@ -6,20 +6,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import JaxprEqn, jaxprs_in_params
 from torch.fx import GraphModule, Node
 
 from refimpl.decomps.attention import attention
 from refimpl.decomps.inner_ops import noted
+from refimpl.kernels._dispatch import supports
 from refimpl.padded import is_static
 from refimpl.planning.symbols import traced_values
 from refimpl.runtime.frame import Walk
 from refimpl.tracing.origin import origin_of
 
-_KERNELS = {
-    "pallas_call": "on a Pallas kernel",
-    "refimpl_attention": "on the attention kernel, in blocks",
-}
+_ON_PALLAS = "on a Pallas kernel"
 
 
 def explain_program(module: GraphModule, walk: Walk, jaxpr: Any, devices: Iterable[Any]) -> str:
@@ -85,14 +83,28 @@ def _kernels_by_scope(jaxpr: Any, outer: tuple[str, ...] = ()) -> Iterator[tuple
     """The runtime runs each node in a scope of its name."""
     for equation in jaxpr.eqns:
         scopes = (*outer, *(entry.name for entry in equation.source_info.name_stack.stack))
-        name = equation.primitive.name
-        if name in _KERNELS:
-            is_forced = (
-                name == "refimpl_attention" and equation.params["settings"].kernels == "pallas"
-            )
-            yield from ((scope, _KERNELS["pallas_call" if is_forced else name]) for scope in scopes)
+        if kernel := _kernel_of(equation):
+            yield from ((scope, kernel) for scope in scopes)
         for inner in jaxprs_in_params(equation.params):
             yield from _kernels_by_scope(inner, scopes)
+
+
+def _kernel_of(equation: JaxprEqn) -> str:
+    match equation.primitive.name:
+        case "pallas_call":
+            return _ON_PALLAS
+        case "refimpl_attention":
+            is_forced = equation.params["settings"].kernels == "pallas"
+            return _ON_PALLAS if is_forced else "on the attention kernel, in blocks"
+        case "refimpl_grouped_matmul":
+            dtype = equation.params["body"].out_avals[0].dtype
+            if equation.params["product"].kernels == "xla":
+                why = 'kernels="xla"'
+                if not supports("grouped_matmul", dtype):
+                    why = f"the grouped_matmul kernel takes no {dtype}"
+                return f"in a loop over each group's tiles, as {why}"
+            return "on the grouped_matmul kernel"
+    return ""
 
 
 def _peak(module: GraphModule, walk: Walk) -> int:

@@ -107,3 +107,28 @@ def test_second_derivatives_forward_mode_and_vmap_match_eager():
 
     actual = derivatives(refimpl.compile(product))
     torch.testing.assert_close(actual, derivatives(loop), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kernels", "way"),
+    [
+        (torch.float32, "auto", "on the grouped_matmul kernel"),
+        (torch.float16, "auto", "as the grouped_matmul kernel takes no float16"),
+        (torch.float32, "xla", 'as kernels="xla"'),
+        pytest.param(torch.bfloat16, "pallas", "on a Pallas kernel", marks=pytest.mark.sweep),
+    ],
+)
+def test_explain_names_the_kernel_or_says_why_not(dtype, kernels, way):
+    a, b, offs = calls("rows")[0]
+    report = refimpl.to_jax(product, (a.to(dtype), b.to(dtype), offs), kernels=kernels).explain()
+    assert any(way in line and line.endswith("grouped_mm") for line in report.splitlines())
+
+
+@pytest.mark.sweep
+def test_a_mixture_of_experts_reaches_the_kernel():
+    from tests.frontends.test_models import mixtral, padded_text
+
+    fast = refimpl.compile(mixtral()[0])
+    with torch.no_grad():
+        fast(**padded_text(12, 5))
+    assert "on the grouped_matmul kernel" in fast.explain()
