@@ -36,12 +36,17 @@ def test_inference_matches_eager_whatever_is_found(name):
 
 @pytest.mark.parametrize("name", [*SMALL, *PUBLISHED])
 def test_training_matches_eager_on_any_number_of_boxes(name):
-    model = detectors.without_sampling(build(name))
+    # A MobileNet has biases that the next batch norm cancels, whose gradients are all rounding.
+    dtype = torch.float64 if "mobilenet" in name else torch.float32
+    model = detectors.without_sampling(build(name)).to(dtype)
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     fast, draw = refimpl.compile(model), random.Random(0)
     counts = [[draw.randrange(8) for _ in range(3)] for _ in range(17)]
     for boxes in [*counts, (0, 0, 0), (1, 20, 0), (24, 2, 1)]:
-        batch = images(3), list(map(target, boxes))
+        batch = jax.tree.map(
+            lambda x: x.to(dtype) if x.is_floating_point() else x,
+            (images(3), list(map(target, boxes))),
+        )
         losses = fast(*batch), model(*batch)
         torch.testing.assert_close(*losses, atol=1e-5, rtol=1e-4)
         found, expected = (
