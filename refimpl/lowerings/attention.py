@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import compress
 
 import jax
 import jax.numpy as jnp
@@ -107,9 +108,8 @@ def _fitted_mask(mask: Padded, shape: Sequence[int], sizes: Sequence[Extent], ba
     mask = _with_rank(mask, len(shape))
     stays = list(map(_is_one, mask.sizes))
     stays[:batch] = [all(stays[:batch])] * batch
-    shape, sizes = (
-        [1 if one else x for one, x in zip(stays, each, strict=True)] for each in (shape, sizes)
-    )
+    for dim in compress(range(len(shape)), stays):
+        shape, sizes = replaced(shape, dim, 1), replaced(sizes, dim, 1)
     return broadcast(mask, shape, sizes)
 
 

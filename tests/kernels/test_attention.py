@@ -99,7 +99,7 @@ def check(sizes, kernels, queries=None, keys=None, dtype=np.float32, tolerance=2
     [
         (SHORT, "auto", [5, 7], [0, 4], True),
         sweep(SHORT, "auto", None, None, False),
-        (LONG, "auto", [590, 201], [200, 530], True),
+        sweep(LONG, "auto", [590, 201], [200, 530], True),
         sweep(LONG, "auto", None, None, False),
         sweep(LONG, "xla", None, None, True),
         sweep(LONG, "auto", [0, 1], [1, 0], False),
@@ -150,8 +150,7 @@ def masks(batch, heads, _, queries, keys):
 @pytest.mark.parametrize(
     ("sizes", "kernels", "name"),
     [
-        (LONG, "auto", "bias"),
-        *(sweep(LONG, "auto", name) for name in masks(*SHORT) if name != "bias"),
+        *(sweep(LONG, "auto", name) for name in masks(*SHORT)),
         *(sweep(SPLASH, "pallas", name) for name in ("keys", "band", "both", "queries", "bias")),
     ],
 )
@@ -168,7 +167,7 @@ def test_a_mask_and_its_gradient(sizes, kernels, name):
     assert_close(found, eager_pass(cotangent, q, k, v, mask, queries=queries, keys=keys))
 
 
-@pytest.mark.parametrize("empty", range(5))
+@pytest.mark.parametrize("empty", [3, *map(sweep, (0, 1, 2, 4))])
 def test_sizes_of_zero(empty):
     sizes = [0 if i == empty else size for i, size in enumerate((1, 2, 3, 4, 5))]
     batch, heads, queries, keys, width = sizes
@@ -186,6 +185,7 @@ def test_lengths_are_clamped_in_any_form():
         assert_close([attention(q, k, v, keys=keys, queries=99, scale=jnp.array(0.5))], [expected])
 
 
+@pytest.mark.sweep
 def test_dead_blocks_are_skipped():
     q, k, v, cotangent = map(jnp.asarray, operands(1, 1, 1, 64, 64))
     block, steps = blockwise.Blocks(1, 1, 16, 16), []
@@ -292,7 +292,7 @@ def test_the_backward_pass_can_be_transposed():
 @pytest.mark.parametrize(
     ("sizes", "kernels", "dtype"),
     [
-        (LONG, "auto", np.float64),
+        sweep(LONG, "auto", np.float64),
         sweep(LONG, "auto", np.float32),
         sweep(SPLASH, "pallas", np.float32),
     ],

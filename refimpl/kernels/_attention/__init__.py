@@ -11,7 +11,7 @@ Read on in this order:
 """
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import jax
@@ -128,6 +128,6 @@ def _lengths(name: str, lengths: Lengths, x: jax.Array) -> jax.Array | None:
         raise ValueError(
             f"{name} must be one length, or one for each of {batch} batch rows, but is {shape}"
         )
-    clamp = partial(clamp_extent, name, size=capacity)
+    clamp: Callable[..., jax.Array | None] = partial(clamp_extent, name, size=capacity)
     found = (jax.vmap(clamp) if shape else clamp)(lengths)
     return None if found is None else found.reshape(found.size, 1, 1, 1)

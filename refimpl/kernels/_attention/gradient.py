@@ -99,10 +99,11 @@ def _forward_jvp(primals: Any, tangents: Any, *, tree: Any, settings: Settings) 
     changes = {n: d for n, d in given._asdict().items() if not isinstance(d, ad.Zero | None)}
     changes = {name: d for name, d in changes.items() if d.dtype != jax.dtypes.float0}
     out, *softmax = _bind(_forward_p, x, settings=settings)
-    d_out, *still = (ad.Zero(jax.typeof(each).to_tangent_aval()) for each in (out, *softmax))
-    if changes:
-        (d_out,) = _bind(_tangent_p, x, (out, Softmax(*softmax)), changes, settings=settings)
-    return [out, *softmax], [d_out, *still]
+    zeros = [ad.Zero(jax.typeof(each).to_tangent_aval()) for each in (out, *softmax)]
+    if not changes:
+        return [out, *softmax], zeros
+    (d_out,) = _bind(_tangent_p, x, (out, Softmax(*softmax)), changes, settings=settings)
+    return [out, *softmax], [d_out, *zeros[1:]]
 
 
 def _tangent_transposed(d_out: Any, *leaves: Any, tree: Any, settings: Settings) -> list[Any]:

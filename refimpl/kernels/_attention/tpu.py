@@ -10,7 +10,7 @@ one breaks this back end alone.
 """
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -79,7 +79,7 @@ def backward(
         x: Sequences, out: jax.Array, peak: jax.Array, d_out: jax.Array
     ) -> dict[str, jax.Array]:
         call = _Splash(x, settings, interpret)
-        sides = call.sizes.block_q_dq, call.sizes.block_kv_dq
+        sides = _for_backward(call.sizes.block_q, call.sizes.block_kv)
         saved = call.like_queries(out), call.like_queries(peak)[..., 0]
         tables = call.tables(*sides), call.tables(*sides, by_key=True)
         d_q, d_k, d_v = _splash_attention_bwd(
@@ -105,7 +105,7 @@ def _by_batch_row(
 
     def of_row(own: dict[int, jax.Array]) -> _Result:
         row = [own[i][None] if i in own else each for i, each in enumerate(leaves)]
-        return jax.tree.map(lambda result: result[0], run(*tree.unflatten(row)))
+        return jax.tree.map(lambda result: result[0], run(*jax.tree.unflatten(tree, row)))
 
     # Splash's products take the ambient precision, and Mosaic has none between these two.
     is_exact = x.q.dtype == np.float32 and settings.precision != "medium"
@@ -149,7 +149,7 @@ class _Splash:
         q = self.like_queries(_scaled(x.q, settings.scale))
         k, v = (_folded(columns.only(each), keys) for each in (x.k, x.v))
         self.operands = q, k, v, segments, jnp.full(len(q), _SINK, np.float32)
-        self.options = {
+        self.options: dict[str, Any] = {
             "is_mqa": False,
             "block_sizes": sizes,
             "mask_value": splash.DEFAULT_MASK_VALUE,
@@ -178,7 +178,7 @@ class _Splash:
         fetched = lax.cummax(runs * lax.broadcasted_iota(np.int32, shape, axis), axis)
         info = MaskInfo(fetched[None], None, jnp.int32(runs)[None], None, None)
         if self._mask is None:
-            return info._replace(q_sequence=self._ends if self._compares else None)
+            return info._replace(q_sequence=self._ends if self._compares else None)  # type: ignore[arg-type]
         numbers = lax.iota(np.int32, runs.size).reshape(shape)
         blocks = blocks.reshape(-1, height, width)
         return info._replace(
@@ -192,7 +192,7 @@ def _block_sizes(x: Sequences) -> splash.BlockSizes:
     is_light = x.q.dtype.itemsize == 2 and max(x.q.shape[3], x.v.shape[3]) <= LANES
     largest = _LARGEST_BLOCK * (2 if is_light and x.mask is None else 1)
     height, width = (_side(each.shape[2], largest) for each in (x.q, x.k))
-    rows, columns = min(height, _LARGEST_BLOCK), min(width, _LARGEST_BLOCK)
+    rows, columns = _for_backward(height, width)
     return splash.BlockSizes(
         block_q=height,
         block_kv=width,
@@ -202,6 +202,10 @@ def _block_sizes(x: Sequences) -> splash.BlockSizes:
         block_q_dq=rows,
         block_kv_dq=columns,
     )
+
+
+def _for_backward(height: int, width: int) -> tuple[int, int]:
+    return min(height, _LARGEST_BLOCK), min(width, _LARGEST_BLOCK)
 
 
 def _side(length: int, largest: int) -> int:
