@@ -58,7 +58,7 @@ def compare(run: Callable[..., Any], model: nn.Module, x: Tensor, keep: Tensor) 
     return f"error against eager {np.abs(output.unpad() - expected).max(initial=0):.1e}"
 
 
-def tpu_report(apply: Callable[..., Any], *args: Any) -> str:
+def tpu_report(apply: Callable[..., object], *args: object) -> str:
     try:
         results = compile_for_tpu({chip: program(apply, *args, chip=chip) for chip in CHIPS})
     except FileNotFoundError as missing:
@@ -77,7 +77,7 @@ def show(title: str, model: nn.Module, x: Tensor) -> None:
     compilations = 0
 
     @jax.jit
-    def run(*args: Any) -> Any:
+    def run(*args: object) -> Any:
         nonlocal compilations
         compilations += 1
         return net.apply(net.params, net.buffers, *args)

@@ -79,11 +79,11 @@ class NamedOutputs(tuple[Any, ...]):
     def items(self) -> Iterator[tuple[str, Any]]:
         return zip(self._names, self, strict=True)
 
-    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[str, ...]]:
+    def tree_flatten(self) -> tuple[tuple[object, ...], tuple[str, ...]]:
         return tuple(self), self._names
 
     @classmethod
-    def tree_unflatten(cls, names: Sequence[str], values: Sequence[Any]) -> "NamedOutputs":
+    def tree_unflatten(cls, names: Sequence[str], values: Sequence[object]) -> "NamedOutputs":
         outputs = cls(values)
         outputs._names = tuple(names)
         return outputs

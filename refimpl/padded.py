@@ -66,7 +66,7 @@ class Padded:
     def __repr__(self) -> str:
         return f"Padded(data={self.data!r}, sizes={self.sizes!r})"
 
-    def tree_flatten(self) -> tuple[list[Any], tuple[int | None, ...]]:
+    def tree_flatten(self) -> tuple[list[Extent], tuple[int | None, ...]]:
         static = tuple(size if is_static(size) else None for size in self.sizes)
         return [self.data, *(size for size in self.sizes if not is_static(size))], static
 
@@ -79,8 +79,10 @@ class Padded:
         return padded
 
 
-# What a graph takes and gives: a tensor, static or not, or a number.
+# A tensor, static or not, or a number.
 Value = Padded | Scalar
+# What a graph takes and gives. Tracing has fixed a text or a None.
+GraphValue = Value | str | None
 
 export.register_pytree_node_serialization(
     Padded,
@@ -88,6 +90,12 @@ export.register_pytree_node_serialization(
     serialize_auxdata=lambda static: json.dumps(static).encode(),
     deserialize_auxdata=lambda stored: tuple(json.loads(stored)),
 )
+
+
+def expect_padded(value: object) -> Padded:
+    """For a value that the graph shows to be a tensor."""
+    assert isinstance(value, Padded), value
+    return value
 
 
 def is_static(size: object) -> "TypeIs[int]":
@@ -129,7 +137,7 @@ def live_mask(x: Padded, dims: Iterable[int] | None = None) -> jax.Array:
     return reduce(jnp.logical_and, masks) if masks else jnp.ones((1,) * x.ndim, bool)
 
 
-def filled(x: Padded, value: Any, dims: Iterable[int] | None = None) -> Padded:
+def filled(x: Padded, value: Scalar, dims: Iterable[int] | None = None) -> Padded:
     """`x` with `value` in its padding. This also clears the padding of the cotangent."""
     chosen = list(range(x.ndim) if dims is None else dims)
     if all(is_static(x.sizes[dim]) for dim in chosen):
@@ -166,17 +174,19 @@ def taken(data: jax.Array, dim: int, source: jax.Array) -> jax.Array:
     return copied(partial(jnp.take, axis=dim, mode="clip"), data, source)
 
 
-def copied(copy: Callable[..., jax.Array], data: jax.Array, *indices: Any) -> jax.Array:
+def copied(copy: Callable[..., jax.Array], data: jax.Array, *indices: object) -> jax.Array:
     """`copy(data, *indices)`, which may repeat elements. Their gradients add up in float32."""
     if data.dtype not in (jnp.bfloat16, jnp.float16):
         return copy(data, *indices)
 
     @jax.custom_jvp
-    def narrow(data: jax.Array, indices: Any) -> jax.Array:
+    def narrow(data: jax.Array, indices: tuple[object, ...]) -> jax.Array:
         return copy(data, *indices)
 
     @narrow.defjvp
-    def change(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    def change(
+        primals: tuple[jax.Array, tuple[object, ...]], tangents: tuple[jax.Array, object]
+    ) -> tuple[jax.Array, jax.Array]:
         wide = copy(tangents[0].astype(jnp.float32), *primals[1])
         return narrow(*primals), wide.astype(primals[0].dtype)
 

@@ -1,11 +1,13 @@
 """What torch's modes lack in some release, or offer only privately."""
 
+from collections.abc import Callable, Sequence
 from types import CellType, FunctionType
 from typing import Any
 
 import torch
 
 from refimpl._torch_compat.names import TorchDispatchMode
+from refimpl._torch_compat.ops import Args, Kwargs
 
 
 class DispatchMode(TorchDispatchMode):
@@ -16,7 +18,7 @@ class DispatchMode(TorchDispatchMode):
         return False
 
 
-def _without_override_check(function: Any) -> Any:
+def _without_override_check(function: Callable[..., object]) -> Any:
     """A copy of a function of `torch.nn.functional` that runs its body though a mode is on."""
     if not isinstance(function, FunctionType):
         return function
@@ -30,7 +32,9 @@ def _without_override_check(function: Any) -> Any:
     return twin
 
 
-def _redispatch_by_copy(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+def _redispatch_by_copy(
+    function: Callable[..., object], types: Sequence[type], args: Args, kwargs: Kwargs
+) -> object:
     return _without_override_check(function)(*args, **kwargs)
 
 

@@ -1,10 +1,9 @@
 """The private attributes of a module, and of an exported program."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 # What a call of a module runs around its `forward`, and all that such a call looks at.
@@ -21,12 +20,12 @@ CALL_TABLES = (
 FLAT_WEIGHTS = "._flat_weight"
 
 
-def new_call_tables() -> dict[str, Any]:
+def new_call_tables() -> dict[str, object]:
     blank = nn.Module()
     return {name: getattr(blank, name) for name in CALL_TABLES}
 
 
-def weights_of(module: nn.Module) -> dict[str, Any]:
+def weights_of(module: nn.Module) -> dict[str, Tensor | None]:
     """Its own parameters and buffers, even those that are None or tied."""
     return vars(module).get("_parameters", {}) | vars(module).get("_buffers", {})
 
@@ -43,11 +42,11 @@ def drop_forward_pre_hooks(module: nn.Module) -> None:
     module._forward_pre_hooks.clear()
 
 
-def convert_tensors(module: nn.Module, convert: Callable[[Any], Any]) -> None:
+def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     module._apply(convert)
 
 
-def names_set_by_hooks(module: nn.Module) -> list[Any]:
+def names_set_by_hooks(module: nn.Module) -> list[object]:
     """The weights that `weight_norm`, `spectral_norm` and `prune` compute before each call."""
     hooks = vars(module).get("_forward_pre_hooks", {}).values()
     return [getattr(hook, "name", getattr(hook, "_tensor_name", None)) for hook in hooks]

@@ -14,7 +14,7 @@ Args = Sequence[Any]
 Kwargs = dict[str, Any]
 
 
-def run_composite(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+def run_composite(op: OpOverload, /, *args: object, **kwargs: object) -> object:
     """Eager's own kernel, where `op.decompose` would prefer a restatement in Python."""
     return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
@@ -39,7 +39,7 @@ def overload_of(op: CustomOpDef) -> OpOverload:
     return op._opoverload
 
 
-def foreach_ops() -> dict[str, Any]:
+def foreach_ops() -> dict[str, OpOverloadPacket]:
     """By the name of the op on one tensor. Each release adds some."""
     names = (name for name in dir(torch) if name.startswith("_foreach_"))
     return {name.removeprefix("_foreach_"): getattr(torch.ops.aten, name) for name in names}

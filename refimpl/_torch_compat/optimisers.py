@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -29,7 +28,7 @@ ADD_QUOTIENTS: Place = torch, "_foreach_addcdiv_"
 TOTAL_NORM: Place = _CLIPPING, "_get_total_norm"
 
 
-def gathering(frame: FrameType) -> tuple[Optimizer, dict[str, Any]] | None:
+def gathering(frame: FrameType) -> tuple[Optimizer, dict[str, object]] | None:
     """The optimiser and the group, if `frame` is making the lists for one of the `UPDATES`."""
     module, caller = frame.f_globals.get("__name__"), frame.f_back
     if module not in _MODULES or frame.f_code.co_name != "_init_group":
@@ -48,6 +47,6 @@ def clips_or_clears(frame: FrameType) -> bool:
     )
 
 
-def function_of(name: str) -> Callable[..., Any]:
+def function_of(name: str) -> Callable[..., object]:
     """The Python binding of a private op, which unlike the op takes run-time floats."""
     return getattr(torch, name)

@@ -24,6 +24,7 @@ from refimpl._torch_compat.names import (
     masked_ops,
     refs,
 )
+from refimpl._torch_compat.ops import Args
 
 Place = tuple[Any, str]
 # The replacement takes the original as its first argument.
@@ -69,7 +70,7 @@ _ABSENT, _NO_BACKEND = object(), object()
 
 
 @contextmanager
-def replaced(place: Place, value: Any) -> Iterator[None]:
+def replaced(place: Place, value: object) -> Iterator[None]:
     """Sets an attribute, for every thread. Its holder may have only inherited it, or lack it."""
     holder, name = place
     own = vars(holder).get(name, _ABSENT)
@@ -84,13 +85,13 @@ def replaced(place: Place, value: Any) -> Iterator[None]:
 
 
 @contextmanager
-def swapped(place: Place, replacement: Callable[..., Any]) -> Iterator[None]:
+def swapped(place: Place, replacement: Callable[..., object]) -> Iterator[None]:
     """On this thread, the function at `place` calls `replacement(original, ...)`."""
     original, thread = getattr(*place), threading.get_ident()
     active = True
 
     @functools.wraps(original)
-    def switch(*args: Any, **kwargs: Any) -> Any:
+    def switch(*args: object, **kwargs: object) -> object:
         if active and threading.get_ident() == thread:
             return replacement(original, *args, **kwargs)
         return original(*args, **kwargs)
@@ -103,12 +104,12 @@ def swapped(place: Place, replacement: Callable[..., Any]) -> Iterator[None]:
         active = False
 
 
-def _relay(*args: Any, _switch: Any, **kwargs: Any) -> Any:
+def _relay(*args: object, _switch: Any, **kwargs: object) -> object:
     return _switch(*args, **kwargs)
 
 
 @contextmanager
-def rerouted(function: FunctionType, replacement: Callable[..., Any]) -> Iterator[None]:
+def rerouted(function: FunctionType, replacement: Callable[..., object]) -> Iterator[None]:
     """On this thread, `function` calls `replacement`, under whatever name it was imported.
 
     It gets other code for the while, so it must have no closure.
@@ -117,7 +118,7 @@ def rerouted(function: FunctionType, replacement: Callable[..., Any]) -> Iterato
     original = FunctionType(code, function.__globals__, None, function.__defaults__)
     original.__kwdefaults__ = keywords
 
-    def switch(*args: Any, **kwargs: Any) -> Any:
+    def switch(*args: object, **kwargs: object) -> object:
         return (replacement if threading.get_ident() == thread else original)(*args, **kwargs)
 
     function.__kwdefaults__ = {**(keywords or {}), "_switch": switch}
@@ -145,14 +146,14 @@ def without_backward_hooks(module: nn.Module) -> Iterator[None]:
         yield
 
 
-def applying_functions(apply: Callable[..., Any]) -> Any:
+def applying_functions(apply: Callable[..., object]) -> Any:
     """On this thread, a `Function` is applied by `apply(original, function, *args)`.
 
     It takes the place of the base class's, since `Function.apply` is often bound at import.
     """
     base, thread = torch.autograd.function._SingleLevelFunction, threading.get_ident()
 
-    def switch(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def switch(function: Any, /, *args: object, **kwargs: object) -> object:
         original = super(base, function).apply
         if threading.get_ident() != thread:
             return original(*args, **kwargs)
@@ -161,11 +162,15 @@ def applying_functions(apply: Callable[..., Any]) -> Any:
     return replaced((base, "apply"), classmethod(switch))
 
 
-def _call_directly(original: Any, function: Any, args: Any, kwargs: Any = None) -> Any:
+def _call_directly(
+    original: Callable[..., object], function: Callable[..., object], args: Args, kwargs: Any = None
+) -> object:
     return function(*args, **(kwargs or {}))
 
 
-def _compile_unless_control_flow(original: Any, *args: Any, **kwargs: Any) -> Any:
+def _compile_unless_control_flow(
+    original: Callable[..., object], *args: object, **kwargs: object
+) -> object:
     return args[0] if kwargs.get("backend") is _NO_BACKEND else original(*args, **kwargs)
 
 

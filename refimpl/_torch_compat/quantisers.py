@@ -27,7 +27,7 @@ _FUNCTIONS = {
 }
 
 
-def quantiser_places() -> dict[str, tuple[Any, str]]:
+def quantiser_places() -> dict[str, tuple[object, str]]:
     """Those of the modules that are loaded. No model can use the others, which may be gone."""
     return {
         key: (getattr(module, owner) if owner else module, function)

@@ -8,7 +8,7 @@ from typing import Any
 import sympy
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from refimpl._torch_compat.names import ValueRanges
+from refimpl._torch_compat.names import SymNumber, ValueRanges
 
 _FACTS = ("axioms", "divisible", "size_like", "var_to_range", "replacements")
 
@@ -18,7 +18,7 @@ class SizeFacts(ShapeEnv):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self.ranges_when_pinned: dict[sympy.Symbol, ValueRanges[Any]] = {}
+        self.ranges_when_pinned: dict[sympy.Symbol, ValueRanges[object]] = {}
 
     def static_value(self, expr: sympy.Basic) -> sympy.Basic | None:
         if expr.is_number or expr in (sympy.true, sympy.false):
@@ -64,6 +64,6 @@ class SizeFacts(ShapeEnv):
                 method.cache_clear()
 
 
-def first_expr_of(size: Any) -> sympy.Basic:
+def first_expr_of(size: SymNumber) -> sympy.Basic:
     """The expression that a symbolic number was made with, before any symbol was replaced."""
     return size.node._expr

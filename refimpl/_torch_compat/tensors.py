@@ -37,7 +37,7 @@ def subclass_over(cls: Any, plain: torch.Tensor) -> Any:
     return with_bits_of(plain, tensor)
 
 
-def subclass_view(cls: Any, view: torch.Tensor) -> Any:
+def subclass_view(cls: Any, view: torch.Tensor) -> object:
     """The same for a view that was taken of such an instance `on_storage`, and so has its keys."""
     return torch.Tensor._make_subclass(cls, view)
 
@@ -61,7 +61,7 @@ def copy_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
             setattr(target, name, hooks)
 
 
-def attributes_of(tensor: torch.Tensor) -> dict[str, Any]:
+def attributes_of(tensor: torch.Tensor) -> dict[str, object]:
     """Those that a model has set: not a fake's own, nor the marks of torch and transformers."""
     is_fake = isinstance(tensor, FakeTensor)
     return {

@@ -1,7 +1,6 @@
 """Broadcasting. A run-time size is assumed to match its partner, and the graph checks that."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import SymInt, Tensor
@@ -111,7 +110,7 @@ def broadcast_tensors(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 @transcribes(aten.meshgrid.default, aten.meshgrid.indexing)
-def meshgrid(tensors: Sequence[Tensor], *, indexing: str = "ij") -> Any:
+def meshgrid(tensors: Sequence[Tensor], *, indexing: str = "ij") -> Sequence[Tensor]:
     if indexing not in ("ij", "xy") or any(x.ndim > 1 for x in tensors):
         return NotImplemented
     check(len({x.dtype for x in tensors}) == 1, "meshgrid expects tensors of one dtype")
@@ -126,7 +125,7 @@ def meshgrid(tensors: Sequence[Tensor], *, indexing: str = "ij") -> Any:
 
 
 @shape_rule(aten.copy.default)
-def _copy_shape(x: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
+def _copy_shape(x: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     if not any(isinstance(size, SymInt) for size in (*x.shape, *source.shape)):
         return NotImplemented
     expand(source, x.shape)

@@ -86,7 +86,11 @@ def _derivative(y: Tensor, spacing: Any, dim: int, edge_order: int) -> Tensor:
 
 @transcribes(aten.gradient)
 def gradient(
-    y: Tensor, *, spacing: Any = None, dim: Sequence[int] | int | None = None, edge_order: int = 1
+    y: Tensor,
+    *,
+    spacing: object = None,
+    dim: Sequence[int] | int | None = None,
+    edge_order: int = 1,
 ) -> list[Tensor]:
     check(edge_order in (1, 2), "gradient: edge_order must be 1 or 2")
     dims = wrap_dims(dim, y.ndim)

@@ -113,7 +113,7 @@ if HAS_LINEAR_CROSS_ENTROPY:
 
 
 @shape_rule(aten._ctc_loss.Tensor)
-def ctc_loss_shape(log_probs: Tensor, targets: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+def ctc_loss_shape(log_probs: Tensor, targets: Tensor, *arguments: object) -> tuple[Tensor, Tensor]:
     """The second result has a column for each state of the longest target, which is data."""
     check(log_probs.numel() > 0, "ctc_loss: log_probs is empty")
     frames, batch, _ = log_probs.shape

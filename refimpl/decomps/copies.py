@@ -1,11 +1,11 @@
 """Ops that copy a view out of a tensor, or into one."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from refimpl._torch_compat import Op
 from refimpl.decomps.checks import check
 from refimpl.decomps.operands import check_same_shape, extend, merge, positions, wrap_dim
 from refimpl.decomps.registry import transcribes
@@ -17,9 +17,9 @@ def _copy(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
-def _register_copy(op: Any, view: Any) -> None:
+def _register_copy(op: Op, view: Op) -> None:
     @transcribes(op)
-    def copy_of_view(*args: Any, **kwargs: Any) -> Any:
+    def copy_of_view(*args: object, **kwargs: object) -> Tensor | list[Tensor]:
         result = view(*args, **kwargs)
         return _copy(result) if isinstance(result, Tensor) else [_copy(each) for each in result]
 

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from refimpl._torch_compat import Op
 from refimpl.decomps.checks import check
-from refimpl.decomps.operands import Size
+from refimpl.decomps.operands import Number, Size
 from refimpl.decomps.registry import transcribes
 
 aten = torch.ops.aten
@@ -20,7 +21,11 @@ def _working_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def _evenly_spaced(
-    start: Any, end: Any, steps: Size, dtype: Any, device: Any
+    start: Tensor | Number,
+    end: Tensor | Number,
+    steps: Size,
+    dtype: torch.dtype | None,
+    device: torch.device | None,
 ) -> tuple[Tensor, Any]:
     """Counts from the nearer end, as eager does, with no special case for one step or none."""
     check(steps >= 0, "linspace: the number of steps is negative")
@@ -46,7 +51,13 @@ def _evenly_spaced(
 
 @transcribes(aten.linspace)
 def linspace(
-    start: Any, end: Any, steps: Size, *, dtype: Any = None, device: Any = None, **_: Any
+    start: Tensor | float,
+    end: Tensor | float,
+    steps: Size,
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    **_: object,
 ) -> Tensor:
     if dtype is not None and not (dtype.is_floating_point or dtype.is_complex):
         start, end = (x.to(dtype) if isinstance(x, Tensor) else math.trunc(x) for x in (start, end))
@@ -56,14 +67,14 @@ def linspace(
 
 @transcribes(aten.logspace)
 def logspace(
-    start: Any,
-    end: Any,
+    start: Tensor | float,
+    end: Tensor | float,
     steps: Size,
     base: float = 10.0,
     *,
-    dtype: Any = None,
-    device: Any = None,
-    **_: Any,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    **_: object,
 ) -> Tensor:
     if dtype is not None and not (dtype.is_floating_point or dtype.is_complex):
         start, end = (x.to(dtype) if isinstance(x, Tensor) else math.trunc(x) for x in (start, end))
@@ -71,7 +82,7 @@ def logspace(
     return (base**exponents).to(dtype)
 
 
-def _register_window(op: Any, profile: Callable[..., Tensor]) -> None:
+def _register_window(op: Op, profile: Callable[..., Tensor]) -> None:
     """`profile` takes a phase that runs from 0 to 1 across the window."""
 
     @transcribes(op)
@@ -79,9 +90,9 @@ def _register_window(op: Any, profile: Callable[..., Tensor]) -> None:
         length: Size,
         periodic: bool = True,
         *parameters: float,
-        dtype: Any = None,
-        device: Any = None,
-        **options: Any,
+        dtype: torch.dtype | None = None,
+        device: torch.device | None = None,
+        **options: object,
     ) -> Tensor:
         check(length >= 0, "a window's length can't be negative")
         index = torch.arange(length, dtype=dtype or torch.get_default_dtype(), device=device)
@@ -107,13 +118,27 @@ _register_window(aten.kaiser_window, _kaiser)
 
 
 @transcribes(aten.fft_fftfreq)
-def fftfreq(n: Size, d: float = 1.0, *, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
+def fftfreq(
+    n: Size,
+    d: float = 1.0,
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    **_: object,
+) -> Tensor:
     index = torch.arange(n, dtype=dtype or torch.get_default_dtype(), device=device)
     return torch.where(index < (n + 1) // 2, index, index - n) / n / d
 
 
 @transcribes(aten.fft_rfftfreq)
-def rfftfreq(n: Size, d: float = 1.0, *, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
+def rfftfreq(
+    n: Size,
+    d: float = 1.0,
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    **_: object,
+) -> Tensor:
     return torch.arange(n // 2 + 1, dtype=dtype or torch.get_default_dtype(), device=device) / n / d
 
 

@@ -22,7 +22,7 @@ Operand = tuple[Tensor, list[Label]]
 
 
 @replaces(torch.einsum)
-def _without_path_search(equation: Any, *operands: Any) -> Any:
+def _without_path_search(equation: str | Tensor, *operands: Any) -> Tensor:
     """`opt_einsum`, which JAX installs, turns each size into an int to choose an order."""
     tensors = (
         operands[0] if len(operands) == 1 and not isinstance(operands[0], Tensor) else operands

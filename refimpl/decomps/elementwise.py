@@ -4,12 +4,10 @@ Torch's rules are right, but they order symbolic strides by comparing each pair,
 the time that a trace would take. Operands in row order need none of that.
 """
 
-from typing import Any
-
 import torch
 from torch import SymBool, SymFloat, SymInt, Tensor
 
-from refimpl._torch_compat import is_mutable, without_dispatch_modes
+from refimpl._torch_compat import Op, is_mutable, without_dispatch_modes
 from refimpl.decomps.broadcasting import broadcast_shapes
 from refimpl.decomps.registry import overloads_of, shape_rule
 from refimpl.decomps.strides import is_dense
@@ -25,16 +23,16 @@ _NAMES = """
 _STAND_INS = {SymInt: 1, SymFloat: 1.0, SymBool: True}
 
 
-def _stand_in(operand: Any) -> Any:
+def _stand_in(operand: object) -> object:
     """A small real operand that promotes as `operand` does."""
     if isinstance(operand, Tensor):
         return torch.ones([1] * min(operand.ndim, 1), dtype=operand.dtype, device="cpu")
     return _STAND_INS.get(type(operand), operand)
 
 
-def _register(op: Any) -> None:
+def _register(op: Op) -> None:
     @shape_rule(op)
-    def elementwise_shape(*args: Any, **kwargs: Any) -> Tensor:
+    def elementwise_shape(*args: object, **kwargs: object) -> Tensor:
         tensors = [x for x in args if isinstance(x, Tensor) and x.ndim]
         is_static = all(isinstance(size, int) for x in tensors for size in x.shape)
         if is_static or not all(is_dense(x, range(x.ndim)) for x in tensors):

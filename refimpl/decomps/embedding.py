@@ -1,7 +1,6 @@
 """Embedding tables and bags, and reductions over segments."""
 
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -26,7 +25,7 @@ SUM, MEAN, MAX = range(3)
 
 
 @shape_rule(aten.embedding.default)
-def embedding_shape(weight: Tensor, indices: Tensor, *options: Any) -> Tensor:
+def embedding_shape(weight: Tensor, indices: Tensor, *options: object) -> Tensor:
     check(weight.ndim == 2, "embedding: the weight must be a matrix")
     check_index_dtype("embedding", indices)
     check_something_to_index("embedding", weight.shape[0], indices)
@@ -99,7 +98,7 @@ def embedding_bag(
 
 @replaces(F.embedding_bag)
 def check_sample_weights(
-    input: Tensor, *args: Any, per_sample_weights: Any = None, **kwargs: Any
+    input: Tensor, *args: object, per_sample_weights: Tensor | None = None, **kwargs: object
 ) -> Tensor:
     """Checks the shapes that PyTorch's function compares, so that it can then run as it is."""
     if per_sample_weights is not None:

@@ -4,7 +4,6 @@ LAPACK leaves matrices in column order, which later views depend on.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,7 +30,7 @@ def square_sizes(name: str, x: Tensor) -> tuple[list[Size], Size]:
 
 
 def _matrices(
-    x: Tensor, batch: Sequence[Size], rows: Size, columns: Size, dtype: Any = None
+    x: Tensor, batch: Sequence[Size], rows: Size, columns: Size, dtype: torch.dtype | None = None
 ) -> Tensor:
     order = [*range(len(batch)), len(batch) + 1, len(batch)]
     return torch.empty_permuted(

@@ -12,7 +12,7 @@ from refimpl.decomps.checks import check
 from refimpl.decomps.registry import transcribes
 
 # Where the method of the same name is missing, or takes other arguments.
-_ON_ONE: dict[str, Callable[..., Any]] = {
+_ON_ONE: dict[str, Callable[..., object]] = {
     "maximum": Tensor.clamp_min,
     "maximum_": Tensor.clamp_min_,
     "minimum": Tensor.clamp_max,
@@ -23,7 +23,7 @@ _ON_ONE: dict[str, Callable[..., Any]] = {
 }
 
 
-def _on_each(name: str, *args: Any, **kwargs: Any) -> list[Tensor] | None:
+def _on_each(name: str, *args: object, **kwargs: Any) -> list[Tensor] | None:
     if name.startswith("addc") and len(args) == 4 and isinstance(args[3], Tensor):
         args = (*args[:3], args[3].tolist())
     lengths = {len(each) for each in args if isinstance(each, list | tuple)}
@@ -35,7 +35,7 @@ def _on_each(name: str, *args: Any, **kwargs: Any) -> list[Tensor] | None:
     return None if name.endswith("_") else results
 
 
-def _on_one(name: str, *args: Any, **kwargs: Any) -> Any:
+def _on_one(name: str, *args: object, **kwargs: object) -> Any:
     if name.startswith("addc") and len(args) == 4:
         return _on_one(name, *args[:3], value=args[3])
     return (_ON_ONE.get(name) or getattr(Tensor, name))(*args, **kwargs)

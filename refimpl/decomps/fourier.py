@@ -1,7 +1,6 @@
 """Fourier transforms, from the three primitives `_fft_r2c`, `_fft_c2r` and `_fft_c2c`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -92,7 +91,12 @@ def _register(name: str, transform: Callable[..., Tensor], forward: bool) -> Non
     scalings = {"ortho": BY_ROOT, "forward" if forward else "backward": BY_LENGTH}
 
     @transcribes(getattr(aten, f"fft_{name}n"))
-    def several(x: Tensor, s: Any = None, dim: Any = None, norm: str | None = None) -> Tensor:
+    def several(
+        x: Tensor,
+        s: Sequence[int] | None = None,
+        dim: Sequence[int] | None = None,
+        norm: str | None = None,
+    ) -> Tensor:
         check(norm in (None, "forward", "backward", "ortho"), f"fft: there is no norm {norm!r}")
         if dim is None and s is not None:
             dim = range(-len(s), 0)
@@ -109,7 +113,12 @@ def _register(name: str, transform: Callable[..., Tensor], forward: bool) -> Non
         return transform(to_float(x), dims, lengths, scaling, forward)
 
     @transcribes(getattr(aten, f"fft_{name}2"))
-    def two(x: Tensor, s: Any = None, dim: Any = (-2, -1), norm: str | None = None) -> Tensor:
+    def two(
+        x: Tensor,
+        s: Sequence[int] | None = None,
+        dim: Sequence[int] | None = (-2, -1),
+        norm: str | None = None,
+    ) -> Tensor:
         return several(x, s, dim, norm)
 
     @transcribes(getattr(aten, f"fft_{name}"))

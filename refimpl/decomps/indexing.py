@@ -3,11 +3,11 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from refimpl._torch_compat import Op
 from refimpl.decomps.broadcasting import broadcast_shapes
 from refimpl.decomps.checks import check
 from refimpl.decomps.operands import (
@@ -194,7 +194,7 @@ def nonzero_static(x: Tensor, *, size: Size, fill_value: int = -1) -> Tensor:
 
 
 @replaces(torch.unravel_index)
-def unravel_index(indices: Tensor, shape: Any) -> tuple[Tensor, ...]:
+def unravel_index(indices: Tensor, shape: object) -> tuple[Tensor, ...]:
     """Divides by one size at a time, where eager makes a tensor of their values."""
     if not isinstance(shape, Sequence) or all(isinstance(size, int) for size in shape):
         return NotImplemented
@@ -213,7 +213,7 @@ def roll(x: Tensor, shifts: Sequence[Size], dims: Sequence[int] = ()) -> Tensor:
     return x
 
 
-def _register_half_swap(op: Any, sign: int) -> None:
+def _register_half_swap(op: Op, sign: int) -> None:
     @transcribes(op)
     def swap_halves(x: Tensor, dim: Sequence[int] | None = None) -> Tensor:
         dims = list(range(x.ndim) if dim is None else dim)

@@ -107,7 +107,9 @@ def ormqr(
     return q @ other if left else other @ q
 
 
-def _significant(x: Tensor, values: Tensor, atol: Any, rtol: Any) -> Tensor:
+def _significant(
+    x: Tensor, values: Tensor, atol: Tensor | float | None, rtol: Tensor | float | None
+) -> Tensor:
     """Which singular values are above the tolerance. An empty matrix has none, and no largest."""
     atol = as_tensor(0 if atol is None else atol, values) if not torch.is_tensor(atol) else atol
     if rtol is None:
@@ -119,19 +121,29 @@ def _significant(x: Tensor, values: Tensor, atol: Any, rtol: Any) -> Tensor:
 
 @transcribes(aten.linalg_matrix_rank.atol_rtol_tensor, aten.linalg_matrix_rank.atol_rtol_float)
 def matrix_rank(
-    x: Tensor, *, atol: Any = None, rtol: Any = None, hermitian: bool = False
+    x: Tensor,
+    *,
+    atol: Tensor | float | None = None,
+    rtol: Tensor | float | None = None,
+    hermitian: bool = False,
 ) -> Tensor:
     values = torch.linalg.eigvalsh(x).abs() if hermitian else torch.linalg.svdvals(x)
     return _significant(x, values, atol, rtol).sum(-1)
 
 
 @transcribes(aten.linalg_matrix_rank.default, aten.linalg_matrix_rank.tol_tensor)
-def matrix_rank_by_tolerance(x: Tensor, tol: Any, hermitian: bool = False) -> Tensor:
+def matrix_rank_by_tolerance(x: Tensor, tol: Tensor | float, hermitian: bool = False) -> Tensor:
     return matrix_rank(x, atol=tol, rtol=0, hermitian=hermitian)
 
 
 @transcribes(aten.linalg_pinv.atol_rtol_tensor, aten.linalg_pinv.atol_rtol_float)
-def pinv(x: Tensor, *, atol: Any = None, rtol: Any = None, hermitian: bool = False) -> Tensor:
+def pinv(
+    x: Tensor,
+    *,
+    atol: Tensor | float | None = None,
+    rtol: Tensor | float | None = None,
+    hermitian: bool = False,
+) -> Tensor:
     """Takes its value from a factorisation, and its gradient from the formula that eager uses.
 
     A factorisation's own gradient is infinite where two singular values are equal.
@@ -158,7 +170,7 @@ def _pinv_change(x: Tensor, inverse: Tensor, change: Tensor) -> Tensor:
 
 
 @transcribes(aten.linalg_pinv.default, aten.linalg_pinv.rcond_tensor)
-def pinv_by_ratio(x: Tensor, rcond: Any, hermitian: bool = False) -> Tensor:
+def pinv_by_ratio(x: Tensor, rcond: Tensor | float, hermitian: bool = False) -> Tensor:
     return pinv(x, rtol=rcond, hermitian=hermitian)
 
 

@@ -5,7 +5,6 @@ Each is a formula and a reduction. A mean is `mean`, so no formula divides by a 
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -112,7 +111,7 @@ def cosine_embedding_loss(
 def _skips_the_warning(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """PyTorch compares the shapes only to warn of a broadcast. Broadcasting first settles it."""
 
-    def broadcast_first(input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def broadcast_first(input: Tensor, target: Tensor, *args: object, **kwargs: object) -> Tensor:
         sizes = zip(input.shape, target.shape, strict=False)
         if all(known(a == b) or known(a != b) for a, b in sizes):
             return NotImplemented
@@ -126,7 +125,7 @@ for _function in (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss):
 
 
 @replaces(F.binary_cross_entropy, F.binary_cross_entropy_with_logits)
-def check_target_shape(input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def check_target_shape(input: Tensor, target: Tensor, *args: object, **kwargs: object) -> Tensor:
     """Checks what PyTorch's function compares, so that it can then run as it is."""
     check_same_shape(input.shape, target.shape, "binary_cross_entropy: the two shapes differ")
     return NotImplemented

@@ -1,13 +1,13 @@
 """Matrix products, as `mm`, `addmm` and `bmm`."""
 
 import math
-from typing import Any
 
 import torch
 from torch import SymInt, Tensor
 
 from refimpl.decomps.broadcasting import broadcast_shapes, expand
 from refimpl.decomps.checks import check
+from refimpl.decomps.operands import Number
 from refimpl.decomps.registry import shape_rule, transcribes
 
 aten = torch.ops.aten
@@ -83,7 +83,7 @@ def vdot(a: Tensor, b: Tensor) -> Tensor:
 
 
 @transcribes(aten.baddbmm.default)
-def baddbmm(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+def baddbmm(x: Tensor, a: Tensor, b: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
     product = torch.bmm(a, b)
     x = x.expand(product.shape)
     product = product if alpha == 1 else product * alpha
@@ -99,7 +99,7 @@ def _mm_shape(a: Tensor, b: Tensor) -> Tensor:
 
 
 @shape_rule(aten.addmm.default)
-def _addmm_shape(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+def _addmm_shape(x: Tensor, a: Tensor, b: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
     product = _mm_shape(a, b)
     check(x.dtype == a.dtype, f"addmm needs one dtype, but got {x.dtype} and {a.dtype}")
     expand(x, product.shape)

@@ -121,7 +121,7 @@ def native_batch_norm(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
 
 @shape_rule(aten._native_batch_norm_legit.no_stats)
 def batch_norm_training_shape(
-    x: Tensor, weight: Stat, bias: Stat, *settings: Any
+    x: Tensor, weight: Stat, bias: Stat, *settings: object
 ) -> tuple[Tensor, ...]:
     _check_per_channel("batch_norm", x, weight, bias)
     check_nonempty(x.shape, "native_batch_norm: the input is empty")

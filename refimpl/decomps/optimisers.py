@@ -16,7 +16,7 @@ from refimpl.decomps.registry import replaces
 Tensors = Sequence[Tensor]
 
 
-def _number(lr: Any) -> Any:
+def _number(lr: Tensor | float) -> Any:
     return lr.item() if isinstance(lr, Tensor) else lr
 
 
@@ -45,7 +45,7 @@ def _adam(
     peaks: Tensors,
     steps: Tensors,
     *,
-    lr: Any,
+    lr: Tensor | float,
     beta1: float,
     beta2: float,
     weight_decay: float,
@@ -80,7 +80,7 @@ def _sgd(
     *,
     weight_decay: float,
     momentum: float,
-    lr: Any,
+    lr: Tensor | float,
     dampening: float,
     nesterov: bool,
     maximize: bool,
@@ -109,7 +109,7 @@ def _adagrad(
     sums: Tensors,
     steps: Tensors,
     *,
-    lr: Any,
+    lr: Tensor | float,
     lr_decay: float,
     weight_decay: float,
     eps: float,
@@ -146,7 +146,7 @@ def _update_scale(
     )
 
 
-RESTATED: dict[str, Callable[..., Any]] = {
+RESTATED: dict[str, Callable[..., object]] = {
     "_fused_adam_": partial(_adam, False),
     "_fused_adamw_": partial(_adam, True),
     "_fused_sgd_": _sgd,

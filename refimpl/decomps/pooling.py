@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from refimpl._torch_compat import Op
 from refimpl.decomps.checks import check, known
 from refimpl.decomps.operands import (
     Size,
@@ -50,7 +51,7 @@ def _pooled(
     return empty_image(x, shape, x.ndim == rank + 2 and is_channels_last(x))
 
 
-def _register_windowed(rank: int, max_pool: Any, with_indices: Any, avg_pool: Any) -> None:
+def _register_windowed(rank: int, max_pool: Op, with_indices: Op, avg_pool: Op) -> None:
     @shape_rule(with_indices)
     def max_pool_shape(
         x: Tensor,
@@ -64,7 +65,7 @@ def _register_windowed(rank: int, max_pool: Any, with_indices: Any, avg_pool: An
         return values, empty_image(x, values.shape, is_channels_last(values), torch.int64)
 
     @transcribes(max_pool)
-    def max_pool_values(*arguments: Any) -> Tensor:
+    def max_pool_values(*arguments: object) -> Tensor:
         return with_indices(*arguments)[0]
 
     @shape_rule(avg_pool)
@@ -88,10 +89,10 @@ _register_windowed(2, aten.max_pool2d, aten.max_pool2d_with_indices, aten.avg_po
 _register_windowed(3, aten.max_pool3d, aten.max_pool3d_with_indices, aten.avg_pool3d)
 
 
-def _as_one_row(pool2d: Callable[..., Any], neutral: Ints) -> Callable[..., Any]:
+def _as_one_row(pool2d: Callable[..., Any], neutral: Ints) -> Callable[..., object]:
     """A 1-D pool as `pool2d` on one row, whose settings across rows are `neutral`."""
 
-    def pool1d(x: Tensor, *arguments: Any) -> Any:
+    def pool1d(x: Tensor, *arguments: Any) -> Tensor | tuple[Tensor, ...]:
         check(x.ndim in (2, 3), "1-D pooling: expected 2 or 3 dimensions")
         lists = [[n, *given] if given else [] for n, given in zip(neutral, arguments, strict=False)]
         result = pool2d(x.unsqueeze(-2), *lists, *arguments[len(neutral) :])

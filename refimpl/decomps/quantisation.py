@@ -4,6 +4,7 @@ Each op adds to its rounded value some terms that are zero, and whose slopes are
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -145,11 +146,13 @@ def learnt_per_channel(
     return _learnt(x, scale, zero_point, seen_backward, low, high, grad_factor)
 
 
-def _with_run_time_factor(function: Any, transcription: Any) -> None:
+def _with_run_time_factor(
+    function: Callable[..., Tensor], transcription: Callable[..., Tensor]
+) -> None:
     """The usual factor depends on the number of elements, and the schema has a plain float."""
 
     @replaces(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> Any:
         factor = kwargs.get("grad_factor", args[-1] if args else None)
         if kwargs.keys() - {"grad_factor"} or not isinstance(factor, SymFloat):
             return NotImplemented

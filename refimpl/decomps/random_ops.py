@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from refimpl._torch_compat import Op
 from refimpl.decomps.checks import check
 from refimpl.decomps.operands import Size, check_values, widen
 from refimpl.decomps.registry import shape_rule, transcribes
@@ -29,11 +30,11 @@ def _exponential(like: Tensor) -> Tensor:
     return draw.clamp(min=torch.finfo(draw.dtype).tiny)
 
 
-def _fills(op: Any, draw: Callable[..., Tensor]) -> None:
+def _fills(op: Op, draw: Callable[..., Tensor]) -> None:
     """Registers an op that fills a tensor like its first argument from the global generator."""
 
     @transcribes(op)
-    def fill(x: Tensor, *parameters: Any, generator: Any = None) -> Tensor:
+    def fill(x: Tensor, *parameters: object, generator: torch.Generator | None = None) -> Tensor:
         return draw(x, *parameters).to(x.dtype) if generator is None else NotImplemented
 
 
@@ -50,9 +51,15 @@ for _op in (aten.bernoulli.p, aten.bernoulli.Tensor):
     _fills(_op, lambda x, p=0.5: _unit(x) < p)
 
 
-def _register_like(op: Any, build: Callable[..., Tensor]) -> None:
+def _register_like(op: Op, build: Callable[..., Tensor]) -> None:
     @transcribes(op)
-    def like(x: Tensor, *bounds: Size, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
+    def like(
+        x: Tensor,
+        *bounds: Size,
+        dtype: torch.dtype | None = None,
+        device: torch.device | None = None,
+        **_: object,
+    ) -> Tensor:
         return build(*bounds, x.shape, dtype=dtype or x.dtype, device=device or x.device)
 
 
@@ -63,7 +70,9 @@ _register_like(aten.randint_like.low_dtype, torch.randint)
 
 
 @transcribes(aten.normal.Tensor_Tensor, aten.normal.Tensor_float, aten.normal.float_Tensor)
-def normal(mean: Any, std: Any = 1.0, *, generator: Any = None) -> Tensor:
+def normal(
+    mean: Any, std: Tensor | float = 1.0, *, generator: torch.Generator | None = None
+) -> Tensor:
     if generator is not None:
         return NotImplemented
     if isinstance(std, Tensor):
@@ -76,7 +85,11 @@ def normal(mean: Any, std: Any = 1.0, *, generator: Any = None) -> Tensor:
 
 @transcribes(aten.multinomial)
 def multinomial(
-    weights: Tensor, count: Size, replacement: bool = False, *, generator: Any = None
+    weights: Tensor,
+    count: Size,
+    replacement: bool = False,
+    *,
+    generator: torch.Generator | None = None,
 ) -> Tensor:
     """Races exponential clocks, or with replacement inverts the cumulative weights."""
     if generator is not None:
@@ -98,12 +111,14 @@ def multinomial(
 
 
 @shape_rule(aten.binomial.default)
-def binomial_shape(count: Tensor, probability: Tensor, generator: Any = None) -> Tensor:
+def binomial_shape(
+    count: Tensor, probability: Tensor, generator: torch.Generator | None = None
+) -> Tensor:
     return count.new_empty(torch.broadcast_tensors(count, probability)[0].shape)
 
 
 @shape_rule(aten._sample_dirichlet.default)
-def dirichlet_shape(concentration: Tensor, generator: Any = None) -> Tensor:
+def dirichlet_shape(concentration: Tensor, generator: torch.Generator | None = None) -> Tensor:
     return concentration.new_empty(concentration.shape)
 
 
@@ -114,7 +129,7 @@ def rrelu(
     lower: float = 1 / 8,
     upper: float = 1 / 3,
     training: bool = False,
-    generator: Any = None,
+    generator: torch.Generator | None = None,
 ) -> tuple[Tensor, Tensor]:
     if not training:
         return aten.leaky_relu(x, (lower + upper) / 2), noise.clone()
@@ -133,7 +148,7 @@ def dropout(x: Tensor, p: float, train: bool) -> Tensor:
     return x if _is_inactive(p, train) else aten.native_dropout(x, p, True)[0]
 
 
-def _register_dropout(op: Any, whole_channels: bool, keeps_moments: bool) -> None:
+def _register_dropout(op: Op, whole_channels: bool, keeps_moments: bool) -> None:
     @transcribes(op)
     def variant(x: Tensor, p: float, train: bool) -> Tensor:
         if _is_inactive(p, train):

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import SymInt, Tensor
 
-from refimpl._torch_compat import torchs_pad_packed_sequence
+from refimpl._torch_compat import OpOverloadPacket, torchs_pad_packed_sequence
 from refimpl.decomps.checks import check
 from refimpl.decomps.registry import replaces, transcribes
 
@@ -34,7 +34,7 @@ def _gru_cell(from_input: Tensor, from_state: Tensor, state: State) -> State:
     return [proposal + keep * (state[0] - proposal)]
 
 
-_CELLS: dict[Any, Cell] = {
+_CELLS: dict[OpOverloadPacket, Cell] = {
     aten.lstm: _lstm_cell,
     aten.gru: _gru_cell,
     aten.rnn_tanh: lambda from_input, from_state, state: [(from_input + from_state).tanh()],
@@ -101,14 +101,16 @@ def _run(cell: Cell, x: Tensor, live: Tensor, first: Any, stack: _Stack) -> tupl
     return x, *map(torch.stack, zip(*last, strict=True))
 
 
-def _over_padded(cell: Cell, x: Tensor, first: Any, *rest: Any) -> tuple[Tensor, ...]:
+def _over_padded(cell: Cell, x: Tensor, first: object, *rest: Any) -> tuple[Tensor, ...]:
     *stack, batch_first = rest
     x = x.transpose(0, 1) if batch_first else x
     y, *last = _run(cell, x, x.new_ones(x.shape[:2], dtype=torch.bool), first, _Stack(*stack))
     return y.transpose(0, 1) if batch_first else y, *last
 
 
-def _over_packed(cell: Cell, data: Tensor, counts: Tensor, first: Any, *rest: Any) -> Any:
+def _over_packed(
+    cell: Cell, data: Tensor, counts: Tensor, first: Any, *rest: Any
+) -> tuple[Tensor, ...]:
     sequences = (first if isinstance(first, Tensor) else first[0]).shape[1]
     live, rows = _packed_layout(counts, sequences)
     y, *last = _run(cell, data[torch.where(live, rows, 0)], live, first, _Stack(*rest))
@@ -153,7 +155,7 @@ def pack_padded_sequence(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple
 
 @transcribes(aten._pad_packed_sequence.default)
 def pad_packed_sequence(
-    data: Tensor, batch_sizes: Tensor, batch_first: bool, padding_value: Any, total_length: Any
+    data: Tensor, batch_sizes: Tensor, batch_first: bool, padding_value: float, total_length: Any
 ) -> tuple[Tensor, Tensor]:
     sequences = sequences_in(batch_sizes)
     live, rows = _packed_layout(

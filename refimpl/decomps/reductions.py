@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -57,7 +56,7 @@ def mean_shape(
 
 @shape_rule(aten.var.correction)
 def var_shape(
-    x: Tensor, dim: Dims = None, *, correction: Any = None, keepdim: bool = False
+    x: Tensor, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
 ) -> Tensor:
     check(is_inexact(x), f"var: expected floats or complex numbers, got {x.dtype}")
     return _reduced(x, dim, keepdim, x.dtype.to_real())
@@ -125,18 +124,18 @@ def aminmax(x: Tensor, *, dim: int | None = None, keepdim: bool = False) -> tupl
 
 
 @transcribes(aten.std.correction)
-def std(x: Tensor, dim: Dims = None, **options: Any) -> Tensor:
+def std(x: Tensor, dim: Dims = None, **options: object) -> Tensor:
     return root(aten.var.correction(widen(x), dim, **options), 2).to(x.dtype.to_real())
 
 
 @transcribes(aten.var_mean.correction)
-def var_mean(x: Tensor, dim: Dims = None, **options: Any) -> tuple[Tensor, Tensor]:
+def var_mean(x: Tensor, dim: Dims = None, **options: object) -> tuple[Tensor, Tensor]:
     mean = aten.mean.dim(x, dim, options.get("keepdim", False))
     return aten.var.correction(x, dim, **options), mean
 
 
 @transcribes(aten.std_mean.correction)
-def std_mean(x: Tensor, dim: Dims = None, **options: Any) -> tuple[Tensor, Tensor]:
+def std_mean(x: Tensor, dim: Dims = None, **options: object) -> tuple[Tensor, Tensor]:
     return std(x, dim, **options), aten.mean.dim(x, dim, options.get("keepdim", False))
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from refimpl._torch_compat import HAS_LANCZOS
+from refimpl._torch_compat import HAS_LANCZOS, OpOverloadPacket
 from refimpl.decomps.checks import check, known
 from refimpl.decomps.operands import (
     Size,
@@ -163,27 +163,31 @@ def _resample(
     return x
 
 
-def _register_nearest(offset: float, *ops: Any) -> None:
+def _register_nearest(offset: float, *ops: OpOverloadPacket) -> None:
     @transcribes(*(op.vec for op in ops))
-    def from_lists(x: Tensor, lengths: Any, factors: Any) -> Tensor:
+    def from_lists(x: Tensor, lengths: Sequence[Size] | None, factors: Any) -> Tensor:
         lengths = lengths or _scaled_sizes(x, factors)
         method = partial(nearest, offset=offset, snaps=not offset and _snaps(x, lengths))
         return _resample(method, x, lengths, False, factors)
 
     @transcribes(*(op.default for op in ops))
-    def from_numbers(x: Tensor, lengths: Any, *factors: float | None) -> Tensor:
+    def from_numbers(x: Tensor, lengths: Sequence[Size] | None, *factors: float | None) -> Tensor:
         return from_lists(x, lengths, factors)
 
 
-def _register_weighted(method: Callable[[Axis], Tensor], *ops: Any) -> None:
+def _register_weighted(method: Callable[[Axis], Tensor], *ops: OpOverloadPacket) -> None:
     @transcribes(*(op.vec for op in ops))
-    def from_lists(x: Tensor, lengths: Any, align_corners: bool, factors: Any) -> Tensor:
+    def from_lists(
+        x: Tensor, lengths: Sequence[Size] | None, align_corners: bool, factors: Any
+    ) -> Tensor:
         if not x.is_floating_point():
             return NotImplemented  # Eager resamples bytes in fixed point.
         return _resample(method, widen(x), lengths, align_corners, factors).to(x.dtype)
 
     @transcribes(*(op.default for op in ops))
-    def from_numbers(x: Tensor, lengths: Any, align_corners: bool, *factors: Any) -> Tensor:
+    def from_numbers(
+        x: Tensor, lengths: Sequence[Size] | None, align_corners: bool, *factors: float | None
+    ) -> Tensor:
         return from_lists(x, lengths, align_corners, factors)
 
 

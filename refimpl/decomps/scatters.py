@@ -1,7 +1,5 @@
 """Writes by index. `index_put` and the core scatters stay in the graph; the others become them."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -14,6 +12,7 @@ from refimpl.decomps.indexing import (
     indexed_shape,
 )
 from refimpl.decomps.operands import (
+    Number,
     along,
     check_same_shape,
     extend,
@@ -39,7 +38,7 @@ def index_put_shape(
 
 
 @transcribes(aten.masked_fill)
-def masked_fill(x: Tensor, mask: Tensor, value: Any) -> Tensor:
+def masked_fill(x: Tensor, mask: Tensor, value: Tensor | Number) -> Tensor:
     check(mask.dtype == torch.bool, f"masked_fill: the mask is {mask.dtype}")
     value = value.to(x.dtype) if isinstance(value, Tensor) else x.new_full((), value)
     check(value.ndim == 0, "masked_fill: the value must be a scalar")
@@ -48,7 +47,7 @@ def masked_fill(x: Tensor, mask: Tensor, value: Any) -> Tensor:
 
 @shape_rule(aten.scatter.src, aten.scatter.value, aten.scatter_add.default, aten.scatter_reduce.two)
 def scatter_shape(
-    x: Tensor, dim: int, index: Tensor, source: Any, *args: Any, **kwargs: Any
+    x: Tensor, dim: int, index: Tensor, source: Tensor | Number, *args: object, **kwargs: object
 ) -> Tensor:
     check_index_fits("scatter", index, x, wrap_dim(dim, x.ndim))
     if isinstance(source, Tensor):
@@ -59,7 +58,7 @@ def scatter_shape(
 
 @transcribes(aten.scatter.reduce, aten.scatter.value_reduce)
 def scatter_with_reduction(
-    x: Tensor, dim: int, index: Tensor, source: Any, *, reduce: str
+    x: Tensor, dim: int, index: Tensor, source: Tensor | Number, *, reduce: str
 ) -> Tensor:
     check(reduce in ("add", "multiply"), "scatter: reduce must be 'add' or 'multiply'")
     source = source if isinstance(source, Tensor) else x.new_full(index.shape, source)
@@ -87,7 +86,7 @@ def _put_slices(x: Tensor, dim: int, index: Tensor, source: Tensor, accumulate: 
 
 
 @transcribes(aten.index_add)
-def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Tensor:
+def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1) -> Tensor:
     source = source if alpha == 1 else (source * alpha).to(source.dtype)
     return _put_slices(*_slices("index_add", x, dim, index, source), True).reshape(x.shape)
 
@@ -108,7 +107,7 @@ def index_reduce(
 
 
 @transcribes(aten.index_fill)
-def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+def index_fill(x: Tensor, dim: int, index: Tensor, value: Tensor | Number) -> Tensor:
     check(index.ndim <= 1, "index_fill: the index must be a vector")
     rows, dim = torch.atleast_1d(x), wrap_dim(dim, x.ndim)
     if not isinstance(value, Tensor):

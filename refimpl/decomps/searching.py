@@ -8,6 +8,7 @@ from torch import Tensor
 
 from refimpl.decomps.checks import check, known
 from refimpl.decomps.operands import (
+    Number,
     along,
     check_same_shape,
     check_values,
@@ -22,7 +23,7 @@ _MOST_HALVINGS = 40
 
 
 def _check_search(
-    boundaries: Tensor, x: Any, right: bool, side: str | None, sorter: Tensor | None
+    boundaries: Tensor, x: Tensor | Number, right: bool, side: str | None, sorter: Tensor | None
 ) -> None:
     check(side in (None, "right") or (side == "left" and not right), "searchsorted: a bad side")
     check(boundaries.ndim >= 1, "searchsorted: the boundaries are a scalar")
@@ -88,7 +89,9 @@ def bucketize(x: Tensor | float, boundaries: Tensor, **options: bool) -> Tensor:
 
 
 @transcribes(aten.isin)
-def isin(x: Any, candidates: Any, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
+def isin(
+    x: Any, candidates: Tensor | Number, *, assume_unique: bool = False, invert: bool = False
+) -> Tensor:
     """Compares all pairs only where one side is known to be small. Eager asks about both sizes."""
     if not isinstance(candidates, Tensor):
         found = x == candidates

@@ -18,22 +18,22 @@ from refimpl.decomps.registry import TRANSCRIPTIONS, replaces
 aten = torch.ops.aten
 
 
-def _has_run_time_size(value: Any) -> bool:
+def _has_run_time_size(value: object) -> bool:
     if isinstance(value, list | tuple):
         return any(map(_has_run_time_size, value))
     return isinstance(value, SymInt)
 
 
-def _bypass_parser(function: Callable[..., Any], transcription: Callable[..., Any]) -> None:
+def _bypass_parser(function: Callable[..., object], transcription: Callable[..., object]) -> None:
     @replaces(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> Any:
         if "out" in kwargs or not _has_run_time_size((*args, *kwargs.values())):
             return NotImplemented
         return transcription(*args, **kwargs)
 
 
-def _adaptive_max_pool(rank: int, with_indices: bool) -> Callable[..., Any]:
-    def pool(input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
+def _adaptive_max_pool(rank: int, with_indices: bool) -> Callable[..., object]:
+    def pool(input: Tensor, output_size: Any, return_indices: bool = False) -> object:
         sizes = zip(per_dimension(output_size, rank), input.shape[-rank:], strict=True)
         result = pooling.adaptive_max_pool(input, [n if m is None else m for m, n in sizes])
         return result if with_indices else result[0]
@@ -46,17 +46,17 @@ def _adaptive_avg_pool1d(input: Tensor, output_size: Any) -> Tensor:
     return aten.adaptive_avg_pool2d(input.unsqueeze(-2), sizes).squeeze(-2)
 
 
-def _global_pool(rank: int, reduce: Callable[[Tensor], Any]) -> Callable[..., Any]:
+def _global_pool(rank: int, reduce: Callable[[Tensor], Any]) -> Callable[..., object]:
     """A window as large as the input, as in `F.max_pool1d(x, x.size(2))`, is a reduction."""
 
     def pool(
         input: Tensor,
         kernel_size: Any,
-        stride: Any = None,
+        stride: object = None,
         padding: Any = 0,
-        *rest: Any,
+        *rest: object,
         **options: Any,
-    ) -> Any:
+    ) -> object:
         sizes = zip(per_dimension(kernel_size, rank), input.shape[-rank:], strict=True)
         is_plain = (
             not rest

@@ -43,7 +43,7 @@ def _wrapped(index: Size, size: Size) -> Size:
 @shape_rule(aten.slice.Tensor)
 def _slice_shape(
     x: Tensor, dim: int = 0, start: Size | None = None, end: Size | None = None, step: Size = 1
-) -> Any:
+) -> Tensor:
     """Clamps with `min` and `max`, where torch asks whether each end is in range."""
     if _is_static(x, start, end, step):
         return NotImplemented
@@ -74,7 +74,7 @@ def _slice_shape(
 
 
 @shape_rule(aten.select.int)
-def _select_shape(x: Tensor, dim: int, index: Size) -> Any:
+def _select_shape(x: Tensor, dim: int, index: Size) -> Tensor:
     """Checks the index at run time, without asking for its sign."""
     if _is_static(x, index) or x.ndim == 0:
         return NotImplemented
@@ -89,7 +89,7 @@ def _select_shape(x: Tensor, dim: int, index: Size) -> Any:
 
 
 @shape_rule(aten.slice_scatter.default)
-def _slice_scatter_shape(x: Tensor, source: Tensor, *where: Any, **named: Any) -> Tensor:
+def _slice_scatter_shape(x: Tensor, source: Tensor, *where: object, **named: object) -> Tensor:
     return _scattered(x, aten.slice.Tensor(x, *where, **named), source)
 
 
@@ -121,7 +121,7 @@ def narrow(x: Tensor, dim: int, start: Any, length: Size) -> Tensor:
 
 
 @shape_rule(aten.split_with_sizes.default)
-def _split_with_sizes_shape(x: Tensor, sizes: Sequence[Size], dim: int = 0) -> Any:
+def _split_with_sizes_shape(x: Tensor, sizes: Sequence[Size], dim: int = 0) -> list[Tensor]:
     if _is_static(x, *sizes):
         return NotImplemented
     dim = wrap_dim(dim, x.ndim)
@@ -220,7 +220,7 @@ def unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
 
 
 @shape_rule(aten.unfold.default)
-def _unfold_shape(x: Tensor, dim: int, size: int, step: int) -> Any:
+def _unfold_shape(x: Tensor, dim: int, size: int, step: int) -> Tensor:
     if _is_static(x):
         return NotImplemented
     dim = wrap_dim(dim, x.ndim)
@@ -229,7 +229,7 @@ def _unfold_shape(x: Tensor, dim: int, size: int, step: int) -> Any:
 
 
 @shape_rule(aten.diagonal.default)
-def _diagonal_shape(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Any:
+def _diagonal_shape(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     if _is_static(x):
         return NotImplemented
     dim1, dim2 = wrap_dim(dim1, x.ndim), wrap_dim(dim2, x.ndim)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from refimpl._torch_compat import Op, OpOverloadPacket
 from refimpl.decomps.checks import check
 from refimpl.decomps.operands import (
     Size,
@@ -101,7 +102,7 @@ def mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> Pair:
     return _order_statistic("mode", x, dim, keepdim, _end_of_longest_run)
 
 
-def _register_median(op: Any, middle: Any) -> None:
+def _register_median(op: OpOverloadPacket, middle: Any) -> None:
     @transcribes(op.dim)
     def along_dimension(x: Tensor, dim: int, keepdim: bool = False) -> Pair:
         return _order_statistic("median", x, dim, keepdim, middle)
@@ -126,7 +127,7 @@ _register_median(aten.median, _middle_or_nan)
 _register_median(aten.nanmedian, _middle_of_numbers)
 
 
-def _register_quantile(op: Any, skips_nan: bool) -> None:
+def _register_quantile(op: Op, skips_nan: bool) -> None:
     @transcribes(op)
     def quantile(
         x: Tensor,
@@ -171,12 +172,12 @@ def _with_integer_indices(values: Tensor, *indices: Tensor) -> tuple[Tensor, ...
 
 
 @shape_rule(aten._unique2.default)
-def unique_shape(x: Tensor, *options: bool) -> Any:
+def unique_shape(x: Tensor, *options: bool) -> tuple[Tensor, ...]:
     return _with_integer_indices(*aten._unique2.default(x, *options))
 
 
 @shape_rule(aten.unique_dim.default)
-def unique_slices_shape(x: Tensor, dim: int, *options: bool) -> Any:
+def unique_slices_shape(x: Tensor, dim: int, *options: bool) -> tuple[Tensor, ...]:
     """Torch's rule, which is right only for a dimension that is counted from the front."""
     return _with_integer_indices(*aten.unique_dim.default(x, wrap_dim(dim, x.ndim), *options))
 
@@ -184,7 +185,7 @@ def unique_slices_shape(x: Tensor, dim: int, *options: bool) -> Any:
 @shape_rule(aten.unique_consecutive.default)
 def unique_runs_shape(
     x: Tensor, inverse: bool = False, counts: bool = False, dim: int | None = None
-) -> Any:
+) -> tuple[Tensor, ...]:
     dim = dim and wrap_dim(dim, x.ndim)
     return _with_integer_indices(*aten.unique_consecutive.default(x, inverse, counts, dim))
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from refimpl.decomps.operands import positions, to_float, widen
+from refimpl._torch_compat import Op
+from refimpl.decomps.operands import Number, positions, to_float, widen
 from refimpl.decomps.registry import transcribes
 
 aten = torch.ops.aten
@@ -48,7 +49,7 @@ def _scaled_k(order: int, x: Tensor) -> Tensor:
     return torch.where(x == 0, math.inf, torch.where(x == math.inf, 0, value))
 
 
-def _register(function: Function, *ops: Any) -> None:
+def _register(function: Function, *ops: Op) -> None:
     @transcribes(*ops)
     def in_float32_or_wider(x: Tensor) -> Tensor:
         return function(widen(to_float(x))).to(to_float(x).dtype)
@@ -102,7 +103,7 @@ def _chebyshev_of_positive(kind: str, x: Tensor, n: Tensor) -> Tensor:
 
 def _register_chebyshev(kind: str, shifted: bool) -> None:
     @transcribes(getattr(aten, f"special_{'shifted_' * shifted}chebyshev_polynomial_{kind}"))
-    def polynomial(x: Any, n: Any) -> Tensor:
+    def polynomial(x: Any, n: Tensor | Number) -> Tensor:
         """Has no loop over the degree, which is data."""
         like = to_float(x + n)
         x, n = (each + torch.zeros_like(widen(like)) for each in (x, n))

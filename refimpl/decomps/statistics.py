@@ -100,7 +100,7 @@ def _even_edges(values: Tensor, bins: int, given: Sequence[float] | None) -> Ten
 
 @transcribes(aten._histogramdd_bin_edges)
 def histogram_edges(
-    x: Tensor, bins: Sequence[int], *, range: Sequence[float] | None = None, **_: Any
+    x: Tensor, bins: Sequence[int], *, range: Sequence[float] | None = None, **_: object
 ) -> list[Tensor]:
     check(x.shape[-1] == len(bins), "histogramdd: expected bins for each coordinate")
     return [
@@ -132,7 +132,7 @@ def histogram_from_edges(
 
 @transcribes(aten._histogramdd_from_bin_cts)
 def histogram_from_counts(
-    x: Tensor, bins: Sequence[int], *, range: Any = None, **options: Any
+    x: Tensor, bins: Sequence[int], *, range: Sequence[float] | None = None, **options: Any
 ) -> Tensor:
     return histogram_from_edges(x, histogram_edges(x, bins, range=range), **options)
 
@@ -142,7 +142,7 @@ def histogram(
     x: Tensor,
     bins: Any = 100,
     *,
-    range: Any = None,
+    range: Sequence[float] | None = None,
     weight: Tensor | None = None,
     density: bool = False,
 ) -> tuple[Tensor, Tensor]:

@@ -4,11 +4,13 @@ Such points are common in training: a new layer gives zeros, and a clipped one i
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from refimpl._torch_compat import Op
 from refimpl.decomps.checks import check
 from refimpl.decomps.operands import to_float, widen
 from refimpl.decomps.registry import transcribes
@@ -53,7 +55,7 @@ def sinc(x: Tensor) -> Tensor:
     return torch.where(angle == 0, 1 - angle * angle / 6, safe.sin() / safe).to(to_float(x).dtype)
 
 
-def _register_times_log(op: Any, logarithm: Any, pole: int) -> None:
+def _register_times_log(op: Op, logarithm: Callable[[Tensor], Tensor], pole: int) -> None:
     @transcribes(op)
     def times_log(x: Any, y: Any) -> Tensor:
         """Zero times any logarithm is zero, but its slope by `x` is still that logarithm."""

@@ -9,7 +9,6 @@ so recurse for ever under a dispatch mode.
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import torch
 
@@ -103,7 +102,7 @@ class Decomposition:
 
     op: OpOverload
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         op = self.op
         for rule in (TRANSCRIPTIONS.get(op), _borrowed().get(op), getattr(op, "impl_aten", None)):
             if rule is not None and (result := rule(*args, **kwargs)) is not NotImplemented:

@@ -1,7 +1,5 @@
 """Diagonals and triangles, as masks that compare a row's number with a column's."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -12,7 +10,7 @@ from refimpl.decomps.registry import transcribes
 aten = torch.ops.aten
 
 
-def diagonal_numbers(rows: Size, columns: Size, device: Any) -> Tensor:
+def diagonal_numbers(rows: Size, columns: Size, device: torch.device | None) -> Tensor:
     """Which diagonal each element of a matrix is on: 0 is the main one, and 1 lies above it."""
     return torch.arange(columns, device=device) - torch.arange(rows, device=device).unsqueeze(1)
 
@@ -34,7 +32,12 @@ def triu(x: Tensor, diagonal: Size = 0) -> Tensor:
 
 @transcribes(aten.eye)
 def eye(
-    n: Size, m: Size | None = None, *, dtype: Any = None, device: Any = None, **_: Any
+    n: Size,
+    m: Size | None = None,
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    **_: object,
 ) -> Tensor:
     m = n if m is None else m
     check((n >= 0) & (m >= 0), "eye: a size is negative")
@@ -52,14 +55,20 @@ def _lower_count(rows: Size, columns: Size, offset: Size) -> Size:
     return triangle(rows + offset) - corners
 
 
-def _pairs(mask: Tensor, count: Size, dtype: Any) -> Tensor:
+def _pairs(mask: Tensor, count: Size, dtype: torch.dtype | None) -> Tensor:
     check(count >= 0, "tril_indices, triu_indices: a size is negative")
     return aten.nonzero_static(mask, size=count).t().to(dtype or torch.int64).contiguous()
 
 
 @transcribes(aten.tril_indices)
 def tril_indices(
-    row: Size, col: Size, offset: Size = 0, *, dtype: Any = None, device: Any = None, **_: Any
+    row: Size,
+    col: Size,
+    offset: Size = 0,
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    **_: object,
 ) -> Tensor:
     """Counts by a formula with no cases, so it never asks where the diagonal leaves the matrix."""
     mask = diagonal_numbers(row, col, device) <= offset
@@ -68,7 +77,13 @@ def tril_indices(
 
 @transcribes(aten.triu_indices)
 def triu_indices(
-    row: Size, col: Size, offset: Size = 0, *, dtype: Any = None, device: Any = None, **_: Any
+    row: Size,
+    col: Size,
+    offset: Size = 0,
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    **_: object,
 ) -> Tensor:
     mask = diagonal_numbers(row, col, device) >= offset
     return _pairs(mask, _lower_count(col, row, -offset), dtype)

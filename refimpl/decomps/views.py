@@ -54,7 +54,7 @@ def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
 
 
 @transcribes(aten.view.default)
-def view(x: Tensor, shape: Sequence[Size]) -> Any:
+def view(x: Tensor, shape: Sequence[Size]) -> Tensor:
     """Spells out a -1, and copies where only the run-time size would allow the view."""
     explicit = resolved(shape, x.numel())
     if view_strides(x, explicit) is None:
@@ -63,7 +63,7 @@ def view(x: Tensor, shape: Sequence[Size]) -> Any:
 
 
 @shape_rule(aten.view.default)
-def _view_shape(x: Tensor, shape: Sequence[Size]) -> Any:
+def _view_shape(x: Tensor, shape: Sequence[Size]) -> Tensor:
     shape = resolved(shape, x.numel())
     strides = view_strides(x, shape)
     return NotImplemented if strides is None else x.as_strided(shape, strides)
@@ -90,7 +90,9 @@ def view_as(x: Tensor, other: Tensor) -> Tensor:
 
 
 @transcribes(aten.contiguous.default)
-def contiguous(x: Tensor, *, memory_format: torch.memory_format = torch.contiguous_format) -> Any:
+def contiguous(
+    x: Tensor, *, memory_format: torch.memory_format = torch.contiguous_format
+) -> Tensor:
     """Copies unless `x` is contiguous at every size."""
     order = list(range(x.ndim))
     if memory_format != torch.contiguous_format:
@@ -140,7 +142,7 @@ def _squeezed(x: Tensor, dims: int | Sequence[int] | None) -> list[int]:
 
 
 @transcribes(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
-def squeeze(x: Tensor, dims: int | Sequence[int] | None = None) -> Any:
+def squeeze(x: Tensor, dims: int | Sequence[int] | None = None) -> Tensor:
     """Names only dimensions that do go, so the node means the same at every size."""
     gone = _squeezed(x, dims)
     if not gone:

@@ -10,14 +10,15 @@ from torch.export import Dim
 from torch.fx import GraphModule, Interpreter, Node, map_arg
 
 from refimpl.frontends.compiled import compile
+from refimpl.planning.symbols import TracedValue
 
 
 def backend(
     module: GraphModule,
-    example_inputs: Sequence[Any],
+    example_inputs: Sequence[object],
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
-) -> Callable[..., Any]:
+) -> Callable[..., object]:
     """Compiles a graph that Dynamo captured. `options` are `refimpl.compile`'s keywords."""
     placeholders = module.graph.find_nodes(op="placeholder")
     dynamic = tuple(_dynamic_dims(_example(node)) for node in placeholders)
@@ -31,7 +32,7 @@ def backend(
     compiled = compile(GraphModule(module, module.graph), **settings)
     interpreter, orders = Interpreter(module), [_dense_order(_example(x)) for x in computed]
 
-    def run(*args: Any) -> Any:
+    def run(*args: Any) -> object:
         outputs = map(_laid_out, compiled(*args), orders)
         values = dict(zip((*placeholders, *computed), (*args, *outputs), strict=True))
         for view, source in views.items():
@@ -50,7 +51,7 @@ def _example(node: Node) -> Any:
     return node.meta.get("example_value")
 
 
-def _memory(node: Node) -> Any:
+def _memory(node: Node) -> object:
     value = _example(node)
     first = value[0] if isinstance(value, tuple | list) and value else value
     return first.untyped_storage() if isinstance(first, torch.Tensor) else node
@@ -73,7 +74,7 @@ def _shared_views(placeholders: Sequence[Node], results: Sequence[Node]) -> dict
     return dict(sorted(views.items(), key=lambda pair: pair[0]))
 
 
-def _dense_order(traced: Any) -> list[int] | None:
+def _dense_order(traced: TracedValue) -> list[int] | None:
     """The dimensions of a tensor that fills its memory, innermost first."""
     if not isinstance(traced, torch.Tensor):
         return None
@@ -103,7 +104,7 @@ def _laid_out(value: Any, order: list[int] | None) -> Any:
     return value.new_empty_strided(value.shape, strides).copy_(value)
 
 
-def _dynamic_dims(traced: Any) -> Any:
+def _dynamic_dims(traced: TracedValue) -> object:
     """Whatever Dynamo left symbolic stays so, and its sizes share compilations."""
     if isinstance(traced, torch.Tensor):
         symbolic = [dim for dim, size in enumerate(traced.shape) if isinstance(size, torch.SymInt)]

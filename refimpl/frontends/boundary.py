@@ -246,11 +246,13 @@ def _piece(array: jax.Array, starts: Any, shape: Any) -> jax.Array:
 
 
 @partial(jax.jit, static_argnums=(2, 3))
-def _slice(array: jax.Array, starts: Any, shape: tuple[int, ...], sharding: Sharding) -> jax.Array:
+def _slice(
+    array: jax.Array, starts: Sequence[int], shape: tuple[int, ...], sharding: Sharding
+) -> jax.Array:
     return constrained(lax.dynamic_slice(array, list(starts), shape), sharding)
 
 
-def default_device() -> Any:
+def default_device() -> jax.Device:
     (device,) = jax.device_put(0).devices()
     return device
 

@@ -42,7 +42,7 @@ def out_of_memory(error: Exception, buffers: Iterable[tuple[str, Any]]) -> OutOf
 
 
 @contextmanager
-def naming_buffers(buffers: Iterable[tuple[str, Any]]) -> Iterator[None]:
+def naming_buffers(buffers: Iterable[tuple[str, object]]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -52,7 +52,7 @@ def naming_buffers(buffers: Iterable[tuple[str, Any]]) -> Iterator[None]:
 
 
 @cache
-def devices_of(sharding: Sharding) -> tuple[Any, ...]:
+def devices_of(sharding: Sharding) -> tuple[jax.Device, ...]:
     """In order: one program can't run on two arrangements of the same devices."""
     is_mesh = isinstance(sharding, NamedSharding)
     return tuple(sharding.mesh.devices.flat if is_mesh else sharding.device_set)  # type: ignore[attr-defined]

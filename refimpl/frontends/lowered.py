@@ -8,6 +8,7 @@ from typing import Any, cast
 
 import jax
 import torch
+from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
@@ -49,7 +50,7 @@ class Lowered:
         options = Options(cast(Any, kernels), current_precision())
         self.program = JaxProgram(exported, options)
         self.placeholders = list(exported.graph.find_nodes(op="placeholder"))
-        self.stored: dict[Any, Any] = {**exported.state_dict, **exported.constants}
+        self.stored: dict[str, Tensor] = {**exported.state_dict, **exported.constants}
         self.specs = exported.graph_signature.input_specs
         self.traced_results = [
             result.meta["val"] if isinstance(result, torch.fx.Node) else result

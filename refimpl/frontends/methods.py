@@ -6,6 +6,7 @@ who is calling instead.
 
 import sys
 import warnings
+from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from types import FrameType
 from typing import Any
@@ -15,7 +16,7 @@ import torch
 from torch import nn
 from torch.fx import GraphModule
 
-from refimpl._torch_compat import active_observer
+from refimpl._torch_compat import Args, Kwargs, active_observer
 from refimpl.errors import BoundError, TraceError, UnsupportedError
 from refimpl.tracing.recording.opaque import opaque_gradients
 
@@ -25,7 +26,7 @@ _MOST_REFUSALS = 256
 # A backward pass can't go back to eager, so such a call must be refused before it runs.
 _NEEDS_GRADIENTS: ContextVar[bool] = ContextVar("needs gradients", default=False)
 # The `__dict__` of the model that is running eagerly, which any stand-in for it shares.
-_EAGER: ContextVar[Any] = ContextVar("eager", default=None)
+_EAGER: ContextVar[object] = ContextVar("eager", default=None)
 _OPAQUE: WeakKeyDictionary[GraphModule, list[str]] = WeakKeyDictionary()
 
 
@@ -38,7 +39,7 @@ class Methods:
     def __init__(self) -> None:
         self._stand_ins: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
         self._names: set[str] = set()
-        self._refused: set[Any] = set()
+        self._refused: set[Hashable] = set()
         self._has_warned = False
 
     def add(self, stand_in: nn.Module) -> None:
@@ -56,7 +57,14 @@ class Methods:
             return False
         return any(x.co_name in x.co_names and hasattr(part, x.co_name) for x in codes)
 
-    def call(self, stand_in: nn.Module, compiled: Any, eager: Any, args: Any, kwargs: Any) -> Any:
+    def call(
+        self,
+        stand_in: nn.Module,
+        compiled: Callable[..., object],
+        eager: Callable[..., object],
+        args: Args,
+        kwargs: Kwargs,
+    ) -> Any:
         if _EAGER.get() is vars(stand_in):
             return eager(*args, **kwargs)
         frames = self._frames()
@@ -109,7 +117,7 @@ class Methods:
             self._has_warned = True
 
 
-def self_of(frame: FrameType) -> Any:
+def self_of(frame: FrameType) -> object:
     code = frame.f_code
     return frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
 
@@ -125,7 +133,7 @@ def reject_opaque_gradients(graph: GraphModule) -> None:
             )
 
 
-def _outline(args: Any, kwargs: Any) -> tuple[Any, ...]:
+def _outline(args: Args, kwargs: Kwargs) -> tuple[Hashable, ...]:
     """What tells calls apart, but for their sizes and their data."""
     given = (*enumerate(args), *kwargs.items())
     return tuple([(key, x if type(x) in (bool, str) else type(x)) for key, x in given])

@@ -15,7 +15,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from operator import attrgetter
 from types import MethodType
-from typing import Any, Protocol
+from typing import Any, Protocol, SupportsIndex
 
 import torch
 from torch import nn
@@ -46,7 +46,7 @@ class CompiledModel(Protocol):
 
 
 def stand_in_for(
-    model: nn.Module, compiled: Any, methods: Methods | None = None
+    model: nn.Module, compiled: CompiledModel, methods: Methods | None = None
 ) -> "CompiledModule":
     return _attach(object.__new__(_class_for(model)), model, compiled, methods or Methods())
 
@@ -54,13 +54,13 @@ def stand_in_for(
 class _Programs:
     """`whole` holds the model's hooks and its own `__call__`, which a call of `forward` skips."""
 
-    def __init__(self, model: nn.Module, whole: Any, methods: Methods) -> None:
+    def __init__(self, model: nn.Module, whole: CompiledModel, methods: Methods) -> None:
         self.whole, self.methods = whole, methods
         self._parts: dict[int, CompiledModule] = {}
         self._model = model
-        self._bare: tuple[Any, Any] | None = None
+        self._bare: tuple[Callable[..., object], CompiledModel] | None = None
 
-    def of_forward(self) -> tuple[Any, Any]:
+    def of_forward(self) -> tuple[Callable[..., object], CompiledModel]:
         """The eager function and the compiled one."""
         model = self._model
         has_hooks = any(getattr(model, name) for name in FORWARD_TABLES)
@@ -70,7 +70,7 @@ class _Programs:
             self._bare = model.forward, self.whole.like(model.forward)
         return self._bare
 
-    def handed_on(self, found: Any) -> Any:
+    def handed_on(self, found: Any) -> object:
         """An attribute of the model. A part that may do a method's work comes as its stand-in."""
         if isinstance(found, MethodType) and self._is_part(found.__self__):
             return MethodType(found.__func__, self._stand_in(found.__self__))
@@ -78,14 +78,14 @@ class _Programs:
             return self._stand_in(found)
         return found
 
-    def taken_back(self, value: Any) -> Any:
+    def taken_back(self, value: Any) -> object:
         """The model stays eager if a method stores a part that it was handed."""
         is_part = (
             isinstance(value, CompiledModule) and self._parts.get(id(value._refimpl_model)) is value
         )
         return value._refimpl_model if is_part else value
 
-    def _is_part(self, value: Any) -> bool:
+    def _is_part(self, value: object) -> bool:
         is_plain = isinstance(value, nn.Module) and not isinstance(value, StandIn | ScriptModule)
         return is_plain and value is not self._model and not torch.compiler.is_exporting()
 
@@ -96,7 +96,7 @@ class _Programs:
             self._parts[id(part)] = stand_in_for(part, self.whole.like(part), self.methods)
         return self._parts[id(part)]
 
-    def _used(self) -> list[Any]:
+    def _used(self) -> list[CompiledModel]:
         own = [self.whole, self._bare[1]] if self._bare else [self.whole]
         parts = [x for part in self._parts.values() for x in part._refimpl_programs._used()]
         return [each for each in own + parts if each.compilations]
@@ -112,10 +112,10 @@ class CompiledModule(StandIn, nn.Module):
     """The first base of each stand-in's class. The model's class is the second."""
 
     _refimpl_model: nn.Module
-    _refimpl_forward: Callable[..., Any] | None
+    _refimpl_forward: Callable[..., object] | None
     _refimpl_programs: _Programs
 
-    def __new__(cls, /, *args: Any, **kwargs: Any) -> Any:
+    def __new__(cls, /, *args: object, **kwargs: object) -> Any:
         """A method that builds another of its own kind, as `from_pretrained` does, gets a model."""
         if cls is CompiledModule:
             return object.__new__(_Unpickled)
@@ -124,7 +124,7 @@ class CompiledModule(StandIn, nn.Module):
     def __init_subclass__(cls) -> None:
         """The model's own might register the subclass, or ask for arguments."""
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         token = _CALLED.set(self)
         try:
             if any(_call_tables(self)):
@@ -140,7 +140,7 @@ class CompiledModule(StandIn, nn.Module):
         return self._refimpl_model.__class__
 
     @property
-    def compilations(self) -> Any:
+    def compilations(self) -> int:
         if _is_asked_by_model(self, "compilations"):
             return _of_model(self, "compilations")
         return self._refimpl_programs.compilations()
@@ -150,7 +150,7 @@ class CompiledModule(StandIn, nn.Module):
         if _is_asked_by_model(self, "explain"):
             return _of_model(self, "explain")
 
-        def explain(*args: Any, **kwargs: Any) -> Any:
+        def explain(*args: object, **kwargs: object) -> Any:
             if (args or kwargs) and hasattr(self._refimpl_model, "explain"):
                 return _of_model(self, "explain")(*args, **kwargs)
             return self._refimpl_programs.explain(*args, **kwargs)
@@ -162,7 +162,7 @@ class CompiledModule(StandIn, nn.Module):
             raise AttributeError(name)
         return self._refimpl_programs.handed_on(getattr(self._refimpl_model, name))
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         # Frameworks set a `forward` that wraps the last one, and the model mustn't call that.
         if name == "forward" or name in _SLOTS:
             object.__setattr__(self, name, value)
@@ -181,7 +181,7 @@ class CompiledModule(StandIn, nn.Module):
         """TorchScript reads source, so a method that scripts `self` needs the model."""
         return self._refimpl_model if self._refimpl_programs.methods.are_running() else self
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         return stand_in_for, (self._refimpl_model, self._refimpl_programs.whole), _own_state(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -217,7 +217,7 @@ class _Forward:
     """A function on the class, and a method that can be replaced on the stand-in alone."""
 
     def __init__(self, model: nn.Module) -> None:
-        def forward(self: CompiledModule, /, *args: Any, **kwargs: Any) -> Any:
+        def forward(self: CompiledModule, /, *args: object, **kwargs: object) -> object:
             programs = self._refimpl_programs
             is_whole = _CALLED.get() is self
             eager, compiled = (
@@ -234,13 +234,13 @@ class _Forward:
             forward.__signature__ = _with_self(inspect.signature(model.forward))  # type: ignore[attr-defined]
         self._function = forward
 
-    def __get__(self, stand_in: CompiledModule | None, owner: type | None = None) -> Any:
+    def __get__(self, stand_in: CompiledModule | None, owner: type | None = None) -> object:
         if stand_in is None:
             return self._function
         replacement = stand_in._refimpl_forward
         return MethodType(self._function, stand_in) if replacement is None else replacement
 
-    def __set__(self, stand_in: CompiledModule, value: Callable[..., Any]) -> None:
+    def __set__(self, stand_in: CompiledModule, value: Callable[..., object]) -> None:
         stand_in._refimpl_forward = value
 
 
@@ -257,7 +257,7 @@ def _apply_to_model(self: CompiledModule, fn: Callable[[nn.Module], None]) -> Co
     return self
 
 
-def _class_for(model: nn.Module) -> Any:
+def _class_for(model: nn.Module) -> type[CompiledModule]:
     base = model.__class__
     members = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
     members |= {"__slots__": _SLOTS, "forward": _Forward(model)}
@@ -272,7 +272,7 @@ _set_class = vars(object)["__class__"].__set__
 
 
 def _attach(
-    stand_in: CompiledModule, model: nn.Module, compiled: Any, methods: Methods
+    stand_in: CompiledModule, model: nn.Module, compiled: CompiledModel, methods: Methods
 ) -> CompiledModule:
     object.__setattr__(stand_in, "__dict__", vars(model))
     stand_in._refimpl_model, stand_in._refimpl_forward = model, None
@@ -282,7 +282,7 @@ def _attach(
     return stand_in
 
 
-def _own_state(stand_in: CompiledModule) -> dict[str, Any]:
+def _own_state(stand_in: CompiledModule) -> dict[str, object]:
     state = {name: getattr(stand_in, name) for name in CALL_TABLES}
     forward = stand_in._refimpl_forward
     # A method is pickled by its name, which would find the same one again.

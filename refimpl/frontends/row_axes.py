@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from refimpl.runtime.frame import RowAxes
 
 
-def leading_axes(shardings: Iterable[Any]) -> RowAxes:
+def leading_axes(shardings: Iterable[Sharding]) -> RowAxes:
     """The mesh axes that split a first dimension, of the array that has the most such parts."""
     found: list[RowAxes] = [()]
     for sharding in shardings:
@@ -21,14 +21,14 @@ def leading_axes(shardings: Iterable[Any]) -> RowAxes:
     return max(found, key=lambda axes: math.prod(size for _, size in axes))
 
 
-def row_axes_of(inputs: Any) -> RowAxes:
+def row_axes_of(inputs: object) -> RowAxes:
     """Under a user's `shard_map` each shard has its own rows already."""
     if jax.sharding.get_abstract_mesh().manual_axes:
         return ()
     return leading_axes(map(_likely_sharding, jax.tree.leaves(inputs)))
 
 
-def _likely_sharding(x: Any) -> Any:
+def _likely_sharding(x: object) -> Any:
     """A tracer doesn't show how it lies on Auto axes. By custom, the first is the batch's."""
     if not isinstance(x, jax.core.Tracer):
         return getattr(x, "sharding", None)

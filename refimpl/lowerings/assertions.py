@@ -1,7 +1,5 @@
 """Ops that read a tensor's value as a scalar, or check it."""
 
-from typing import Any
-
 import jax
 import torch
 
@@ -32,5 +30,5 @@ def assert_all(call: Call, x: Padded, message: str = "an assertion failed") -> N
     aten.sym_constrain_range_for_size.default,
     padding="carried",
 )
-def settled_by_tracing(call: Call, *args: Any, **kwargs: Any) -> None:
+def settled_by_tracing(call: Call, *args: object, **kwargs: object) -> None:
     """Dtypes can't change after tracing, and each range has assertions of its own."""

@@ -3,17 +3,17 @@
 import cmath
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import torch
 from jax import lax
 
+from refimpl._torch_compat import Op
 from refimpl.lowerings.call import Call
 from refimpl.lowerings.pointwise import elements, pointwise
 from refimpl.lowerings.registry import lowers
-from refimpl.padded import Padded, filled
+from refimpl.padded import Padded, Value, filled
 
 aten = torch.ops.aten
 
@@ -76,11 +76,11 @@ pointwise(
 )
 
 
-def polynomial(op: Any, following: Callable[..., jax.Array], overflows: bool = False) -> None:
+def polynomial(op: Op, following: Callable[..., jax.Array], overflows: bool = False) -> None:
     """`following(k, x, p[k], p[k - 1])` is p[k + 1]. The loop runs to the highest live degree."""
 
     @lowers(op, padding="pointwise")
-    def lowering(call: Call, x: Any, degree: Any) -> jax.Array:
+    def lowering(call: Call, x: Value, degree: Value) -> jax.Array:
         x, degree = (
             jnp.broadcast_to(lax.stop_gradient(elements(each, call.dtype)), call.shape)
             for each in (x, degree)

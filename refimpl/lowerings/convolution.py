@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from refimpl.kernels._matmul.reference import PRECISIONS
 from refimpl.lowerings._groups import join_groups, split_groups
 from refimpl.lowerings.call import Call
 from refimpl.lowerings.dtypes import computation_dtype
-from refimpl.lowerings.facts import BATCHED
+from refimpl.lowerings.facts import BATCHED, OpView
 from refimpl.lowerings.precision import at_precision
 from refimpl.lowerings.registry import lowers
 from refimpl.padded import Extent, Padded, is_static, resized, window
@@ -39,7 +39,7 @@ class _FilterAxis(NamedTuple):
     outputs: int
 
 
-def _work(op: Any) -> float:
+def _work(op: OpView) -> float:
     each = op.weight.numel() / max(op.weight.shape[0], 1)
     return (op.input if op.transposed else op.result).numel() * each
 

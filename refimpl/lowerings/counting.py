@@ -1,7 +1,6 @@
 """Ops whose result is as long as the values say: distinct elements, repeats and histograms."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -91,7 +90,9 @@ def unique(
 
 
 @lowers(aten._unique.default, padding="unread")
-def unique_without_counts(call: Call, x: Padded, *flags: bool, **named: bool) -> tuple[Any, ...]:
+def unique_without_counts(
+    call: Call, x: Padded, *flags: bool, **named: bool
+) -> tuple[Padded | jax.Array, ...]:
     return unique(call, x, *flags, **named)[:2]
 
 
@@ -112,7 +113,9 @@ def unique_consecutive(
 
 
 @lowers(aten.repeat_interleave.Tensor, padding="zero")
-def repeat_interleave(call: Call, repeats: Padded, output_size: Extent | None = None) -> Any:
+def repeat_interleave(
+    call: Call, repeats: Padded, output_size: Extent | None = None
+) -> Padded | jax.Array:
     """Each index, as many times as `repeats` says: a running count of the runs that have ended."""
     call.check((repeats.data >= 0).all(), "repeats can't be negative")
     ends = jnp.cumsum(repeats.data.astype(int))

@@ -1,6 +1,6 @@
 """Ops that make a tensor from scalars, or copy one."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from refimpl.lowerings.call import Call
 from refimpl.lowerings.dtypes import cast, computation_dtype, is_inexact, jax_dtype
 from refimpl.lowerings.facts import ELEMENTWISE
 from refimpl.lowerings.registry import lowers
-from refimpl.padded import Padded, broadcast
+from refimpl.padded import Extent, Padded, Real, Value, broadcast
 
 aten = torch.ops.aten
 
@@ -19,7 +19,7 @@ aten = torch.ops.aten
 _LONGEST_TABLE = 2**16
 
 
-def _full(call: Call, value: Any) -> jax.Array:
+def _full(call: Call, value: Value) -> jax.Array:
     scalar = Padded(cast(value.data if isinstance(value, Padded) else value, call.dtype))
     return broadcast(scalar, call.shape, call.sizes).data
 
@@ -32,12 +32,14 @@ def _full(call: Call, value: Any) -> jax.Array:
     dims=ELEMENTWISE,
     work=0,
 )
-def full(call: Call, like: Any, value: Any, **placement: Any) -> jax.Array:
+def full(
+    call: Call, like: Padded | Sequence[Extent], value: Value, **placement: object
+) -> jax.Array:
     return _full(call, value)
 
 
 @lowers(aten.scalar_tensor.default, padding="carried")
-def scalar_tensor(call: Call, value: Any, **placement: Any) -> jax.Array:
+def scalar_tensor(call: Call, value: Value, **placement: object) -> jax.Array:
     return _full(call, value)
 
 
@@ -50,12 +52,14 @@ def scalar_tensor(call: Call, value: Any, **placement: Any) -> jax.Array:
     dims=ELEMENTWISE,
     work=0,
 )
-def empty(call: Call, *layout: Any, **placement: Any) -> jax.Array:
+def empty(call: Call, *layout: object, **placement: object) -> jax.Array:
     return _full(call, 0)
 
 
 @lowers(aten.arange.start_step, padding="carried")
-def arange(call: Call, start: Any, end: Any, step: Any = 1, **placement: Any) -> jax.Array:
+def arange(
+    call: Call, start: Real, end: Real | None, step: Real = 1, **placement: object
+) -> jax.Array:
     """Eager computes floats in float64 on a CPU, as the table does, and float32 on a GPU."""
     (count,) = call.shape
     dtype = computation_dtype(call.dtype)
@@ -66,7 +70,7 @@ def arange(call: Call, start: Any, end: Any, step: Any = 1, **placement: Any) ->
     return cast(start, dtype) + cast(step, dtype) * jnp.arange(count, dtype=dtype)
 
 
-def _is_whole(number: Any, count: int) -> bool:
+def _is_whole(number: Real, count: int) -> bool:
     """Whether it is an integer, of which a sum of `count` can't overflow."""
     if isinstance(number, int | float):
         return number == int(number) and abs(number) * (count + 1) < 2**30
@@ -83,11 +87,11 @@ def _is_whole(number: Any, count: int) -> bool:
     dims=ELEMENTWISE,
     work=0,
 )
-def identity(call: Call, x: Padded, **placement: Any) -> jax.Array:
+def identity(call: Call, x: Padded, **placement: object) -> jax.Array:
     """JAX arrays have no strides and no aliases, and the runtime casts every result."""
     return x.data
 
 
 @lowers(aten.copy.default, padding="pointwise")
-def copy(call: Call, target: Padded, source: Any, non_blocking: bool = False) -> jax.Array:
+def copy(call: Call, target: Padded, source: Value, non_blocking: bool = False) -> jax.Array:
     return source.data if isinstance(source, Padded) else _full(call, source)

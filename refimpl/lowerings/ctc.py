@@ -1,12 +1,12 @@
 """The CTC loss. Eager reads the lengths on the host; here they mask one scan over the frames."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import torch
 from jax import lax
+from torch import Tensor
 
 from refimpl.decomps.checks import check
 from refimpl.decomps.registry import shape_rule
@@ -29,8 +29,8 @@ Lengths = Padded | Sequence[Extent]
 def ctc_loss_shape(
     log_probs: torch.Tensor,
     targets: torch.Tensor,
-    input_lengths: Any,
-    target_lengths: Any,
+    input_lengths: Tensor | Sequence[int],
+    target_lengths: Tensor | Sequence[int],
     blank: int = 0,
     reduction: int = MEAN,
     zero_infinity: bool = False,

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable
 from functools import reduce
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import torch
+from jax.typing import ArrayLike
 
 from refimpl.errors import UnsupportedError
-from refimpl.padded import Padded
+from refimpl.padded import Padded, Real, Value
 
 _KINDS = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
 _SCALAR_DTYPES = (torch.bool, torch.int64, torch.float32, torch.complex64)
@@ -41,15 +41,15 @@ def computation_dtype(dtype: jnp.dtype) -> jnp.dtype:
     return jnp.dtype(jnp.float32) if narrow else dtype
 
 
-def lowest(dtype: jnp.dtype) -> Any:
+def lowest(dtype: jnp.dtype) -> Real:
     return -jnp.inf if is_inexact(dtype) else False if dtype == jnp.bool_ else jnp.iinfo(dtype).min
 
 
-def highest(dtype: jnp.dtype) -> Any:
+def highest(dtype: jnp.dtype) -> Real:
     return jnp.inf if is_inexact(dtype) else True if dtype == jnp.bool_ else jnp.iinfo(dtype).max
 
 
-def cast(value: Any, dtype: jnp.dtype) -> jax.Array:
+def cast(value: ArrayLike, dtype: jnp.dtype) -> jax.Array:
     """A buffer or a scalar as `dtype`, by PyTorch's rules."""
     if isinstance(value, int) and jnp.issubdtype(dtype, jnp.integer):
         if not -(2**31) <= value < 2**31 and jax.dtypes.canonicalize_dtype(int).itemsize == 4:
@@ -68,7 +68,7 @@ def cast(value: Any, dtype: jnp.dtype) -> jax.Array:
     return value.astype(dtype)
 
 
-def promoted(operands: Iterable[Any]) -> jnp.dtype:
+def promoted(operands: Iterable[Value | None]) -> jnp.dtype:
     """`torch.result_type`: a 0-d tensor, then a scalar, counts only if it is of a higher kind."""
     tensors = [x for x in operands if isinstance(x, Padded)]
     scalars = [x for x in operands if x is not None and not isinstance(x, Padded)]

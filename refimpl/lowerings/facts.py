@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, Literal, get_args
 
+import torch
+
 # An op as a fact sees it: its arguments by name, its tensor `operands`, and its `result`.
 OpView = SimpleNamespace
 
@@ -36,9 +38,9 @@ class Facts:
     A number for `work` counts for each element of the op's largest tensor of run-time size.
     """
 
-    dims: str | Callable[[Any], str | None] | None = None
-    work: float | Callable[[Any], float] = PASS
-    combine: Combine | Callable[[Any], Combine | None] | None = None
+    dims: str | Callable[[OpView], str | None] | None = None
+    work: float | Callable[[OpView], float] = PASS
+    combine: Combine | Callable[[OpView], Combine | None] | None = None
 
     def __post_init__(self) -> None:
         if not (self.dims is None or callable(self.dims)):
@@ -54,10 +56,10 @@ class Facts:
 class OnKernel:
     """The `work` of an op whose TPU kernel skips dead rows, for the dtypes that it `takes`."""
 
-    work: Callable[[Any], float]
-    takes: Callable[[Any], bool]
+    work: Callable[[OpView], float]
+    takes: Callable[[torch.dtype], bool]
 
-    def __call__(self, op: Any) -> float:
+    def __call__(self, op: OpView) -> float:
         return self.work(op)
 
 
@@ -94,20 +96,20 @@ def letters(rank: int, mixed: Collection[int] = ()) -> str:
     return "".join("_" if dim in mixed else _LETTERS[dim] for dim in range(rank))
 
 
-def reduced_dims(x: Any, dim: Any) -> tuple[int, ...]:
+def reduced_dims(x: Any, dim: int | Sequence[int] | None) -> tuple[int, ...]:
     """To ATen, no dimensions means all of them, and a 0-d tensor accepts dimension 0."""
     dims = [dim] if isinstance(dim, int) else dim or range(x.ndim)
     return tuple(each % x.ndim for each in dims) if x.ndim else ()
 
 
-def along(op: Any) -> str:
+def along(op: OpView) -> str:
     """For an op that mixes the dimensions that `dim` names, and may drop them."""
     named = getattr(op, "dim", getattr(op, "dims", None))
     mixed = letters(op.self.ndim, reduced_dims(op.self, named))
     return f"{mixed} -> {mixed if op.result.ndim == len(mixed) else mixed.replace('_', '')}"
 
 
-def reducing(op: Any) -> str:
+def reducing(op: OpView) -> str:
     """As `along`, for an op that has a way to combine."""
     return f"{letters(op.self.ndim)} ->{along(op).partition('->')[2]}"
 

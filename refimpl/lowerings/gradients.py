@@ -1,7 +1,7 @@
 """Ops that are the identity forward, and matter only backward."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jax
 import torch
@@ -29,7 +29,7 @@ def opaque_backward(call: Call, value: Padded, inputs: Sequence[Padded], name: s
     def guarded(value: jax.Array, inputs: list[jax.Array]) -> jax.Array:
         return value
 
-    def backward(residuals: None, cotangent: Any) -> NoReturn:
+    def backward(residuals: None, cotangent: jax.Array) -> NoReturn:
         call.refuse(*refusal_of(name))
 
     guarded.defvjp(lambda value, inputs: (value, None), backward)

@@ -11,7 +11,7 @@ from jax import lax
 
 from refimpl.lowerings.call import Call
 from refimpl.lowerings.dtypes import cast, computation_dtype, is_inexact
-from refimpl.lowerings.facts import MOVE, letters
+from refimpl.lowerings.facts import MOVE, OpView, letters
 from refimpl.lowerings.registry import lowers
 from refimpl.lowerings.selection import broadcast_together, coordinates, live_true
 from refimpl.padded import (
@@ -50,7 +50,7 @@ def checked_index(call: Call, index: Padded, size: Extent, wraps: bool = False) 
     return jnp.where(data < 0, data + size, data) if wraps else data
 
 
-def overwritten(x: jax.Array, where: Sequence[Any], values: jax.Array) -> jax.Array:
+def overwritten(x: jax.Array, where: Sequence[jax.Array | slice], values: jax.Array) -> jax.Array:
     """`x` with `values` at `where`, which holds indices and full slices. Outside `x` is nowhere."""
     return _overwritten(x, [None if isinstance(part, slice) else part for part in where], values)
 
@@ -64,12 +64,14 @@ def _read(x: jax.Array, indices: Sequence[jax.Array | None]) -> jax.Array:
 
 
 @jax.custom_jvp
-def _overwritten(x: jax.Array, indices: Sequence[Any], values: jax.Array) -> jax.Array:
+def _overwritten(x: jax.Array, indices: Sequence[jax.Array | None], values: jax.Array) -> jax.Array:
     return _at(x, indices).set(values, mode="drop", wrap_negative_indices=False)
 
 
 @_overwritten.defjvp
-def _overwritten_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+def _overwritten_jvp(
+    primals: Sequence[Any], tangents: Sequence[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
     """Where indices repeat, eager gives the gradient to every writer, and JAX to the winner."""
     (x, indices, _), (x_change, _, values_change) = primals, tangents
     result = _overwritten(*primals)
@@ -119,14 +121,16 @@ def _resolved(call: Call, x: Padded, indices: Indices, makes_size: bool) -> dict
     return spread
 
 
-def _arranged(whole: Sequence[Any], dims: Sequence[int], indexed: Sequence[Any]) -> tuple[Any, ...]:
+def _arranged(
+    whole: Sequence[object], dims: Sequence[int], indexed: Sequence[object]
+) -> tuple[Any, ...]:
     """NumPy's rule: the indices' dims replace the indexed ones if those adjoin, else they lead."""
     if dims[-1] - dims[0] == len(dims) - 1:
         return (*whole[: dims[0]], *indexed, *whole[dims[-1] + 1 :])
     return (*indexed, *(each for dim, each in enumerate(whole) if dim not in dims))
 
 
-def _indexed_terms(op: Any) -> tuple[str, str, str] | None:
+def _indexed_terms(op: OpView) -> tuple[str, str, str] | None:
     """The terms of the indexed tensor, of the indices, and of the elements that they pick."""
     dims = [dim for dim, index in enumerate(op.indices) if index is not None]
     if any(op.indices[dim].dtype in (torch.bool, torch.uint8) for dim in dims):
@@ -135,12 +139,12 @@ def _indexed_terms(op: Any) -> tuple[str, str, str] | None:
     return whole, ", ".join(["..."] * len(dims)), "".join(_arranged(whole, dims, ["..."]))
 
 
-def _read_dims(op: Any) -> str | None:
+def _read_dims(op: OpView) -> str | None:
     found = _indexed_terms(op)
     return found and "{}, {} -> {}".format(*found)
 
 
-def _write_dims(op: Any) -> str | None:
+def _write_dims(op: OpView) -> str | None:
     """For vectors of indices into adjoining dimensions."""
     found = _indexed_terms(op)
     vectors = [index for index in op.indices if index is not None]
@@ -154,7 +158,7 @@ def _write_dims(op: Any) -> str | None:
     return f"{found[0]}, {'Z, ' * len(vectors)}{values} -> {found[0]}"
 
 
-def _select_dims(op: Any) -> str | None:
+def _select_dims(op: OpView) -> str | None:
     whole = letters(op.self.ndim, [op.dim])
     return f"{whole}, Z -> {whole.replace('_', 'Z')}" if whole and op.index.ndim else None
 

@@ -97,7 +97,7 @@ def _factor(a: jax.Array, hermitian: bool) -> tuple[jax.Array, ...]:
     def with_real_diagonal(a: jax.Array) -> jax.Array:
         return jnp.where(rows == rows[:, None], a.real, a) if hermitian else a
 
-    def step(state: Any) -> Any:
+    def step(state: tuple[jax.Array, ...]) -> Any:
         k, a, pivots, info = state
         rival, is_pair, is_singular = _pivot(a, k)
         block = _PivotBlock(k, is_pair, hermitian)
@@ -122,7 +122,7 @@ def _solve(a: jax.Array, pivots: jax.Array, b: jax.Array, hermitian: bool) -> ja
     def swapped(b: jax.Array, block: _PivotBlock) -> jax.Array:
         return b[_swap(a, block.last, jnp.abs(pivots[block.last]) - 1)]
 
-    def down(state: Any) -> Any:
+    def down(state: tuple[jax.Array, ...]) -> Any:
         k, b = state
         block = _PivotBlock(k, pivots[k] < 0, hermitian)
         b = swapped(b, block)
@@ -130,7 +130,7 @@ def _solve(a: jax.Array, pivots: jax.Array, b: jax.Array, hermitian: bool) -> ja
         b = jnp.where((_rows(a) > block.last)[:, None], b - times(block.below(a), own), b)
         return block.last + 1, block.with_rows(b, times(block.inverse(a), own))
 
-    def up(state: Any) -> Any:
+    def up(state: tuple[jax.Array, ...]) -> Any:
         k, b = state
         block = _PivotBlock(k - (pivots[k] < 0), pivots[k] < 0, hermitian)
         solved = jnp.where((_rows(a) > k)[:, None], b, 0)

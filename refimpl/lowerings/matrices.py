@@ -5,13 +5,12 @@ inverse, determinant and factors hold the matrix's own. A batch is padded with i
 """
 
 from functools import reduce
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from refimpl.lowerings.call import Call
-from refimpl.padded import Padded, broadcast, live_mask, padded_dims, resized
+from refimpl.padded import Padded, Scalar, broadcast, live_mask, padded_dims, resized
 
 
 def adjoint(a: jax.Array) -> jax.Array:
@@ -38,7 +37,7 @@ def squared_up(x: Padded) -> Padded:
     return Padded(resized(x.data, (*x.shape[:-2], capacity, capacity)), (*x.sizes[:-2], size, size))
 
 
-def embedded(x: Padded, diagonal: Any = 1) -> jax.Array:
+def embedded(x: Padded, diagonal: Scalar = 1) -> jax.Array:
     """The square matrices `x`, with `diagonal` on the padding's diagonal and zeros beside it."""
     x = squared_up(x)
     if not padded_dims(x):

@@ -16,7 +16,7 @@ from refimpl.lowerings.dtypes import cast, computation_dtype
 from refimpl.lowerings.facts import BATCHED, PASS, mixing_last
 from refimpl.lowerings.reductions import live_mean, spread, widened
 from refimpl.lowerings.registry import lowers
-from refimpl.padded import Extent, Padded, broadcast, filled, live_count, padded_dims, resized
+from refimpl.padded import Extent, Padded, Real, broadcast, filled, live_count, padded_dims, resized
 
 aten = torch.ops.aten
 Parameter = Padded | None
@@ -24,7 +24,7 @@ Arrays = tuple[jax.Array, ...]
 
 
 def _standardised(
-    x: Padded, dims: tuple[int, ...], eps: Any
+    x: Padded, dims: tuple[int, ...], eps: Real
 ) -> tuple[Padded, jax.Array, jax.Array]:
     """`x` with mean 0 and variance 1 over `dims`; and the mean and the variance that it had."""
     x = widened(x)
@@ -35,7 +35,7 @@ def _standardised(
     return Padded(y, x.sizes), mean, variance
 
 
-def _inverse_std(variance: jax.Array, eps: Any) -> jax.Array:
+def _inverse_std(variance: jax.Array, eps: Real) -> jax.Array:
     return lax.rsqrt(variance + cast(eps, variance.dtype))
 
 
@@ -56,7 +56,7 @@ def _scaled(x: Padded, weight: Parameter, bias: Parameter, later_dims: int = 0) 
     work=4 * PASS,
 )
 def layer_norm(
-    call: Call, x: Padded, shape: Sequence[Extent], weight: Parameter, bias: Parameter, eps: Any
+    call: Call, x: Padded, shape: Sequence[Extent], weight: Parameter, bias: Parameter, eps: Real
 ) -> Arrays:
     y, mean, variance = _standardised(x, tuple(range(x.ndim - len(shape), x.ndim)), eps)
     return _scaled(y, weight, bias), *lax.stop_gradient((mean, _inverse_std(variance, eps)))
@@ -78,7 +78,7 @@ def _per_channel(x: Padded, vector: Parameter) -> Any:
     return None if vector is None else resized(vector.data.ravel(), [x.shape[1]])
 
 
-def _run_kernel(call: Call, x: Padded, eps: Any, *vectors: Parameter) -> Arrays:
+def _run_kernel(call: Call, x: Padded, eps: Real, *vectors: Parameter) -> Arrays:
     """The kernel takes one run-time size, on axis 0, so the first that there is goes there."""
     if not isinstance(eps, int | float):
         call.refuse("eps must be known when it is traced")
@@ -116,7 +116,7 @@ def batch_norm(
     running_var: Padded,
     training: bool,
     momentum: Any,
-    eps: Any,
+    eps: Real,
 ) -> Arrays:
     """Gives y, the batch's mean and inverse deviation, and the new running statistics."""
     running = running_mean, running_var

@@ -10,17 +10,18 @@ import jax.numpy as jnp
 import torch
 from jax import lax
 
+from refimpl._torch_compat import Op
 from refimpl.lowerings.call import Call
 from refimpl.lowerings.dtypes import cast, computation_dtype, is_complex, is_inexact, promoted
 from refimpl.lowerings.fusion import computed_once
 from refimpl.lowerings.registry import lowers
 from refimpl.lowerings.rounding import logarithm, quotient
-from refimpl.padded import Padded, live_mask
+from refimpl.padded import Padded, Real, Scalar, Value, live_mask
 
 aten = torch.ops.aten
 
 
-def elements(operand: Any, dtype: jnp.dtype) -> Any:
+def elements(operand: Value, dtype: jnp.dtype) -> jax.Array:
     """A tensor's buffer, or a scalar, in the dtype in which to compute a result of `dtype`."""
     if operand is None or isinstance(operand, str):
         return operand
@@ -30,13 +31,13 @@ def elements(operand: Any, dtype: jnp.dtype) -> Any:
 
 
 def pointwise(
-    table: Mapping[Any, Callable[..., jax.Array]], in_operands_dtype: bool = False
+    table: Mapping[Op, Callable[..., jax.Array]], in_operands_dtype: bool = False
 ) -> None:
     """Registers functions of arrays. They compute in the result's dtype, or in the operands'."""
 
-    def register(op: Any, function: Callable[..., jax.Array]) -> None:
+    def register(op: Op, function: Callable[..., jax.Array]) -> None:
         @lowers(op, padding="pointwise")
-        def lowering(call: Call, *operands: Any, **options: Any) -> jax.Array:
+        def lowering(call: Call, *operands: Value, **options: object) -> jax.Array:
             dtype = promoted(operands) if in_operands_dtype else call.dtype
             return function(*(elements(operand, dtype) for operand in operands), **options)
 
@@ -44,11 +45,11 @@ def pointwise(
         register(op, function)
 
 
-def _add(a: jax.Array, b: jax.Array, alpha: Any = 1) -> jax.Array:
+def _add(a: jax.Array, b: jax.Array, alpha: Scalar = 1) -> jax.Array:
     return a + (b if isinstance(alpha, int) and alpha == 1 else b * cast(alpha, b.dtype))
 
 
-def _subtract(a: jax.Array, b: jax.Array, alpha: Any = 1) -> jax.Array:
+def _subtract(a: jax.Array, b: jax.Array, alpha: Scalar = 1) -> jax.Array:
     return a - (b if isinstance(alpha, int) and alpha == 1 else b * cast(alpha, b.dtype))
 
 
@@ -72,7 +73,9 @@ def _extreme(choose: Callable[..., jax.Array], a: jax.Array, b: jax.Array) -> ja
     return jnp.where((a != a) | (b != b), a + b, found) if is_inexact(found.dtype) else found
 
 
-def _clamp(x: jax.Array, low: Any = None, high: Any = None) -> jax.Array:
+def _clamp(
+    x: jax.Array, low: jax.Array | Real | None = None, high: jax.Array | Real | None = None
+) -> jax.Array:
     if not is_inexact(x.dtype):
         # Unlike a selection, these show the result's range.
         x = x if low is None else jnp.maximum(x, low)
@@ -88,11 +91,11 @@ def _clamp(x: jax.Array, low: Any = None, high: Any = None) -> jax.Array:
     return x
 
 
-def _hardtanh(x: jax.Array, low: Any = -1, high: Any = 1) -> jax.Array:
+def _hardtanh(x: jax.Array, low: Real = -1, high: Real = 1) -> jax.Array:
     return jnp.where(x <= low, low, jnp.where(x >= high, high, x))
 
 
-def _elu(x: jax.Array, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> jax.Array:
+def _elu(x: jax.Array, alpha: Scalar = 1, scale: Real = 1, input_scale: Real = 1) -> jax.Array:
     # At 0, eager takes the slope from the left and the curvature from the right.
     exponent = jnp.where(x > 0, 0, x) * input_scale
     return scale * jnp.where(x > 0, x, alpha * jnp.where(x == 0, exponent, jnp.expm1(exponent)))
@@ -106,7 +109,7 @@ def _atan2(y: jax.Array, x: jax.Array) -> jax.Array:
     return jnp.arctan2(y, x)
 
 
-def _softplus(x: jax.Array, beta: Any = 1, threshold: Any = 20) -> jax.Array:
+def _softplus(x: jax.Array, beta: Scalar = 1, threshold: Real = 20) -> jax.Array:
     return jnp.where(x * beta > threshold, x, jax.nn.softplus(x * beta) / beta)
 
 
@@ -197,9 +200,9 @@ pointwise(
 )
 
 
-def _comparison(op: Any, compare: Callable[[jax.Array, jax.Array], jax.Array]) -> None:
+def _comparison(op: Op, compare: Callable[[jax.Array, jax.Array], jax.Array]) -> None:
     @lowers(op, padding="pointwise")
-    def lowering(call: Call, a: Any, b: Any) -> jax.Array:
+    def lowering(call: Call, a: Value, b: Value) -> jax.Array:
         # Unlike arithmetic, a comparison rounds a scalar to a half-precision tensor's dtype.
         dtype = promoted((a, b))
         return compare(*(cast(x.data if isinstance(x, Padded) else x, dtype) for x in (a, b)))
@@ -217,17 +220,17 @@ for _name, _compare in {
 
 
 @lowers(aten.where.self, padding="pointwise")
-def where(call: Call, condition: Padded, a: Any, b: Any) -> jax.Array:
+def where(call: Call, condition: Padded, a: Value, b: Value) -> jax.Array:
     return jnp.where(condition.data, elements(a, call.dtype), elements(b, call.dtype))
 
 
 @lowers(aten.masked_fill, padding="pointwise")
-def masked_fill(call: Call, x: Padded, mask: Padded, value: Any) -> jax.Array:
+def masked_fill(call: Call, x: Padded, mask: Padded, value: Value) -> jax.Array:
     return where(call, mask, value, x)
 
 
 @lowers(aten.pow, padding="pointwise")
-def power(call: Call, base: Any, exponent: Any) -> jax.Array:
+def power(call: Call, base: Value, exponent: Any) -> jax.Array:
     base = elements(base, call.dtype)
     if not isinstance(exponent, Padded) and not is_inexact(call.dtype):
         call.check(exponent >= 0, "integers can't be raised to a negative power")
@@ -260,9 +263,9 @@ def _integer_power(base: jax.Array, exponent: jax.Array) -> jax.Array:
     return lax.fori_loop(0, 8 * base.dtype.itemsize, step, (jnp.ones_like(base), base))[0]
 
 
-def _division(ops: list[Any], divide: Callable[..., jax.Array]) -> None:
+def _division(ops: list[Op], divide: Callable[..., jax.Array]) -> None:
     @lowers(*ops, padding="pointwise")
-    def lowering(call: Call, a: Any, b: Any, **options: Any) -> jax.Array:
+    def lowering(call: Call, a: Value, b: Value, **options: object) -> jax.Array:
         dividend, divisor = elements(a, call.dtype), elements(b, call.dtype)
         if not is_inexact(call.dtype) and not (isinstance(b, int) and b):
             zero = Padded(jnp.broadcast_to(divisor == 0, call.shape), call.sizes)

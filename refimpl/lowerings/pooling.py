@@ -1,6 +1,6 @@
 """Pooling, one dimension at a time. A window ends where the live elements do, not the buffer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from jax import lax
 
+from refimpl._torch_compat import Op
 from refimpl.decomps.operands import per_dimension
 from refimpl.lowerings.call import Call
 from refimpl.lowerings.dtypes import cast, computation_dtype, is_inexact, lowest
@@ -73,7 +74,9 @@ class _Windows:
         slices = [lax.slice_in_dim(data, i, i + reach, self.grid.stride, self.dim) for i in places]
         return jnp.stack(slices, self.dim + 1), counts
 
-    def reduce(self, data: jax.Array, neutral: Any, combine: Any) -> jax.Array:
+    def reduce(
+        self, data: jax.Array, neutral: Any, combine: Callable[[jax.Array, jax.Array], jax.Array]
+    ) -> jax.Array:
         """The buffer's padding must hold `neutral`."""
         neutral = np.asarray(neutral, data.dtype)
         if self.grid is None:
@@ -149,7 +152,7 @@ def _maxima(data: jax.Array, windows: Sequence[_Windows]) -> jax.Array:
 
 
 @_maxima.defjvp
-def _maxima_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _maxima_jvp(primals: Any, tangents: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
     """XLA's own derivative has no dilation, and breaks ties unlike eager."""
     return _maxima(*primals), _winners(*primals, tangents[0])[1]
 
@@ -165,7 +168,7 @@ def _mean(
     return total / divisor if is_inexact(call.dtype) else lax.div(total, divisor)
 
 
-def _register(rank: int, max_op: Any, average_op: Any, adaptive_op: Any) -> None:
+def _register(rank: int, max_op: Op, average_op: Op, adaptive_op: Op) -> None:
     @lowers(max_op, padding="lowest", dims=mixing_last(rank), work=4 * PASS)
     def max_pool(
         call: Call,

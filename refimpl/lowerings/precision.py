@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +39,11 @@ def precision_on(platform: str, family: Family, flags: Flags) -> str:
 
 
 def at_precision(
-    function: Callable[..., jax.Array], family: Family, flags: Flags, dtype: Any, *operands: Any
+    function: Callable[..., jax.Array],
+    family: Family,
+    flags: Flags,
+    dtype: jnp.dtype,
+    *operands: jax.Array,
 ) -> jax.Array:
     """`function(*operands, precision=...)` on each platform. XLA's CPU ignores the precision."""
     if dtype not in (jnp.float32, jnp.complex64):

@@ -3,6 +3,7 @@
 The ops that aren't here, such as `normal` and `multinomial`, are transcribed into these.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,14 +15,14 @@ from refimpl.lowerings.call import Call
 from refimpl.lowerings.dtypes import cast, computation_dtype, is_inexact
 from refimpl.lowerings.facts import ELEMENTWISE, PASS
 from refimpl.lowerings.registry import lowers
-from refimpl.padded import Extent, Padded, broadcast, filled, is_static
+from refimpl.padded import Extent, Padded, Value, broadcast, filled, is_static
 
 aten = torch.ops.aten
 
 _DRAWS: dict[str, Any] = {"dims": ELEMENTWISE, "work": 8 * PASS}
 
 
-def _key(call: Call, generator: Any = None, **placement: Any) -> jax.Array:
+def _key(call: Call, generator: torch.Generator | None = None, **placement: object) -> jax.Array:
     if generator is not None:
         call.refuse("a torch.Generator's state can't be followed, so leave generator= out")
     return call.key()
@@ -31,7 +32,7 @@ def _index_dtype() -> jnp.dtype:
     return jax.dtypes.canonicalize_dtype(int)
 
 
-def _parameter(call: Call, value: Any, padding: float) -> jax.Array:
+def _parameter(call: Call, value: Value, padding: float) -> jax.Array:
     """One value for each draw, in at least float32. It gets no gradient."""
     dtype = jnp.promote_types(computation_dtype(call.dtype), jnp.float32)
     if not isinstance(value, Padded):
@@ -41,7 +42,7 @@ def _parameter(call: Call, value: Any, padding: float) -> jax.Array:
 
 
 @lowers(aten.rand.default, aten.rand.generator, padding="carried", **_DRAWS)
-def rand(call: Call, size: Any, **options: Any) -> jax.Array:
+def rand(call: Call, size: Sequence[Extent], **options: Any) -> jax.Array:
     if jnp.issubdtype(call.dtype, jnp.complexfloating):
         parts = jax.random.uniform(
             _key(call, **options), (2, *call.shape), jnp.finfo(call.dtype).dtype
@@ -57,7 +58,9 @@ def randn(call: Call, size: Any, **options: Any) -> jax.Array:
 
 
 @lowers(aten.normal.float_float, padding="carried", **_DRAWS)
-def normal(call: Call, mean: Any, std: Any, size: Any, **options: Any) -> jax.Array:
+def normal(
+    call: Call, mean: Value, std: Any, size: Sequence[Extent] | None, **options: object
+) -> jax.Array:
     call.check(std >= 0, "the standard deviation is negative")
     return mean + std * randn(call, size, **options)
 
@@ -76,18 +79,20 @@ def _integers(call: Call, low: Extent, high: Extent, **options: Any) -> jax.Arra
 
 
 @lowers(aten.randint.default, aten.randint.generator, padding="carried", **_DRAWS)
-def randint(call: Call, high: Extent, size: Any, **options: Any) -> jax.Array:
+def randint(call: Call, high: Extent, size: Sequence[Extent], **options: object) -> jax.Array:
     return _integers(call, 0, high, **options)
 
 
 @lowers(aten.randint.low, aten.randint.low_generator, padding="carried", **_DRAWS)
-def randint_between(call: Call, low: Extent, high: Extent, size: Any, **options: Any) -> jax.Array:
+def randint_between(
+    call: Call, low: Extent, high: Extent, size: Sequence[Extent], **options: object
+) -> jax.Array:
     assert low is not None
     return _integers(call, low, high, **options)
 
 
 @lowers(aten.random, padding="carried", **_DRAWS)
-def random(call: Call, x: Padded, *limits: Extent | None, **options: Any) -> jax.Array:
+def random(call: Call, x: Padded, *limits: Extent | None, **options: object) -> jax.Array:
     """With no upper limit, it draws from all the integers that the dtype holds exactly."""
     low, high = (0, 0, *limits)[-2:] if limits else (0, None)
     if high is None and is_inexact(call.dtype):
@@ -106,14 +111,14 @@ def randperm(call: Call, n: Extent, **options: Any) -> jax.Array:
 
 
 @lowers(aten.bernoulli.default, padding="carried", **_DRAWS)
-def bernoulli(call: Call, p: Any, **options: Any) -> jax.Array:
+def bernoulli(call: Call, p: Value, **options: Any) -> jax.Array:
     p = _parameter(call, p, padding=0)
     call.check(jnp.all((p >= 0) & (p <= 1)), "a probability is outside [0, 1]")
     return jax.random.bernoulli(_key(call, **options), p, call.shape)
 
 
 @lowers(aten.bernoulli.p, aten.bernoulli.Tensor, padding="carried", **_DRAWS)
-def bernoulli_like(call: Call, x: Padded, p: Any = 0.5, **options: Any) -> jax.Array:
+def bernoulli_like(call: Call, x: Padded, p: Value = 0.5, **options: object) -> jax.Array:
     return bernoulli(call, p, **options)
 
 
@@ -129,14 +134,16 @@ def dropout(call: Call, x: Padded, p: Any, train: bool | None) -> tuple[jax.Arra
 
 
 @lowers(aten.poisson.default, padding="carried", **_DRAWS)
-def poisson(call: Call, rate: Padded, generator: Any = None) -> jax.Array:
+def poisson(call: Call, rate: Padded, generator: torch.Generator | None = None) -> jax.Array:
     rates = _parameter(call, rate, padding=0)
     call.check(jnp.all(rates >= 0), "a rate is negative")
     return jax.random.poisson(_key(call, generator), jnp.where(rates >= 0, rates, 0))
 
 
 @lowers(aten.binomial.default, padding="carried", **_DRAWS)
-def binomial(call: Call, count: Padded, p: Padded, generator: Any = None) -> jax.Array:
+def binomial(
+    call: Call, count: Padded, p: Padded, generator: torch.Generator | None = None
+) -> jax.Array:
     counts, chances = (_parameter(call, each, padding=0) for each in (count, p))
     return jax.random.binomial(
         _key(call, generator), jnp.maximum(counts, 0), chances.clip(0, 1), dtype=counts.dtype
@@ -144,7 +151,7 @@ def binomial(call: Call, count: Padded, p: Padded, generator: Any = None) -> jax
 
 
 @lowers(aten._standard_gamma.default, padding="one", **_DRAWS)
-def gamma(call: Call, shape: Padded, generator: Any = None) -> jax.Array:
+def gamma(call: Call, shape: Padded, generator: torch.Generator | None = None) -> jax.Array:
     """Like eager's, the draw is differentiable in its shape, and is never zero."""
     dtype = computation_dtype(call.dtype)
     draws = jax.random.gamma(_key(call, generator), shape.data.astype(dtype), dtype=dtype)
@@ -152,7 +159,9 @@ def gamma(call: Call, shape: Padded, generator: Any = None) -> jax.Array:
 
 
 @lowers(aten._sample_dirichlet.default, padding="carried")
-def dirichlet(call: Call, concentration: Padded, generator: Any = None) -> jax.Array:
+def dirichlet(
+    call: Call, concentration: Padded, generator: torch.Generator | None = None
+) -> jax.Array:
     shapes = _parameter(call, concentration, padding=1)
     logs = jax.random.loggamma(_key(call, generator), shapes, dtype=shapes.dtype)
     shares = jax.nn.softmax(filled(Padded(logs, call.sizes), -jnp.inf).data)

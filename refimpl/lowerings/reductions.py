@@ -1,7 +1,7 @@
 """Reductions. The padding holds the value that changes nothing, and means divide by live counts."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import torch
 from jax import lax
 
+from refimpl._torch_compat import Op
 from refimpl.kernels._deferred import deferred
 from refimpl.lowerings.call import Call
 from refimpl.lowerings.dtypes import (
@@ -20,11 +21,11 @@ from refimpl.lowerings.dtypes import (
     is_inexact,
     lowest,
 )
-from refimpl.lowerings.facts import PASS, Combine, along, reduced_dims, reducing
+from refimpl.lowerings.facts import PASS, Combine, OpView, along, reduced_dims, reducing
 from refimpl.lowerings.fusion import computed_once
 from refimpl.lowerings.registry import Padding, lowers
 from refimpl.lowerings.rounding import quotient
-from refimpl.padded import Padded, broadcast, filled, live_count, live_mask, resized
+from refimpl.padded import Extent, Padded, Real, broadcast, filled, live_count, live_mask, resized
 
 aten = torch.ops.aten
 
@@ -39,11 +40,15 @@ def with_elements(call: Call, x: Padded, dims: tuple[int, ...]) -> jax.Array:
 
 
 def reduction(
-    ops: list[Any], function: Callable[..., jax.Array], padding: Padding, combine: Combine
+    ops: list[Op], function: Callable[..., jax.Array], padding: Padding, combine: Combine
 ) -> None:
     @lowers(*ops, padding=padding, dims=reducing, combine=combine)
     def lowering(
-        call: Call, x: Padded, dim: Any = None, keepdim: bool = False, dtype: Any = None
+        call: Call,
+        x: Padded,
+        dim: int | Sequence[int] | None = None,
+        keepdim: bool = False,
+        dtype: torch.dtype | None = None,
     ) -> jax.Array:
         data = cast(cast(x.data, call.dtype), computation_dtype(call.dtype))
         return function(data, axis=reduced_dims(x, dim), keepdims=keepdim)
@@ -55,7 +60,9 @@ def _factors(data: jax.Array) -> jax.Array:
 
 
 @_factors.defjvp
-def _factors_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _factors_jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
     """Unless the tensor holds a zero, eager divides the product by each factor, as inf by inf."""
     (data,), (change,) = primals, tangents
     has_slope = jnp.isfinite(data) | (data == 0).any()
@@ -71,7 +78,7 @@ reduction([aten.prod.default, aten.prod.dim_int], _product, "one", "prod")
 
 
 def extreme(
-    name: str, data: jax.Array, counted: jax.Array, dims: tuple[int, ...], shares: Any = 1
+    name: str, data: jax.Array, counted: jax.Array, dims: tuple[int, ...], shares: Extent = 1
 ) -> jax.Array:
     """`amax`, `amin`, `max` or `min` of the `counted` elements, kept. Ties share the gradient.
 
@@ -80,7 +87,7 @@ def extreme(
     """
     find, filler = (jnp.max, lowest) if name.endswith("max") else (jnp.min, highest)
 
-    def value(data: jax.Array, counted: jax.Array, shares: Any) -> jax.Array:
+    def value(data: jax.Array, counted: jax.Array, shares: Extent) -> jax.Array:
         data = jnp.where(counted, data, jnp.asarray(filler(data.dtype), data.dtype))
         found = find(data, dims, keepdims=True)
         if not is_inexact(data.dtype):
@@ -94,7 +101,9 @@ def extreme(
     shared = jax.custom_jvp(value)
 
     @shared.defjvp
-    def change(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    def change(
+        primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
+    ) -> tuple[jax.Array, jax.Array]:
         # Each reader's own copy of the data might round otherwise, and then nothing would tie.
         data, (counted, shares) = computed_once(primals[0]), primals[1:]
         found = shared(data, counted, shares)
@@ -109,7 +118,9 @@ def extreme(
 
 def _lower_extreme(name: Combine) -> None:
     @lowers(getattr(aten, name).default, padding="unread", dims=reducing, combine=name)
-    def lowering(call: Call, x: Padded, dim: Any = None, keepdim: bool = False) -> jax.Array:
+    def lowering(
+        call: Call, x: Padded, dim: int | Sequence[int] | None = None, keepdim: bool = False
+    ) -> jax.Array:
         dims = reduced_dims(x, dim)
         data = with_elements(call, x, dims)
         counted = live_mask(Padded(data, x.sizes))
@@ -121,18 +132,20 @@ for _name in EXTREMES:
     _lower_extreme(_name)
 
 
-def _logical_dims(op: Any) -> str | None:
+def _logical_dims(op: OpView) -> str | None:
     return None if getattr(op, "dim", None) == [] else reducing(op)
 
 
 def _logical(
-    op: Any, function: Callable[..., jax.Array], padding: Padding, combine: Combine
+    op: Op, function: Callable[..., jax.Array], padding: Padding, combine: Combine
 ) -> None:
-    def combine_if_bool(op: Any) -> Combine | None:
+    def combine_if_bool(op: OpView) -> Combine | None:
         return combine if op.result.dtype == torch.bool else None
 
     @lowers(op, padding=padding, dims=_logical_dims, combine=combine_if_bool)
-    def lowering(call: Call, x: Padded, dim: Any = None, keepdim: bool = False) -> jax.Array:
+    def lowering(
+        call: Call, x: Padded, dim: int | Sequence[int] | None = None, keepdim: bool = False
+    ) -> jax.Array:
         # These alone take an empty list to mean no dimensions.
         dims = () if isinstance(dim, list | tuple) and not dim else reduced_dims(x, dim)
         return function(x.data != 0, axis=dims, keepdims=keepdim)
@@ -188,7 +201,7 @@ _lower_positions("max", "lowest")
 _lower_positions("min", "highest")
 
 
-def live_mean(x: Padded, dims: tuple[int, ...], count: Any = None) -> jax.Array:
+def live_mean(x: Padded, dims: tuple[int, ...], count: Extent | None = None) -> jax.Array:
     """The sum of the live elements over `dims`, kept, divided by `count` or by their number."""
     total = filled(x, 0, dims).data.sum(dims, keepdims=True)
     return quotient(total, cast(live_count(x, dims) if count is None else count, total.dtype))
@@ -210,7 +223,11 @@ def _dropped(kept: jax.Array, dims: tuple[int, ...], keepdim: bool) -> jax.Array
 
 @lowers(aten.mean.default, aten.mean.dim, padding="unread", dims=reducing, combine="mean")
 def mean(
-    call: Call, x: Padded, dim: Any = None, keepdim: bool = False, dtype: Any = None
+    call: Call,
+    x: Padded,
+    dim: int | Sequence[int] | None = None,
+    keepdim: bool = False,
+    dtype: torch.dtype | None = None,
 ) -> jax.Array:
     dims = reduced_dims(x, dim)
     return _dropped(live_mean(widened(x, call.dtype), dims), dims, keepdim)
@@ -218,7 +235,11 @@ def mean(
 
 @lowers(aten.var_mean.correction, padding="unread", dims=reducing, combine="variance")
 def var_mean(
-    call: Call, x: Padded, dim: Any = None, correction: Any = None, keepdim: bool = False
+    call: Call,
+    x: Padded,
+    dim: int | Sequence[int] | None = None,
+    correction: Real | None = None,
+    keepdim: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
     x, dims = widened(x), reduced_dims(x, dim)
     centre = live_mean(x, dims)
@@ -236,13 +257,17 @@ def var(call: Call, x: Padded, *dim: Any, **options: Any) -> jax.Array:
 
 @lowers(aten.var.dim, padding="unread", dims=reducing, combine="variance")
 def var_dim(
-    call: Call, x: Padded, dim: Any, unbiased: bool = True, keepdim: bool = False
+    call: Call,
+    x: Padded,
+    dim: int | Sequence[int] | None,
+    unbiased: bool = True,
+    keepdim: bool = False,
 ) -> jax.Array:
     return var(call, x, dim, correction=int(unbiased), keepdim=keepdim)
 
 
 @lowers(aten.std.correction, padding="unread", dims=reducing, combine="variance")
-def std(call: Call, x: Padded, *dim: Any, **options: Any) -> jax.Array:
+def std(call: Call, x: Padded, *dim: object, **options: object) -> jax.Array:
     return root(var(call, x, *dim, **options), 2)
 
 
@@ -260,7 +285,12 @@ def root(x: jax.Array, degree: float) -> jax.Array:
     combine=lambda op: "norm" if op.ord >= 0 else None,
 )
 def vector_norm(
-    call: Call, x: Padded, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
+    call: Call,
+    x: Padded,
+    ord: float = 2,
+    dim: int | Sequence[int] | None = None,
+    keepdim: bool = False,
+    dtype: torch.dtype | None = None,
 ) -> jax.Array:
     dims = reduced_dims(x, dim)
     data = x.data if is_complex(x.dtype) else widened(x, call.dtype).data
@@ -282,7 +312,9 @@ def vector_norm(
 
 
 @lowers(aten.logsumexp.default, padding="unread", dims=reducing, combine="logsumexp")
-def logsumexp(call: Call, x: Padded, dim: Any, keepdim: bool = False) -> jax.Array:
+def logsumexp(
+    call: Call, x: Padded, dim: int | Sequence[int] | None, keepdim: bool = False
+) -> jax.Array:
     data = filled(widened(x, call.dtype), -jnp.inf).data
     return jax.nn.logsumexp(data, reduced_dims(x, dim), keepdims=keepdim)
 
@@ -293,7 +325,7 @@ def softmax(call: Call, x: Padded, dim: int, half_to_float: bool = False) -> jax
 
 
 @lowers(aten._safe_softmax.default, padding="lowest", dims=along, work=4 * PASS)
-def safe_softmax(call: Call, x: Padded, dim: int, dtype: Any = None) -> jax.Array:
+def safe_softmax(call: Call, x: Padded, dim: int, dtype: torch.dtype | None = None) -> jax.Array:
     """Attention's softmax: a row that is masked throughout gives zeros, not NaN."""
     data, dims = widened(x, call.dtype).data, reduced_dims(x, dim)
     peak = lax.stop_gradient(data).max(dims, keepdims=True, initial=jnp.finfo(data.dtype).min)

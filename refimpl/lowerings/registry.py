@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, get_args
 
 import jax
+import jax.numpy as jnp
 import torch
+from torch.fx.node import Target
 
 from refimpl._torch_compat import (
     CustomOpDef,
+    Op,
     OpOverload,
     OpOverloadPacket,
     has_kernel,
@@ -17,9 +20,9 @@ from refimpl._torch_compat import (
     schema_of,
 )
 from refimpl.lowerings import dtypes
-from refimpl.lowerings.call import Call
-from refimpl.lowerings.facts import ELEMENTWISE, PASS, Combine, Facts
-from refimpl.padded import Padded, broadcast, filled, padded_dims
+from refimpl.lowerings.call import Call, Result
+from refimpl.lowerings.facts import ELEMENTWISE, PASS, Combine, Facts, OpView
+from refimpl.padded import Padded, Real, broadcast, filled, padded_dims
 
 # What a lowering finds in its operands' padding, and what it promises in return.
 #   zero, one, lowest, highest  The padding holds that value, so it can take part harmlessly.
@@ -29,7 +32,7 @@ from refimpl.padded import Padded, broadcast, filled, padded_dims
 #   refused    There is none: a run-time size is an UnsupportedError.
 Padding = Literal["zero", "one", "lowest", "highest", "unread", "carried", "pointwise", "refused"]
 
-_FILLS: dict[str, Callable[[Any], Any]] = {
+_FILLS: dict[str, Callable[[jnp.dtype], Real]] = {
     "zero": lambda dtype: 0,
     "one": lambda dtype: 1,
     "lowest": dtypes.lowest,
@@ -41,11 +44,11 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 @dataclass(frozen=True)
 class Lowering:
-    function: Callable[..., Any]
+    function: Callable[..., Result]
     padding: Padding
     facts: Facts
 
-    def __call__(self, call: Call, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, call: Call, *args: object, **kwargs: object) -> Result:
         args, kwargs = jax.tree.map(
             lambda x: self._prepare(call, x) if isinstance(x, Padded) else x,
             (args, kwargs),
@@ -68,18 +71,18 @@ class Lowering:
         return x
 
 
-LOWERINGS: dict[Any, Lowering] = {}
+LOWERINGS: dict[Target, Lowering] = {}
 # refimpl's own, as they were before the user registered any.
-BUILT_IN: dict[Any, Lowering] = {}
+BUILT_IN: dict[Target, Lowering] = {}
 _BY_NAME: dict[str, Lowering] = {}
 
 
 def lowers(
-    *ops: Any,
+    *ops: Op | CustomOpDef,
     padding: Padding,
-    dims: str | Callable[[Any], str | None] | None = None,
-    work: float | Callable[[Any], float] = PASS,
-    combine: Combine | Callable[[Any], Combine | None] | None = None,
+    dims: str | Callable[[OpView], str | None] | None = None,
+    work: float | Callable[[OpView], float] = PASS,
+    combine: Combine | Callable[[OpView], Combine | None] | None = None,
 ) -> Callable[[_Function], _Function]:
     """Registers `function(call, *args, **kwargs)` as the JAX form of each op.
 
@@ -118,7 +121,7 @@ def bind_names() -> None:
             LOWERINGS.setdefault(op.default, lowering)
 
 
-def functional_overloads(op: Any) -> list[Any]:
+def functional_overloads(op: Op | CustomOpDef) -> list[OpOverload]:
     op = overload_of(op) if isinstance(op, CustomOpDef) else op
     if isinstance(op, OpOverload):
         return [op]

@@ -1,13 +1,13 @@
 """Running totals. Padding comes after the live elements, so only gradients need it harmless."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import torch
 from jax import lax
 
+from refimpl._torch_compat import Op
 from refimpl.lowerings.call import Call
 from refimpl.lowerings.dtypes import cast, computation_dtype
 from refimpl.lowerings.facts import PASS, along
@@ -19,9 +19,9 @@ aten = torch.ops.aten
 Scan = Callable[[jax.Array, int], jax.Array]
 
 
-def scan(op: Any, function: Scan, padding: Padding) -> None:
+def scan(op: Op, function: Scan, padding: Padding) -> None:
     @lowers(op, padding=padding, dims=along, work=4 * PASS)
-    def lowering(call: Call, x: Padded, dim: int, dtype: Any = None) -> jax.Array:
+    def lowering(call: Call, x: Padded, dim: int, dtype: torch.dtype | None = None) -> jax.Array:
         data = cast(cast(x.data, call.dtype), computation_dtype(call.dtype))
         return function(data, dim % x.ndim) if x.ndim and data.size else data
 
@@ -32,7 +32,7 @@ scan(aten.logcumsumexp.default, lax.cumlogsumexp, "zero")
 scan(aten._logcumsumexp.default, lax.cumlogsumexp, "zero")
 
 
-def running_extreme(op: Any, function: Scan) -> None:
+def running_extreme(op: Op, function: Scan) -> None:
     @lowers(op, padding="unread", dims=along, work=8 * PASS)
     def lowering(call: Call, x: Padded, dim: int) -> tuple[jax.Array, jax.Array]:
         """The index is that of the latest element to reach the extreme, or of the latest NaN."""

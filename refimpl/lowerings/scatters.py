@@ -1,5 +1,6 @@
 """`gather` and the scatters, whose index tensor has a position for every element that moves."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -10,11 +11,13 @@ import torch
 from refimpl.lowerings import dtypes
 from refimpl.lowerings.call import Call
 from refimpl.lowerings.dtypes import cast, computation_dtype, is_inexact
-from refimpl.lowerings.facts import MOVE, Combine, letters
+from refimpl.lowerings.facts import MOVE, Combine, OpView, letters
 from refimpl.lowerings.indexing import checked_index, overwritten
 from refimpl.lowerings.registry import lowers
 from refimpl.padded import (
     Padded,
+    Scalar,
+    Value,
     broadcast,
     copied,
     is_static,
@@ -53,22 +56,22 @@ def _unexpanded(call: Call, index: Padded, dim: int) -> Padded:
     return Padded(resized(index.data, index.shape[:kept] + ones), index.sizes[:kept] + ones)
 
 
-def _terms(op: Any) -> tuple[str, str]:
+def _terms(op: OpView) -> tuple[str, str]:
     """The term of the indexed tensor, and that of the elements which move."""
     whole = letters(op.self.ndim, [op.dim])
     return whole, whole.replace("_", "Z")
 
 
-def _gather_dims(op: Any) -> str | None:
+def _gather_dims(op: OpView) -> str | None:
     return "{0}, {1} -> {1}".format(*_terms(op)) if op.self.ndim == op.index.ndim > 0 else None
 
 
-def _scatter_dims(op: Any) -> str | None:
+def _scatter_dims(op: OpView) -> str | None:
     ranks = {x.ndim for x in op.operands}
     return "{0}, {1} -> {0}".format(*_terms(op)) if len(ranks) == 1 and 0 not in ranks else None
 
 
-def _slices_dims(op: Any) -> str | None:
+def _slices_dims(op: OpView) -> str | None:
     return (
         "{0}, Z, {1} -> {0}".format(*_terms(op))
         if op.self.ndim == op.source.ndim >= op.index.ndim == 1
@@ -76,7 +79,7 @@ def _slices_dims(op: Any) -> str | None:
     )
 
 
-def _adds(op: Any) -> Combine | None:
+def _adds(op: OpView) -> Combine | None:
     return "add" if op.reduce == "sum" and op.include_self else None
 
 
@@ -126,15 +129,19 @@ def _scattered(
     return total / counts if is_inexact(x.dtype) else total // counts
 
 
-def _scatter_product(x: jax.Array, where: tuple[Any, ...], values: jax.Array) -> jax.Array:
+def _scatter_product(
+    x: jax.Array, where: tuple[jax.Array | slice, ...], values: jax.Array
+) -> jax.Array:
     """JAX differentiates this only for distinct indices."""
 
     @jax.custom_jvp
-    def product(values: jax.Array, where: tuple[Any, ...]) -> jax.Array:
+    def product(values: jax.Array, where: tuple[jax.Array | slice, ...]) -> jax.Array:
         return jnp.ones(x.shape, x.dtype).at[where].multiply(values, mode="drop")
 
     @product.defjvp
-    def product_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
+    def product_jvp(
+        primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
+    ) -> tuple[jax.Array, jax.Array]:
         values, where = primals
         zero = values == 0
         nonzero = jnp.where(zero, 1, values)
@@ -159,7 +166,7 @@ def scatter_reduce(
     x: Padded,
     dim: int,
     index: Padded,
-    source: Any,
+    source: Value,
     reduce: str | None,
     include_self: bool = True,
 ) -> jax.Array:
@@ -187,7 +194,7 @@ def scatter_reduce(
 
 @lowers(aten.scatter, padding="unread", dims=_scatter_dims, work=MOVE)
 def scatter(
-    call: Call, x: Padded, dim: int, index: Padded, source: Any, reduce: str | None = None
+    call: Call, x: Padded, dim: int, index: Padded, source: Value, reduce: str | None = None
 ) -> jax.Array:
     combination = {None: None, "add": "sum", "multiply": "prod"}[reduce]
     return scatter_reduce(call, x, dim, index, source, combination)
@@ -218,7 +225,7 @@ def _scatter_slices(
 
 @lowers(aten.index_add.default, padding="unread", dims=_slices_dims, work=MOVE, combine="add")
 def index_add(
-    call: Call, x: Padded, dim: int, index: Padded, source: Padded, alpha: Any = 1
+    call: Call, x: Padded, dim: int, index: Padded, source: Padded, alpha: Scalar = 1
 ) -> jax.Array:
     wide = computation_dtype(source.dtype)
     scaled = Padded(source.data.astype(wide) * cast(alpha, wide), source.sizes)

@@ -1,7 +1,6 @@
 """Selection by a mask: the source of most run-time sizes."""
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -47,7 +46,7 @@ def _by_walking_bits(capacity: int, mask: jax.Array) -> jax.Array:
     bits = resized(mask, [-(-mask.size // 32) * 32]).reshape(-1, 32).astype(jnp.uint32)
     words = (bits << jnp.arange(32, dtype=jnp.uint32)).sum(1, dtype=jnp.uint32)
 
-    def step(state: Any) -> Any:
+    def step(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         place, word, count, found = state
         lowest_bit = lax.population_count(~word & (word - 1)).astype(jnp.int32)
         position = jnp.where(word != 0, 32 * place + lowest_bit, 0)

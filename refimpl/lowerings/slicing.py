@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +10,12 @@ from jax import lax
 
 from refimpl.lowerings.call import Call
 from refimpl.lowerings.dtypes import cast
-from refimpl.lowerings.facts import ELEMENTWISE, along, letters, mixing_last
+from refimpl.lowerings.facts import ELEMENTWISE, OpView, along, letters, mixing_last
 from refimpl.lowerings.registry import lowers
 from refimpl.padded import (
     Extent,
     Padded,
+    Scalar,
     broadcast,
     filled,
     is_static,
@@ -31,13 +31,15 @@ aten = torch.ops.aten
 _LONGEST = 2**31 - 1
 
 
-def _slice_range(size: Extent, start: Any, end: Any, step: Any) -> tuple[Extent, Extent]:
+def _slice_range(
+    size: Extent, start: Extent | None, end: Extent | None, step: Extent
+) -> tuple[Extent, Extent]:
     """Where a Python slice begins, and how many elements it has."""
     if all(part is None or is_static(part) for part in (size, start, end, step)):
         chosen = range(size)[start:end:step]
         return chosen.start, len(chosen)
 
-    def clamped(index: Any) -> jax.Array:
+    def clamped(index: Extent) -> jax.Array:
         index = max(-_LONGEST, min(index, _LONGEST)) if is_static(index) else index
         return jnp.clip(jnp.where(index < 0, index + size, index), 0, size)
 
@@ -47,24 +49,29 @@ def _slice_range(size: Extent, start: Any, end: Any, step: Any) -> tuple[Extent,
     return start, (jnp.maximum(end - start, 0) + step - 1) // step
 
 
-def _slice_dims(op: Any) -> str:
+def _slice_dims(op: OpView) -> str:
     is_whole = op.start in (None, 0) and op.end in (None, 2**63 - 1) and op.step == 1
     return ELEMENTWISE if is_whole else along(op)
 
 
-def _cat_dims(op: Any) -> str:
+def _cat_dims(op: OpView) -> str:
     term = letters(op.result.ndim, [op.dim])
     return f"{', '.join(term if x.ndim == len(term) else '*' for x in op.operands)} -> {term}"
 
 
-def _select_scatter_dims(op: Any) -> str:
+def _select_scatter_dims(op: OpView) -> str:
     term = letters(op.self.ndim, [op.dim])
     return f"{term}, {term.replace('_', '') if op.src.ndim == len(term) - 1 else '*'} -> {term}"
 
 
 @lowers(aten.slice.Tensor, padding="unread", dims=_slice_dims, work=0)
 def slice_(
-    call: Call, x: Padded, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
+    call: Call,
+    x: Padded,
+    dim: int = 0,
+    start: Extent | None = None,
+    end: Extent | None = None,
+    step: Extent = 1,
 ) -> jax.Array | Padded:
     first, length = _slice_range(x.sizes[dim], start, end, step)
     capacity = max(x.shape[dim] - first, 0) if is_static(first) else x.shape[dim]
@@ -144,9 +151,9 @@ def slice_scatter(
     x: Padded,
     source: Padded,
     dim: int = 0,
-    start: Any = None,
-    end: Any = None,
-    step: Any = 1,
+    start: Extent | None = None,
+    end: Extent | None = None,
+    step: Extent = 1,
 ) -> jax.Array:
     first, length = _slice_range(x.sizes[dim], start, end, step)
     capacity = length if is_static(length) else source.shape[dim]
@@ -173,7 +180,7 @@ def select_scatter(call: Call, x: Padded, source: Padded, dim: int, index: Exten
 @lowers(
     aten.constant_pad_nd.default, padding="unread", dims=lambda op: mixing_last(len(op.pad) // 2)
 )
-def constant_pad(call: Call, x: Padded, amounts: Sequence[Extent], value: Any = 0) -> jax.Array:
+def constant_pad(call: Call, x: Padded, amounts: Sequence[Extent], value: Scalar = 0) -> jax.Array:
     value = cast(value, x.dtype)
     dims = range(x.ndim - 1, x.ndim - 1 - len(amounts) // 2, -1)
     data = filled(x, value, dims).data

@@ -1,7 +1,6 @@
 """Sorts and searches. Padding holds what sorts last, and a stable sort keeps it behind its ties."""
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +10,10 @@ from jax import lax
 from refimpl.kernels._deferred import deferred
 from refimpl.lowerings import dtypes
 from refimpl.lowerings.call import Call
-from refimpl.lowerings.facts import MOVE, along
+from refimpl.lowerings.facts import MOVE, OpView, along
 from refimpl.lowerings.indexing import checked_index
 from refimpl.lowerings.registry import lowers
-from refimpl.padded import Extent, Padded, filled, positions, replaced, resized
+from refimpl.padded import Extent, Padded, Value, filled, positions, replaced, resized
 
 aten = torch.ops.aten
 Pair = tuple[jax.Array, jax.Array]
@@ -101,7 +100,7 @@ def topk(
     return _in_order(Padded(resized(x.data, replaced(x.shape, dim, x.shape[dim] or 1))), order, dim)
 
 
-def _search_dims(op: Any) -> str | None:
+def _search_dims(op: OpView) -> str | None:
     if op.sorter is not None or len(op.operands) != 2:
         return None
     return "_, ... -> ..." if op.sorted_sequence.ndim == 1 else "..._, ..._ -> ..._"
@@ -111,7 +110,7 @@ def _search_dims(op: Any) -> str | None:
 def searchsorted(
     call: Call,
     boundaries: Padded,
-    x: Any,
+    x: Value,
     out_int32: bool = False,
     right: bool = False,
     side: str | None = None,

@@ -1,7 +1,6 @@
 """Special functions that JAX has, with PyTorch's values at their poles and edges."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ from refimpl.lowerings.dtypes import cast
 from refimpl.lowerings.pointwise import elements, pointwise
 from refimpl.lowerings.registry import lowers
 from refimpl.lowerings.undifferentiable import refusing_gradient
-from refimpl.padded import Padded
+from refimpl.padded import Padded, Value
 
 aten = torch.ops.aten
 
@@ -59,7 +58,7 @@ _zeta.defjvps(
 
 
 @lowers(aten.special_zeta, padding="pointwise")
-def zeta(call: Call, exponent: Any, offset: Any) -> jax.Array:
+def zeta(call: Call, exponent: Value, offset: Value) -> jax.Array:
     x, q = jnp.broadcast_arrays(elements(exponent, call.dtype), elements(offset, call.dtype))
     return _zeta(refusing_gradient(call, x, "PyTorch defines no gradient of its exponent"), q)
 
@@ -108,7 +107,7 @@ def next_after(call: Call, x: Padded, towards: Padded) -> jax.Array:
 
 
 @lowers(aten.frexp.Tensor, padding="pointwise")
-def frexp(call: Call, x: Padded) -> tuple[Any, ...]:
+def frexp(call: Call, x: Padded) -> tuple[jax.Array, ...]:
     return jnp.frexp(x.data)
 
 

@@ -11,11 +11,11 @@ _NONE = "a gradient is asked of it, and PyTorch defines none"
 
 
 def without_derivative(
-    call: Call, function: Callable[..., Any], *operands: jax.Array, reason: str = _NONE
+    call: Call, function: Callable[..., object], *operands: jax.Array, reason: str = _NONE
 ) -> Any:
     """Runs forward even while JAX linearises, and refuses only a gradient that reaches it."""
 
-    def backward(residuals: None, cotangents: Any) -> NoReturn:
+    def backward(residuals: None, cotangents: object) -> NoReturn:
         call.refuse(reason)
 
     guarded = jax.custom_vjp(lambda *operands: function(*operands))

@@ -11,24 +11,24 @@ import torch
 from jax import lax
 
 from refimpl.lowerings.call import Call
-from refimpl.lowerings.facts import ELEMENTWISE, along, letters, rearranged
+from refimpl.lowerings.facts import ELEMENTWISE, OpView, along, letters, rearranged
 from refimpl.lowerings.registry import lowers
-from refimpl.padded import Padded, broadcast, copied, is_static, replaced, reshaped, taken
+from refimpl.padded import Extent, Padded, broadcast, copied, is_static, replaced, reshaped, taken
 
 aten = torch.ops.aten
 
 
-def _reshape_dims(op: Any) -> str:
+def _reshape_dims(op: OpView) -> str:
     """Two dimensions step together if as many elements lead up to each."""
 
-    def starts(shape: Sequence[Any]) -> list[Any]:
+    def starts(shape: Sequence[Any]) -> list[object]:
         return [None if size == 1 else math.prod(shape[:dim]) for dim, size in enumerate(shape)]
 
     old = {start: dim for dim, start in enumerate(starts(op.self.shape)) if start is not None}
     return rearranged(list(map(old.get, starts(op.result.shape))), op.self.ndim)
 
 
-def _repeat_dims(op: Any) -> str:
+def _repeat_dims(op: OpView) -> str:
     """One element that is repeated is broadcast."""
     sizes = (1,) * (op.result.ndim - op.self.ndim) + op.self.shape
     pairs = enumerate(zip(sizes, op.repeats, strict=True))
@@ -38,7 +38,7 @@ def _repeat_dims(op: Any) -> str:
 
 
 @lowers(aten.view.default, aten._unsafe_view.default, padding="unread", dims=_reshape_dims, work=0)
-def view(call: Call, x: Padded, size: Sequence[Any]) -> jax.Array:
+def view(call: Call, x: Padded, size: Sequence[Extent]) -> jax.Array:
     return reshaped(x, call.shape, call.sizes)
 
 
@@ -55,7 +55,7 @@ def unsqueeze(call: Call, x: Padded, dim: int) -> jax.Array:
     dims=_reshape_dims,
     work=0,
 )
-def squeeze(call: Call, x: Padded, dims: Any = None) -> jax.Array:
+def squeeze(call: Call, x: Padded, dims: int | Sequence[int] | None = None) -> jax.Array:
     """Tracing has decided which dimensions go, and checks the sizes that it assumed."""
     return reshaped(x, call.shape, call.sizes)
 
@@ -71,7 +71,7 @@ def permute(call: Call, x: Padded, dims: Sequence[int]) -> jax.Array:
 
 
 @lowers(aten.expand.default, padding="carried", dims=ELEMENTWISE, work=0)
-def expand(call: Call, x: Padded, size: Sequence[Any], implicit: bool = False) -> jax.Array:
+def expand(call: Call, x: Padded, size: Sequence[Extent], implicit: bool = False) -> jax.Array:
     return broadcast(x, call.shape, call.sizes).data
 
 
@@ -87,7 +87,7 @@ def flip(call: Call, x: Padded, dims: Sequence[int]) -> jax.Array:
 
 
 @lowers(aten.repeat.default, padding="unread", dims=_repeat_dims)
-def repeat(call: Call, x: Padded, repeats: Sequence[Any]) -> jax.Array:
+def repeat(call: Call, x: Padded, repeats: Sequence[Extent]) -> jax.Array:
     added = len(repeats) - x.ndim
     data = x.data.reshape((1,) * added + x.shape)
     for dim, (size, times) in enumerate(zip((1,) * added + x.sizes, repeats, strict=True)):
@@ -104,7 +104,7 @@ def diagonal(call: Call, x: Padded, offset: int = 0, dim1: int = 0, dim2: int = 
 
 
 @lowers(aten.unfold.default, padding="unread")
-def unfold(call: Call, x: Padded, dim: int, size: Any, step: Any) -> jax.Array:
+def unfold(call: Call, x: Padded, dim: int, size: Extent, step: Extent) -> jax.Array:
     if x.ndim == 0:
         return x.data[None]
     dim %= x.ndim

@@ -68,7 +68,7 @@ def is_enabled() -> bool:
 
 
 @contextmanager
-def tuned(**changes: Any) -> Iterator[None]:
+def tuned(**changes: object) -> Iterator[None]:
     """For tests, which make tiny programs loop or plan for another `platform`, and benchmarks."""
     global _changes
     before, _changes = _changes, _changes | changes

@@ -2,11 +2,11 @@
 
 import math
 import operator
-from typing import Any
 
 import torch
 from torch.fx import Node, map_arg
 
+from refimpl.decomps.operands import Number
 from refimpl.lowerings.reductions import EXTREMES
 from refimpl.planning.nodes import (
     Builder,
@@ -18,7 +18,7 @@ from refimpl.planning.nodes import (
     wide,
 )
 from refimpl.planning.rows import dropped_dims
-from refimpl.planning.symbols import tensors_of, traced_values
+from refimpl.planning.symbols import SizeExpr, tensors_of, traced_values
 
 aten = torch.ops.aten
 
@@ -30,7 +30,7 @@ class MaskedReduction:
     def __init__(self, node: Node) -> None:
         self._node, self._source = node, tensor_operands(node)[0]
 
-    def takes(self, role: Any) -> bool:
+    def takes(self, role: object) -> bool:
         """A user's op states how its parts combine, which says nothing of what leaves it alone."""
         if role is None or not is_builtin(self._node):
             return False
@@ -41,7 +41,7 @@ class MaskedReduction:
         return role in (*_NEUTRAL, "mean")
 
     def result(
-        self, role: Any, spread: dict[Node, tuple[Node, Node]], build: Builder
+        self, role: object, spread: dict[Node, tuple[Node, Node]], build: Builder
     ) -> list[Node]:
         node, (x, chosen) = self._node, spread[self._source]
         if role in _NEUTRAL:
@@ -67,7 +67,9 @@ class MaskedReduction:
         results = [spread_out, build.view(mean, result.shape)]
         return [build.cast(y, x.dtype) for y, x in zip(results, tensors_of(node), strict=False)]
 
-    def _spread_out(self, deviations: Node, count: Any, dims: list[int], build: Builder) -> Node:
+    def _spread_out(
+        self, deviations: Node, count: SizeExpr, dims: list[int], build: Builder
+    ) -> Node:
         given = arguments(self._node)
         correction = given.get("correction", given.get("unbiased"))
         total = _sum(build.like(deviations, aten.mul.Tensor, deviations, deviations), dims, build)
@@ -84,7 +86,7 @@ class MaskedReduction:
         return build.like(total, aten.masked_fill.Scalar, root, flat, 0)
 
 
-def _filled(x: Node, chosen: Node, filler: Any, build: Builder) -> Node:
+def _filled(x: Node, chosen: Node, filler: Number, build: Builder) -> Node:
     return build.like(x, aten.where.self, chosen, x, build.full([], filler, tensor_of(x).dtype))
 
 

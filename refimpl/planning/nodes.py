@@ -17,11 +17,22 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node, map_arg
+from torch.fx.node import Target
 
 from refimpl._torch_compat import arguments_of
+from refimpl.decomps.operands import Number
 from refimpl.lowerings.facts import Facts
 from refimpl.lowerings.registry import LOWERINGS
-from refimpl.planning.symbols import SYMBOLIC, TENSORS, Shaped, expr_of, tensors_of, traced_values
+from refimpl.planning.symbols import (
+    SYMBOLIC,
+    TENSORS,
+    Shaped,
+    SizeExpr,
+    TracedValue,
+    expr_of,
+    tensors_of,
+    traced_values,
+)
 from refimpl.tracing.origin import as_traced
 from refimpl.tracing.recording.functional import by_name
 
@@ -34,7 +45,7 @@ def tensor_of(node: Any) -> Shaped:
     return tensors_of(node)[0]
 
 
-def changed(value: Any, change: Callable[[Any], Shaped]) -> Any:
+def changed(value: TracedValue, change: Callable[[Any], object]) -> Any:
     """A node's traced value, with `change` applied to each tensor."""
     if isinstance(value, tuple | list):
         return [changed(each, change) for each in value]
@@ -69,7 +80,7 @@ def facts_of(node: Node) -> Facts:
     return LOWERINGS[node.target].facts if node.target in LOWERINGS else _NO_FACTS
 
 
-def stated(fact: Any, node: Node, seen: Callable[[Shaped], Shaped] = lambda x: x) -> Any:
+def stated(fact: object, node: Node, seen: Callable[[Shaped], Shaped] = lambda x: x) -> Any:
     """A fact's value for `node`, whose tensors it sees through `seen`."""
     if not callable(fact):
         return fact
@@ -99,7 +110,7 @@ def used_results(node: Node) -> dict[int, Shaped]:
     return {i: values[i] for i in used if isinstance(values[i], Shaped)}
 
 
-def kept_shape(x: Shaped, dims: Collection[int]) -> list[Any]:
+def kept_shape(x: Shaped, dims: Collection[int]) -> list[SizeExpr]:
     """That of a reduction of `x` along `dims`, with `keepdim`."""
     return [1 if dim in dims else size for dim, size in enumerate(x.shape)]
 
@@ -139,11 +150,11 @@ def erase_unread(nodes: Sequence[Node]) -> None:
 class Builder:
     """Adds nodes just before `place`, as parts of the user's op that `like` is part of."""
 
-    def __init__(self, place: Node, like: Node | None = None, **notes: Any) -> None:
+    def __init__(self, place: Node, like: Node | None = None, **notes: object) -> None:
         self._place, self._notes = place, notes
         self._meta = {k: v for k, v in (like or place).meta.items() if k != "unbacked_bindings"}
 
-    def add(self, value: Any, target: Any, *args: Any, **kwargs: Any) -> Node:
+    def add(self, value: TracedValue, target: Target, *args: Any, **kwargs: Any) -> Node:
         graph, op = self._place.graph, "call_method" if isinstance(target, str) else "call_function"
         with graph.inserting_before(self._place):
             node = graph.create_node(op, target, args, kwargs)
@@ -151,27 +162,33 @@ class Builder:
         return node
 
     def op(
-        self, shape: Sequence[Any], dtype: torch.dtype, target: Any, /, *args: Any, **kw: Any
+        self,
+        shape: Sequence[SizeExpr],
+        dtype: torch.dtype,
+        target: Target,
+        /,
+        *args: object,
+        **kw: object,
     ) -> Node:
         return self.add(Shaped.of(shape, dtype), target, *args, **kw)
 
-    def like(self, x: Node, target: Any, *args: Any) -> Node:
+    def like(self, x: Node, target: Target, *args: object) -> Node:
         """An op whose result has the shape and the dtype of `x`."""
         return self.add(tensor_of(x), target, *args)
 
-    def full(self, shape: Sequence[Any], value: Any, dtype: torch.dtype) -> Node:
+    def full(self, shape: Sequence[SizeExpr], value: Node | Number, dtype: torch.dtype) -> Node:
         return self.op(shape, dtype, aten.full.default, shape, value, dtype=dtype)
 
-    def size(self, expr: Any) -> Any:
+    def size(self, expr: SizeExpr) -> int | Node:
         return expr if isinstance(expr, int) else self.add(None, "size", expr)
 
     def item(self, node: Node, index: int) -> Node:
         return self.add(traced_values(node)[index], operator.getitem, node, index)
 
-    def view(self, x: Node, shape: Sequence[Any]) -> Node:
+    def view(self, x: Node, shape: Sequence[SizeExpr]) -> Node:
         return self._reshaped(aten.view.default, x, shape)
 
-    def expand(self, x: Node, shape: Sequence[Any]) -> Node:
+    def expand(self, x: Node, shape: Sequence[SizeExpr]) -> Node:
         return self._reshaped(aten.expand.default, x, shape)
 
     def cast(self, x: Node, dtype: torch.dtype) -> Node:
@@ -180,6 +197,6 @@ class Builder:
             return x
         return self.op(old.shape, dtype, aten._to_copy.default, x, dtype=dtype)
 
-    def _reshaped(self, target: Any, x: Node, shape: Sequence[Any]) -> Node:
+    def _reshaped(self, target: Target, x: Node, shape: Sequence[SizeExpr]) -> Node:
         old = tensor_of(x)
         return x if old.shape == tuple(shape) else self.op(shape, old.dtype, target, x, list(shape))

@@ -13,7 +13,7 @@ from torch.fx import Node
 from refimpl.errors import UnsupportedError
 from refimpl.lowerings.facts import labels, terms
 from refimpl.planning.nodes import facts_of, stated, tensor_of, tensor_operands, used_results
-from refimpl.planning.symbols import Shaped, tensors_of, without_factor
+from refimpl.planning.symbols import Shaped, SizeExpr, tensors_of, without_factor
 from refimpl.tracing.origin import origin_of
 
 # The role of an op that gives each row of its results from the same row of its operands alone.
@@ -40,7 +40,7 @@ class Rows:
         """The dimensions of `x` whose sizes depend on the number of rows."""
         return [dim for dim, size in enumerate(x.shape) if self.are_in(size)]
 
-    def are_in(self, size: Any) -> bool:
+    def are_in(self, size: SizeExpr) -> bool:
         """If the rows are the edges and the nodes of a graph, the nodes alone are another size."""
         if isinstance(size, int):
             return False

@@ -201,5 +201,5 @@ def _give_results(split: Split, whole: Node) -> None:
     split.node.meta = whole.meta | {"val": results}
 
 
-def _one_part(x: Shaped, dim: int, part: Any) -> Shaped:
+def _one_part(x: Shaped, dim: int, part: object) -> Shaped:
     return Shaped(replaced(x.shape, dim, part), x.dtype)

@@ -1,7 +1,6 @@
 """The ops that end a loop by combining its rows into something whole: reductions and scatters."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch.fx import Node
@@ -120,6 +119,6 @@ def _cleared(base: Node, written: Node, dim: int, build: Builder) -> Node:
     return build.like(base, aten.masked_fill.Scalar, base, written, -0.0 if is_inexact(x) else 0)
 
 
-def _make_addition(node: Node, base: Node, indices: list[Any], values: Node) -> None:
+def _make_addition(node: Node, base: Node, indices: list[Node | None], values: Node) -> None:
     node.target, node.args, node.kwargs = aten.index_put.default, (base, indices, values, True), {}
     node.meta |= {"in_range": True, "distinct": True}

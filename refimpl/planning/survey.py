@@ -1,12 +1,12 @@
 """What the planner must be told about a graph, since only the lowerings know it."""
 
-from typing import Any, Protocol
+from typing import Protocol
 
 import sympy
 from torch.fx import Node
 
 from refimpl.planning.machines import Machine
-from refimpl.planning.symbols import Shaped
+from refimpl.planning.symbols import Shaped, SizeExpr
 
 
 class Survey(Protocol):
@@ -30,7 +30,7 @@ class Survey(Protocol):
 CapacityTable = dict[sympy.Basic, int]
 
 
-def capacity_of(size: Any, node: Node) -> int:
+def capacity_of(size: SizeExpr, node: Node) -> int:
     found = size if isinstance(size, int) else sympy.sympify(size.xreplace(node.meta["capacities"]))
     return int(found) if isinstance(found, int | sympy.Integer) else 1
 

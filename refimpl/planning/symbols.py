@@ -1,9 +1,9 @@
 """Reads the symbolic sizes that tracing left on a graph's nodes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import sympy
 import torch
@@ -13,18 +13,18 @@ from refimpl._torch_compat import SymNumber, first_expr_of
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # A size in a plan.
-SizeExpr = int | sympy.Expr
+SizeExpr: TypeAlias = int | sympy.Expr
 
 
 @dataclass(frozen=True)
 class Shaped:
     """What stands for a tensor in a plan."""
 
-    shape: tuple[Any, ...]
+    shape: tuple[SizeExpr, ...]
     dtype: torch.dtype
 
     @classmethod
-    def of(cls, shape: Any, dtype: torch.dtype) -> "Shaped":
+    def of(cls, shape: Iterable[SizeExpr | torch.SymInt], dtype: torch.dtype) -> "Shaped":
         sizes = (size if isinstance(size, int) else expr_of(size) for size in shape)
         return cls(tuple(int(x) if isinstance(x, sympy.Integer) else x for x in sizes), dtype)
 
@@ -32,10 +32,10 @@ class Shaped:
     def ndim(self) -> int:
         return len(self.shape)
 
-    def numel(self) -> Any:
+    def numel(self) -> SizeExpr:
         return math.prod(self.shape)
 
-    def where(self, sizes: dict[Any, Any]) -> "Shaped":
+    def where(self, sizes: dict[sympy.Basic, SizeExpr]) -> "Shaped":
         """With other values for some symbols."""
         shape = (x if isinstance(x, int) else x.xreplace(sizes) for x in self.shape)
         return Shaped.of(shape, self.dtype)
@@ -47,7 +47,7 @@ TracedTensor = torch.Tensor | Shaped
 TracedValue = TracedTensor | SymNumber | int | float | None | Sequence["TracedValue"]
 
 
-def expr_of(size: Any) -> sympy.Basic:
+def expr_of(size: SizeExpr | SymNumber | float) -> sympy.Basic:
     """The size as it stood when it was traced: `.expr` would apply what later checks showed."""
     return first_expr_of(size) if isinstance(size, SYMBOLIC) else sympy.sympify(size)
 

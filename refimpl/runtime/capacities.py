@@ -1,14 +1,14 @@
 """Chooses the capacity of each run-time size."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import sympy
 from torch.fx import Node
 
 from refimpl.errors import BoundError
 from refimpl.padded import Extent, is_static
-from refimpl.planning.symbols import asserted, expr_of
+from refimpl.planning.symbols import TracedTensor, asserted, expr_of
 from refimpl.runtime.bounds import LARGEST_SIZE, Bounds, Site, bounds_key, setting
 from refimpl.runtime.checks import Check, CheckList, literal, located
 from refimpl.runtime.expressions import Interval
@@ -112,7 +112,7 @@ class Capacities:
         self._sites.append(Site(node, expr, capacity, source))
         return capacity, check
 
-    def reject_if_too_large(self, node: Node, traced: Any, shape: Any) -> None:
+    def reject_if_too_large(self, node: Node, traced: TracedTensor, shape: Sequence[int]) -> None:
         needed, limit = math.prod(shape) * traced.dtype.itemsize, self._bounds.memory_limit
         if needed <= limit:
             return
@@ -127,7 +127,7 @@ class Capacities:
             )
             raise BoundError(located(node, self._needs(node, shape, needed), way_out))
 
-    def reject_if_impossible(self, node: Node, traced: Any) -> None:
+    def reject_if_impossible(self, node: Node, traced: TracedTensor) -> None:
         """For a result of static shape."""
         needed = math.prod(traced.shape) * traced.dtype.itemsize
         if needed > self._bounds.memory_limit and (
@@ -136,7 +136,7 @@ class Capacities:
             way_out = "Correct the size, or raise memory_limit."
             raise BoundError(located(node, self._needs(node, traced.shape, needed), way_out))
 
-    def _needs(self, node: Node, shape: Any, needed: int) -> str:
+    def _needs(self, node: Node, shape: Sequence[int], needed: int) -> str:
         return (
             f"{origin_of(node).place} needs a buffer of shape {tuple(shape)}, which is "
             f"{needed / 2**30:.3g} GiB; the limit is {self._bounds.memory_limit / 2**30:.3g} GiB"

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import sympy
 from torch.fx import GraphModule, Node
 
-from refimpl.padded import Padded, resized
+from refimpl.padded import GraphValue, Padded, resized
 from refimpl.planning.symbols import TENSORS, expr_of, new_symbols, traced_values
 from refimpl.runtime.checks import Check, CheckList
 from refimpl.runtime.frame import Frame, Walk
@@ -38,7 +38,12 @@ class Carry:
     """
 
     def __init__(
-        self, frame: Frame, node: Node, body: GraphModule, initial: Sequence[Any], extra: Any
+        self,
+        frame: Frame,
+        node: Node,
+        body: GraphModule,
+        initial: Sequence[GraphValue],
+        extra: Sequence[GraphValue],
     ) -> None:
         self._frame, self._initial = frame, initial
         self._groups = _groups(node)
@@ -64,10 +69,12 @@ class Carry:
             sizes.append(size)
         return sizes, [] if checks.is_empty else [checks.status()]
 
-    def values(self, buffers: Sequence[jax.Array], sizes: Sequence[jax.Array]) -> list[Any]:
+    def values(self, buffers: Sequence[jax.Array], sizes: Sequence[jax.Array]) -> list[GraphValue]:
         return self._laid_out(buffers, sizes, self._capacities)
 
-    def _laid_out(self, buffers: Sequence[Any], sizes: Any, capacities: Sequence[int]) -> list[Any]:
+    def _laid_out(
+        self, buffers: Sequence[jax.Array], sizes: Sequence[jax.Array], capacities: Sequence[int]
+    ) -> list[GraphValue]:
         models = {i: x for i, x in enumerate(self._initial) if isinstance(x, Padded)}
         shapes = {i: list(x.shape) for i, x in models.items()}
         extents = {i: list(x.sizes) for i, x in models.items()}
@@ -82,7 +89,7 @@ class Carry:
             for i, data in enumerate(buffers)
         ]
 
-    def _derived(self, body: GraphModule, extra: Any) -> list[int | None]:
+    def _derived(self, body: GraphModule, extra: Sequence[GraphValue]) -> list[int | None]:
         """For each group, a capacity that the body's results fit in whenever its operands do."""
         capacities = self._capacities_of(self._initial)
         fits = [False] * len(capacities)
@@ -102,7 +109,7 @@ class Carry:
         ]
 
     def _capacities_after(
-        self, body: GraphModule, extra: Any, capacities: Sequence[int]
+        self, body: GraphModule, extra: Sequence[GraphValue], capacities: Sequence[int]
     ) -> list[int]:
         frame, needed = self._frame, []
         walk = Walk(frame.options, replace(frame.walk.bounds, memory_limit=2**62))

@@ -21,6 +21,7 @@ from torch.fx import GraphModule
 
 from refimpl.lowerings.fusion import once_p
 from refimpl.runtime.checkpoints import is_checkpoint
+from refimpl.runtime.jaxprs import Atom
 
 _ELEMENTWISE = {
     *("abs", "add", "add_any", "and", "clamp", "convert_element_type", "cos", "div", "eq", "erf"),
@@ -47,16 +48,16 @@ class _Transposed(NamedTuple):
     array: Any
     order: tuple[int, ...]
 
-    def in_order(self, order: Sequence[int]) -> Any:
+    def in_order(self, order: Sequence[int]) -> jax.Array:
         if not self.order or self.order == tuple(order):
             return self.array
         return lax.transpose(self.array, [self.order.index(dim) for dim in order])
 
-    def plain(self) -> Any:
+    def plain(self) -> jax.Array:
         return self.in_order(sorted(self.order))
 
 
-def _plain(array: Any) -> _Transposed:
+def _plain(array: jax.Array) -> _Transposed:
     return _Transposed(array, tuple(range(jnp.ndim(array))))
 
 
@@ -68,10 +69,10 @@ def has_images_on_cpu(module: GraphModule) -> bool:
     return bool(convolutions) and jax.default_backend() == "cpu"
 
 
-def with_lazy_transposes(function: Callable[..., Any]) -> Callable[..., Any]:
+def with_lazy_transposes(function: Callable[..., object]) -> Callable[..., Any]:
     """For `jit` with a static first argument. Differentiate first: custom derivatives are lost."""
 
-    def replayed(static: Any, *args: Any) -> Any:
+    def replayed(static: object, *args: object) -> object:
         program, shapes = jax.make_jaxpr(partial(function, static), return_shape=True)(*args)
         results = _replay(program, [_plain(leaf) for leaf in jax.tree.leaves(args)])
         return jax.tree.unflatten(jax.tree.structure(shapes), [each.plain() for each in results])
@@ -84,7 +85,7 @@ def with_images_in_place(jaxpr: Jaxpr) -> ClosedJaxpr:
     if not _convolves(jaxpr):
         return ClosedJaxpr(jaxpr, [])
 
-    def replayed(*operands: Any) -> list[Any]:
+    def replayed(*operands: jax.Array) -> list[object]:
         results = _replay(ClosedJaxpr(jaxpr, []), list(map(_plain, operands)))
         return [each.plain() for each in results]
 
@@ -101,7 +102,7 @@ def _replay(program: ClosedJaxpr, operands: Sequence[_Transposed]) -> list[_Tran
     inputs = [*program.jaxpr.constvars, *program.jaxpr.invars]
     values = dict(zip(inputs, [*map(_plain, program.consts), *operands], strict=True))
 
-    def read(atom: Any) -> _Transposed:
+    def read(atom: Atom) -> _Transposed:
         return _plain(atom.val) if isinstance(atom, Literal) else values[atom]
 
     for equation in program.jaxpr.eqns:
@@ -167,7 +168,7 @@ def _convolved(equation: JaxprEqn, x: _Transposed, filters: _Transposed) -> _Tra
     return _Transposed(convolved, (result[0], *result[2:], result[1]))
 
 
-def _bind(equation: JaxprEqn, arrays: Sequence[Any], **changed: Any) -> Any:
+def _bind(equation: JaxprEqn, arrays: Sequence[jax.Array], **changed: object) -> Any:
     params = equation.primitive.get_bind_params(equation.params | changed)
     with equation.ctx.manager:
         return equation.primitive.bind(*arrays, **params)

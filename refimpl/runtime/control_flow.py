@@ -1,7 +1,7 @@
 """PyTorch's higher-order ops as JAX control flow. A body returns its status with its results."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jax import lax
 from torch.fx import GraphModule, Node
 
 from refimpl.lowerings.dtypes import is_inexact
-from refimpl.padded import Extent, Padded, filled, is_static, replaced, resized
+from refimpl.padded import Extent, GraphValue, Padded, filled, is_static, replaced, resized
 from refimpl.runtime.carries import Carry
 from refimpl.runtime.checks import Check, first_failure, passed
 from refimpl.runtime.frame import GRAPH_OPS, Frame
@@ -18,24 +18,33 @@ from refimpl.runtime.while_loop import differentiable_while, staged
 
 higher_order = torch.ops.higher_order
 
+_Results = TypeVar("_Results")
+_Buffers = list[jax.Array]
+# A while loop's buffers, their sizes, the status so far, and the number of steps.
+_State = tuple[_Buffers, _Buffers, jax.Array, jax.Array]
+# A scan's step gives its state, and then what it emits and its status.
+_Stepped = tuple[_Buffers, tuple[_Buffers, jax.Array]]
+# An associative scan's buffers, their status, and whether they are live.
+_Element = tuple[_Buffers, jax.Array, jax.Array]
+
 
 def _fold(key: jax.Array | None, step: jax.Array) -> jax.Array | None:
     return None if key is None else jax.random.fold_in(key, step)
 
 
-def _truth(predicate: Any) -> jax.Array:
+def _truth(predicate: GraphValue) -> jax.Array:
     return jnp.asarray(predicate.data if isinstance(predicate, Padded) else predicate).any()
 
 
-def _buffers(values: Sequence[Any]) -> list[jax.Array]:
+def _buffers(values: Sequence[GraphValue]) -> list[jax.Array]:
     return [x.data if isinstance(x, Padded) else jnp.asarray(x, _scalar_dtype(x)) for x in values]
 
 
-def _scalar_dtype(scalar: Any) -> Any:
+def _scalar_dtype(scalar: object) -> type:
     return {"b": bool, "f": float}.get(jnp.result_type(scalar).kind, int)
 
 
-def _like(buffers: Sequence[jax.Array], models: Sequence[Any]) -> list[Any]:
+def _like(buffers: Sequence[jax.Array], models: Sequence[GraphValue]) -> list[GraphValue]:
     """Buffers with the extents of `models`: a scan's state keeps its sizes from step to step."""
     return [
         Padded(resized(data, model.shape), model.sizes) if isinstance(model, Padded) else data
@@ -47,13 +56,13 @@ def _first_slice(x: Padded) -> Padded:
     return Padded(jnp.zeros(x.shape[1:], x.dtype), x.sizes[1:])
 
 
-def joined(branches: Sequence[Callable[[], Any]], index: jax.Array) -> Any:
+def joined(branches: Sequence[Callable[[], _Results]], index: jax.Array) -> _Results:
     """`lax.switch` over branches whose `Padded` results may differ in capacity and in size."""
 
-    def is_padded(x: Any) -> bool:
+    def is_padded(x: object) -> bool:
         return isinstance(x, Padded)
 
-    def widen(own: Any, *all_of: Any) -> Any:
+    def widen(own: Any, *all_of: Any) -> GraphValue:
         if not is_padded(own):
             return None if own is None else _buffers([own])[0]
         shape = [max(capacities) for capacities in zip(*(x.shape for x in all_of), strict=True)]
@@ -74,11 +83,11 @@ def joined(branches: Sequence[Callable[[], Any]], index: jax.Array) -> Any:
 def cond(
     frame: Frame,
     node: Node,
-    predicate: Any,
+    predicate: GraphValue,
     if_true: GraphModule,
     if_false: GraphModule,
-    operands: Sequence[Any],
-) -> list[Any]:
+    operands: Sequence[GraphValue],
+) -> list[GraphValue]:
     key = frame.draw_key()
     branches = [
         lambda body=body: frame.run_inner(body, operands, key) for body in (if_false, if_true)
@@ -96,12 +105,14 @@ def while_loop(
     node: Node,
     condition: GraphModule,
     body: GraphModule,
-    initial: Sequence[Any],
-    extra: Sequence[Any],
-) -> list[Any]:
+    initial: Sequence[GraphValue],
+    extra: Sequence[GraphValue],
+) -> list[GraphValue]:
     key, carry = frame.draw_key(), Carry(frame, node, body, initial, extra)
 
-    def tested(results: Sequence[Any], status: jax.Array, count: jax.Array) -> Any:
+    def tested(
+        results: Sequence[GraphValue], status: jax.Array, count: jax.Array
+    ) -> tuple[jax.Array, _State]:
         sizes, outgrown = carry.sizes(results)
         values = carry.values(_buffers(results), sizes)
         (go_on,), own = frame.run_inner(condition, [*values, *extra], _fold(key, 2 * count))
@@ -109,7 +120,7 @@ def while_loop(
         # After a failed check the state means nothing, and the loop might never end.
         return _truth(go_on) & (status[0] == 0), (_buffers(values), sizes, status, count)
 
-    def step(state: Any) -> Any:
+    def step(state: _State) -> tuple[jax.Array, _State]:
         buffers, sizes, _, count = state
         operands = [*carry.values(buffers, sizes), *extra]
         return tested(*frame.run_inner(body, operands, _fold(key, 2 * count + 1)), count + 1)
@@ -124,16 +135,16 @@ def scan(
     frame: Frame,
     node: Node,
     body: GraphModule,
-    initial: Sequence[Any],
+    initial: Sequence[GraphValue],
     sequences: Sequence[Padded],
-    extra: Sequence[Any],
-) -> list[Any]:
+    extra: Sequence[GraphValue],
+) -> list[GraphValue]:
     key, carried = frame.draw_key(), len(initial)
     length: Extent = sequences[0].sizes[0]
     capacity = min(x.shape[0] for x in sequences)
     slices = [_first_slice(x) for x in sequences]
 
-    def step(buffers: list[jax.Array], items: list[jax.Array], count: jax.Array) -> Any:
+    def step(buffers: _Buffers, items: _Buffers, count: jax.Array) -> _Stepped:
         operands = [*_like(buffers, initial), *_like(items, slices), *extra]
         results, status = frame.run_inner(body, operands, _fold(key, count))
         state = _buffers(_like(_buffers(results[:carried]), initial))
@@ -141,7 +152,7 @@ def scan(
 
     run, (_, emitted) = staged(step, _buffers(initial), _buffers(slices), jnp.zeros((), jnp.int32))
 
-    def live_step(buffers: list[jax.Array], inputs: Any) -> Any:
+    def live_step(buffers: _Buffers, inputs: tuple[_Buffers, jax.Array]) -> _Stepped:
         items, count = inputs
         if is_static(length):
             return run(buffers, items, count)
@@ -152,15 +163,21 @@ def scan(
 
     inputs = [x.data[:capacity] for x in sequences], jnp.arange(capacity, dtype=jnp.int32)
     # Or each step up to the capacity would keep residuals, with a copy of the weights.
-    each_step = live_step if is_static(length) else jax.checkpoint(live_step, prevent_cse=False)
+    each_step: Callable[..., Any] = (
+        live_step if is_static(length) else jax.checkpoint(live_step, prevent_cse=False)
+    )
     buffers, (stacked, statuses) = lax.scan(each_step, _buffers(initial), inputs)
     frame.checks.include(first_failure(statuses))
     return [*_like(buffers, initial), *stacked]
 
 
 def map_(
-    frame: Frame, node: Node, body: GraphModule, sequences: Sequence[Padded], extra: Sequence[Any]
-) -> list[Any]:
+    frame: Frame,
+    node: Node,
+    body: GraphModule,
+    sequences: Sequence[Padded],
+    extra: Sequence[GraphValue],
+) -> list[GraphValue]:
     frame.checks.add(sequences[0].sizes[0] > 0, Check(node, "it can't map over a size of 0"))
     return scan(frame, node, body, [], sequences, extra)
 
@@ -170,12 +187,12 @@ def associative_scan(
     node: Node,
     combine: GraphModule,
     sequences: Sequence[Padded],
-    extra: Sequence[Any],
-) -> list[Any]:
+    extra: Sequence[GraphValue],
+) -> list[GraphValue]:
     key, slices = frame.draw_key(), [_first_slice(x) for x in sequences]
     capacity = min(x.shape[0] for x in sequences)
 
-    def combined(left: Any, right: Any) -> Any:
+    def combined(left: _Element, right: _Element) -> _Element:
         (first, first_status, _), (second, second_status, live) = left, right
         # A padded element's NaN gradient must not reach the live prefix that it is combined with.
         first = [jnp.where(live, x, 0) if is_inexact(x.dtype) else x for x in first]

@@ -19,7 +19,7 @@ from refimpl.errors import UnsupportedError
 from refimpl.padded import resized
 from refimpl.runtime.checkpoints import with_checkpoints
 from refimpl.runtime.checks import located
-from refimpl.runtime.jaxprs import through_jaxpr, variables
+from refimpl.runtime.jaxprs import Atom, through_jaxpr, variables
 from refimpl.tracing.recording.opaque import refusal_of
 
 _Result = TypeVar("_Result")
@@ -32,7 +32,9 @@ _request_p.multiple_results = True
 _request_p.def_abstract_eval(lambda *operands, results, **_: list(results))
 
 
-def _mark_jvp(primals: Any, tangents: Any, tag: Hashable) -> tuple[Any, Any]:
+def _mark_jvp(
+    primals: tuple[jax.Array], tangents: tuple[jax.Array], tag: Hashable
+) -> tuple[jax.Array, jax.Array]:
     change = tangents[0] if len(tangents) == 1 else ad.add_tangents(*tangents)
     return _mark_p.bind(primals[0], tag=tag), change
 
@@ -82,7 +84,7 @@ def request(
 def with_derivatives(function: Callable[[], _Result]) -> _Result:
     """`function()`, with its requests answered."""
 
-    def answered(traced: ClosedJaxpr) -> list[Any]:
+    def answered(traced: ClosedJaxpr) -> list[jax.Array]:
         rewriting = _Rewriting(traced.jaxpr, traced.consts)
         return jax.core.eval_jaxpr(rewriting.finished(), list(rewriting.constants.values()))
 
@@ -118,7 +120,7 @@ def with_taps(
 
 
 def _nudged(
-    equations: Sequence[JaxprEqn], tags: set[Any]
+    equations: Sequence[JaxprEqn], tags: set[Hashable]
 ) -> tuple[list[JaxprEqn], dict[Hashable, Var]]:
     """With a new variable as the second operand of each mark that has one of the `tags`."""
     nudges = {_tag(x): Var(x.outvars[0].aval) for x in equations if _tag(x) in tags}
@@ -130,7 +132,7 @@ def _nudged(
 
 
 class _Rewriting:
-    def __init__(self, jaxpr: Jaxpr, constants: Sequence[Any]) -> None:
+    def __init__(self, jaxpr: Jaxpr, constants: Sequence[jax.Array]) -> None:
         self._jaxpr, self.constants = jaxpr, dict(zip(jaxpr.constvars, constants, strict=True))
         self._done: list[JaxprEqn] = []
         for equation in jaxpr.eqns:
@@ -141,7 +143,7 @@ class _Rewriting:
 
     def finished(self) -> Jaxpr:
         """With no marks left but the taps."""
-        same: dict[Any, Any] = {}
+        same: dict[Atom, Atom] = {}
         equations = []
         for equation in self._done:
             if equation.primitive is _mark_p and not isinstance(_tag(equation), Tap):
@@ -181,7 +183,7 @@ class _Rewriting:
         forward, backward = _split(equations, [*made, *(x for each in late for x in each.outvars)])
         self._done = [*early, *forward, *late, *backward]
 
-    def _between(self, outputs: Sequence[Any], tags: set[Hashable]) -> list[JaxprEqn]:
+    def _between(self, outputs: Sequence[Atom], tags: set[Hashable]) -> list[JaxprEqn]:
         needed, leading = set(variables(outputs)), []
         for equation in reversed(self._done):
             if not needed.isdisjoint(equation.outvars):
@@ -196,7 +198,7 @@ class _Rewriting:
         return span
 
     def _as_jaxpr(
-        self, span: list[JaxprEqn], given: list[Any], results: list[Any], tags: Sequence[Hashable]
+        self, span: list[JaxprEqn], given: list[Any], results: list[Atom], tags: Sequence[Hashable]
     ) -> tuple[Jaxpr, dict[Hashable, Var]]:
         """It takes a nudge for each mark that has one of the `tags`, and then `given`."""
         equations, nudged = _nudged(span, set(tags))
@@ -270,5 +272,5 @@ def _tag(equation: JaxprEqn) -> Hashable:
     return equation.params["tag"] if equation.primitive is _mark_p else None
 
 
-def _renamed(atoms: Sequence[Any], names: dict[Any, Any]) -> list[Any]:
+def _renamed(atoms: Sequence[Atom], names: dict[Atom, Atom]) -> list[Any]:
     return [x if isinstance(x, Literal) else names.get(x, x) for x in atoms]

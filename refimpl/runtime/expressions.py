@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable
 from functools import reduce
 from itertools import product
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -38,13 +39,13 @@ _ROUNDINGS: dict[str, Callable[[float], int]] = {
 _ON_FLOATS = "exp log log2 cos cosh sin sinh tan tanh acos asin asinh atan"
 
 
-def _arithmetic(xp: Any) -> PythonReferenceAnalysis:
+def _arithmetic(xp: ModuleType) -> PythonReferenceAnalysis:
     """What torch's interpreter calls. Python's own operators stay where arrays have them too."""
 
-    def on_floats(name: str) -> Callable[..., Any]:
+    def on_floats(name: str) -> Callable[..., object]:
         return lambda x: getattr(xp, name)(x * 1.0)
 
-    def piecewise(*cases: tuple[Any, Any]) -> Any:
+    def piecewise(*cases: tuple[object, object]) -> object:
         return reduce(lambda rest, case: xp.where(case[1], case[0], rest), cases[::-1], 0)
 
     rules = PythonReferenceAnalysis()
@@ -74,7 +75,7 @@ def _arithmetic(xp: Any) -> PythonReferenceAnalysis:
 _ARITHMETIC = {xp: _arithmetic(xp) for xp in (np, jnp)}
 
 
-def constant(expr: sympy.Basic) -> Any:
+def constant(expr: sympy.Basic) -> bool | int | float:
     if isinstance(expr, sympy.logic.boolalg.BooleanAtom):
         return bool(expr)
     return int(expr) if expr.is_Integer else float(expr)
@@ -84,7 +85,7 @@ def uses_floats(expr: sympy.Basic) -> bool:
     return any(type(part).__name__ in _ROUNDINGS for part in sympy.preorder_traversal(expr))
 
 
-def evaluate(expr: sympy.Basic, part: Callable[[sympy.Basic], Any], xp: Any) -> Any:
+def evaluate(expr: sympy.Basic, part: Callable[[sympy.Basic], object], xp: ModuleType) -> Any:
     """Applies the outermost function of `expr` to its parts. `xp` is numpy or jax.numpy."""
     values = [part(arg) for arg in expr.args]
     try:

@@ -11,13 +11,34 @@ import jax.numpy as jnp
 import sympy
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.fx.node import Argument, Target
 
 from refimpl.errors import UnsupportedError
 from refimpl.lowerings.call import Layout, Options, Result
 from refimpl.lowerings.dtypes import cast, is_inexact, jax_dtype
 from refimpl.lowerings.registry import LOWERINGS
-from refimpl.padded import Extent, Padded, filled, is_static, resized, same_size
-from refimpl.planning.symbols import SYMBOLIC, TENSORS, asserted, expr_of, new_symbols, symbols_of
+from refimpl.padded import (
+    Extent,
+    GraphValue,
+    Padded,
+    Scalar,
+    Value,
+    expect_padded,
+    filled,
+    is_static,
+    resized,
+    same_size,
+)
+from refimpl.planning.symbols import (
+    SYMBOLIC,
+    TENSORS,
+    TracedTensor,
+    TracedValue,
+    asserted,
+    expr_of,
+    new_symbols,
+    symbols_of,
+)
 from refimpl.runtime import scalars
 from refimpl.runtime.bounds import Bounds, Site
 from refimpl.runtime.capacities import Capacities
@@ -33,14 +54,17 @@ from refimpl.tracing.recording.derivative_ops import derivatives
 aten = torch.ops.aten
 
 # A node holds an op's result, or the body of a branch or a loop.
-NodeValue = Result | GraphModule
+NodeValue = Result | str | GraphModule
 
 # Ops that run inner graphs, and a plan's own:
 # `handler(frame, node, *args)` returns their results, padding and all.
-GRAPH_OPS: dict[Any, Callable[..., Any]] = {}
+GRAPH_OPS: dict[Target, Callable[..., Result]] = {}
 
 # The name and the size of each mesh axis over which loops split their rows.
 RowAxes = tuple[tuple[str, int], ...]
+
+# Torch's signature lets the nodes become only other arguments of a node.
+_mapped: Callable[[Argument, Callable[[Node], NodeValue]], Any] = map_arg  # type: ignore[assignment]
 
 
 @dataclass
@@ -86,18 +110,18 @@ class Frame:
         self.capacities = Capacities(walk.bounds, self.sizes, self.checks, walk.sites)
         self.key = key
         self.keys_drawn: Extent = 0
-        self.values: dict[Node, Any] = {}
+        self.values: dict[Node, NodeValue] = {}
 
     @property
     def options(self) -> Options:
         return self.walk.options
 
-    def run_module(self, module: GraphModule, operands: Sequence[Any]) -> list[Any]:
+    def run_module(self, module: GraphModule, operands: Sequence[GraphValue]) -> list[GraphValue]:
         return self.run(self.walk.planned(self, module, operands), operands, module)
 
     def run(
-        self, graph: Graph, operands: Sequence[Any], module: GraphModule | None = None
-    ) -> list[Any]:
+        self, graph: Graph, operands: Sequence[GraphValue], module: GraphModule | None = None
+    ) -> list[GraphValue]:
         """Takes and returns a `Padded` for each tensor, static or not."""
         placeholders = graph.find_nodes(op="placeholder")
         for node, operand in zip(placeholders, operands, strict=True):
@@ -105,7 +129,7 @@ class Frame:
         for node in graph.find_nodes(op="get_attr"):
             self.values[node] = operator.attrgetter(node.target)(module)
         self.walk.visit(self, graph)
-        results: Any = map_arg(graph.output_node().args[0], self.read)
+        results = _mapped(graph.output_node().args[0], self.read)
         return list(results) if isinstance(results, tuple | list) else [results]
 
     def visit(self, nodes: Iterable[Node]) -> None:
@@ -120,8 +144,8 @@ class Frame:
                 self.note(node)
 
     def run_inner(
-        self, module: GraphModule, operands: Sequence[Any], key: jax.Array | None
-    ) -> tuple[list[Any], jax.Array]:
+        self, module: GraphModule, operands: Sequence[GraphValue], key: jax.Array | None
+    ) -> tuple[list[GraphValue], jax.Array]:
         """Runs the body of a branch or a loop, and returns its results and its status."""
         made = {symbol for node in module.graph.nodes for symbol in new_symbols(node)}
         passed = {s for node in module.graph.find_nodes(op="placeholder") for s in symbols_of(node)}
@@ -129,11 +153,11 @@ class Frame:
         return inner.run_whole(module, operands)
 
     def run_whole(
-        self, module: GraphModule, operands: Sequence[Any]
-    ) -> tuple[list[Any], jax.Array]:
+        self, module: GraphModule, operands: Sequence[GraphValue]
+    ) -> tuple[list[GraphValue], jax.Array]:
         """The results and the status. The frame is of no use afterwards."""
 
-        def run() -> tuple[list[Any], jax.Array]:
+        def run() -> tuple[list[GraphValue], jax.Array]:
             return self.run_module(module, operands), self.checks.status()
 
         takes_derivatives = module.graph.find_nodes(op="call_function", target=derivatives)
@@ -146,7 +170,7 @@ class Frame:
         self.keys_drawn += 1
         return None if self.key is None else jax.random.fold_in(self.key, self.keys_drawn)
 
-    def layout(self, node: Node, traced: Any, is_stored: bool = True) -> Layout:
+    def layout(self, node: Node, traced: TracedTensor, is_stored: bool = True) -> Layout:
         dims = [
             (size, size) if is_static(size) else self.capacities.of(expr_of(size), node, dim)
             for dim, size in enumerate(traced.shape)
@@ -156,12 +180,12 @@ class Frame:
             self.capacities.reject_if_too_large(node, traced, shape)
         return Layout(jax_dtype(traced.dtype), shape, sizes)
 
-    def _step(self, node: Node) -> Any:
+    def _step(self, node: Node) -> NodeValue:
         target, traced = node.target, node.meta.get("val")
         if target is operator.getitem:
-            return operator.getitem(*map_arg(node.args, self.values.__getitem__))
+            return operator.getitem(*_mapped(node.args, self.values.__getitem__))
         if target in scalars.SCALAR_OPS or target in scalars.SIZE_READERS:
-            operands: Any = map_arg(node.args, self.values.__getitem__)
+            operands = _mapped(node.args, self.values.__getitem__)
             if target in scalars.DIVISIONS:
                 self.checks.add(operands[1] != 0, Check(node, "division by zero"))
             expr = expr_of(traced) if isinstance(traced, torch.SymInt) else None
@@ -173,9 +197,10 @@ class Frame:
                 self.checks.add(scalars.did_not_wrap(target, operands, result), check)
             return self._adopt(node, traced, result, verify=False)
         if target is aten._assert_scalar.default:
-            return self._assert(node)
-        args: Any = map_arg(node.args, self.read)
-        kwargs: Any = map_arg(node.kwargs, self.read)
+            self._assert(node)
+            return None
+        args = _mapped(node.args, self.read)
+        kwargs = _mapped(node.kwargs, self.read)
         if target in GRAPH_OPS:
             return self._finish(node, traced, GRAPH_OPS[target](self, node, *args, **kwargs), False)
         if (lowering := LOWERINGS.get(target)) is None:
@@ -186,7 +211,7 @@ class Frame:
             masks = lowering.masks_results and not node.meta.get("scatters_onto_0")
             return self._finish(node, traced, result, masks)
 
-    def _may_wrap(self, expr: sympy.Basic, result: Any) -> bool:
+    def _may_wrap(self, expr: sympy.Basic, result: Scalar) -> bool:
         if not (isinstance(result, jax.Array) and jnp.issubdtype(result.dtype, jnp.integer)):
             return False
         (low, high), limits = self.sizes.interval(expr), jnp.iinfo(result.dtype)
@@ -203,7 +228,7 @@ class Frame:
     def _assert(self, node: Node) -> None:
         condition = asserted(node)
         if condition is None or not self.sizes.proves(condition):
-            ok: Any = map_arg(node.args[0], self.values.__getitem__)
+            ok = _mapped(node.args[0], self.values.__getitem__)
             self.checks.add(ok, Check(node, self._wording(node)), *self._compared(node))
         if condition is not None:
             self.sizes.assume(condition)
@@ -211,8 +236,8 @@ class Frame:
     def _compared(self, node: Node) -> list[Extent]:
         """The two integers that an assertion compares, if that is what it does."""
         condition = node.args[0]
-        sides: Any = condition.args if isinstance(condition, Node) else ()
-        values = list(map_arg(sides, self.values.__getitem__))
+        sides = condition.args if isinstance(condition, Node) else ()
+        values = list(_mapped(sides, self.values.__getitem__))
         integers = [
             x
             for x in values
@@ -224,7 +249,7 @@ class Frame:
         what = literal(str(node.args[1]))
         return f"{what} (it compared {{0}} with {{1}})" if self._compared(node) else what
 
-    def read(self, node: Node) -> Any:
+    def read(self, node: Node) -> NodeValue:
         """A node's value, in the buffer and with the extents that its traced shape has by now."""
         value, traced = self.values[node], node.meta.get("val")
         if isinstance(value, Padded) and isinstance(traced, TENSORS):
@@ -235,7 +260,10 @@ class Frame:
             return self.sizes.value(expr_of(traced))
         return value
 
-    def _finish(self, node: Node, traced: Any, result: Any, mask: bool) -> Any:
+    def read_tensor(self, node: Node) -> Padded:
+        return expect_padded(self.read(node))
+
+    def _finish(self, node: Node, traced: TracedValue, result: Any, mask: bool) -> Result:
         """Gives what a lowering returned its traced dtype and sizes."""
         if isinstance(traced, tuple | list):
             pairs = zip(traced, result, strict=True)
@@ -250,7 +278,7 @@ class Frame:
             result = self._fit(node, traced, cast(result, jax_dtype(traced.dtype)))
         return filled(result, 0) if mask and is_inexact(result.dtype) else result
 
-    def _fit(self, node: Node, traced: Any, data: jax.Array) -> Padded:
+    def _fit(self, node: Node, traced: TracedTensor, data: jax.Array) -> Padded:
         _, shape, sizes = self.layout(node, traced)
         if data.ndim != len(shape):
             raise NotImplementedError(f"its lowering gave the shape {data.shape}, not {shape}")
@@ -263,7 +291,7 @@ class Frame:
         _, shape, sizes = self.layout(node, traced)
         return Padded(resized(data, shape), sizes)
 
-    def _adopt(self, node: Node, traced: Any, value: Any, verify: bool) -> Any:
+    def _adopt(self, node: Node, traced: TracedValue, value: Any, verify: bool) -> Value:
         """Learns the new symbols in `traced` from a value that knows its own sizes."""
         if isinstance(traced, TENSORS) and isinstance(value, Padded):
             for size, actual, capacity in zip(traced.shape, value.sizes, value.shape, strict=True):

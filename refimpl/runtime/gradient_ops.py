@@ -11,7 +11,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from torch.fx import GraphModule, Node
 
 from refimpl.errors import RefimplError
-from refimpl.padded import Padded, filled, resized
+from refimpl.padded import Padded, expect_padded, filled, resized
 from refimpl.runtime import backward_status, narrowing
 from refimpl.runtime.derivatives import Tap, mark, request
 from refimpl.runtime.frame import GRAPH_OPS, Frame
@@ -79,7 +79,8 @@ def _custom_backward(frame: Frame, node: Node, body: GraphModule, *arguments: An
         pairs = zip([*gradients, *results], [*values, *values], strict=True)
         operands = [*(Padded(data, x.sizes) for data, x in pairs), *saved]
         found, status = outer.run_inner(body, operands, key)
-        return [resized(g.data, x.shape) for g, x in zip(found, inputs, strict=True)], status
+        buffers = (expect_padded(gradient).data for gradient in found)
+        return [resized(g, x.shape) for g, x in zip(buffers, inputs, strict=True)], status
 
     run, captured = _staged(walk, buffers)
     may_fail = len(frame.walk.checks) > checks
@@ -90,7 +91,7 @@ def _custom_backward(frame: Frame, node: Node, body: GraphModule, *arguments: An
         results = identity(*operands)
         return results, run.residuals(operands[2], results)
 
-    def backward(residuals: Arrays, gradients: Arrays) -> tuple[Any, ...]:
+    def backward(residuals: Arrays, gradients: Arrays) -> tuple[Arrays | jax.Array | None, ...]:
         *found, status = run(residuals, gradients)
         if not may_fail:
             return None, found, None, None
@@ -127,7 +128,7 @@ class _Staged:
         return narrowing.evaluate(self._program, *residuals, *gradients)
 
 
-def _staged(walk: Callable[[Arrays, Arrays], Any], buffers: Arrays) -> tuple[_Staged, Arrays]:
+def _staged(walk: Callable[[Arrays, Arrays], object], buffers: Arrays) -> tuple[_Staged, Arrays]:
     """It is walked now, while the sizes are at hand, and refused only if a gradient is asked."""
     try:
         traced = jax.make_jaxpr(lambda results, gradients: walk(gradients, results))(

@@ -1,27 +1,29 @@
 """What the passes over a JAX program have in common."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Literal, Var
+from jax.tree_util import PyTreeDef
+from jax.typing import ArrayLike
 
 # An operand of an equation.
 Atom = Var | Literal
 _Result = TypeVar("_Result")
 
 
-def variables(atoms: Iterable[Any]) -> list[Var]:
+def variables(atoms: Iterable[Atom]) -> list[Var]:
     return [x for x in atoms if not isinstance(x, Literal)]
 
 
 def through_jaxpr(
-    function: Callable[[], _Result], evaluate: Callable[[ClosedJaxpr], Iterable[Any]]
+    function: Callable[[], _Result], evaluate: Callable[[ClosedJaxpr], Iterable[ArrayLike]]
 ) -> _Result:
     """`function()`, with the arrays that `evaluate` makes of their jaxpr."""
-    leaves: list[Any] = []
-    structure: Any = None
+    leaves: list[object] = []
+    structure: PyTreeDef = None
 
     def arrays() -> list[jax.Array]:
         nonlocal leaves, structure

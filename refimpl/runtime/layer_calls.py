@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+
+from refimpl.runtime.jaxprs import Atom
 
 _NAME = "repeated_layer"
+_Result = TypeVar("_Result")
 
 
-def as_layer(function: Callable[..., Any]) -> Callable[..., Any]:
+def as_layer(function: Callable[..., _Result]) -> Callable[..., _Result]:
     named: Any = partial(function)
     named.__name__ = _NAME
     return jax.jit(named)
@@ -24,7 +27,7 @@ def layer_called_by(equation: JaxprEqn) -> Any:
 def with_layers_inline(jaxpr: Jaxpr) -> Jaxpr:
     """For a pass that must see each op."""
 
-    def layer(equation: JaxprEqn) -> Any:
+    def layer(equation: JaxprEqn) -> ClosedJaxpr | None:
         called = layer_called_by(equation)
         return None if called is None or called.consts else called
 
@@ -33,15 +36,17 @@ def with_layers_inline(jaxpr: Jaxpr) -> Jaxpr:
     return with_calls_inline(jaxpr, layer)[0]
 
 
-def with_calls_inline(jaxpr: Jaxpr, body_of: Callable[[JaxprEqn], Any]) -> tuple[Jaxpr, list[Any]]:
+def with_calls_inline(
+    jaxpr: Jaxpr, body_of: Callable[[JaxprEqn], ClosedJaxpr | None]
+) -> tuple[Jaxpr, list[object]]:
     """Opens each call for which `body_of` gives a closed jaxpr. Their constants come last."""
     equations: list[JaxprEqn] = []
-    constants: dict[Any, Any] = {}
+    constants: dict[Var, object] = {}
 
-    def read(atoms: Sequence[Any], names: dict[Any, Any]) -> list[Any]:
+    def read(atoms: Sequence[Atom], names: dict[Atom, Atom]) -> list[Any]:
         return [x if isinstance(x, Literal) else names.get(x, x) for x in atoms]
 
-    def add(inner: Jaxpr, names: dict[Any, Any]) -> list[Any]:
+    def add(inner: Jaxpr, names: dict[Any, Any]) -> list[Atom]:
         for equation in inner.eqns:
             operands, body = read(equation.invars, names), body_of(equation)
             if body is None:

@@ -20,6 +20,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
+from refimpl.runtime.jaxprs import Atom
 from refimpl.runtime.layer_calls import layer_called_by
 
 _FEWEST_STEPS = 4
@@ -122,14 +123,16 @@ class _Choice(list[Callable[[], Any]]):
     """A value that isn't made until an op reads it: for each step, a function that makes it."""
 
 
-def _evaluated(layer: ClosedJaxpr, number: jax.Array, operands: Sequence[Any]) -> list[jax.Array]:
+def _evaluated(
+    layer: ClosedJaxpr, number: jax.Array, operands: Sequence[object]
+) -> list[jax.Array]:
     jaxpr = layer.jaxpr
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*layer.consts, *operands], strict=True))
 
-    def read(atoms: Sequence[Any]) -> list[Any]:
+    def read(atoms: Sequence[Atom]) -> list[object]:
         return [x.val if isinstance(x, Literal) else values[x] for x in atoms]
 
-    def chosen(function: Callable[..., Any], given: Sequence[Any]) -> Any:
+    def chosen(function: Callable[..., object], given: Sequence[object]) -> Any:
         steps = next((len(x) for x in given if isinstance(x, _Choice)), 0)
         branches = [partial(_at_step, step, function, given) for step in range(steps)]
         return lax.switch(number, branches) if branches else function(*given)
@@ -146,11 +149,11 @@ def _evaluated(layer: ClosedJaxpr, number: jax.Array, operands: Sequence[Any]) -
     return [chosen(lambda x: x, [x]) for x in read(jaxpr.outvars)]
 
 
-def _at_step(step: int, function: Callable[..., Any], given: Sequence[Any]) -> Any:
+def _at_step(step: int, function: Callable[..., object], given: Sequence[object]) -> object:
     return function(*(x[step]() if isinstance(x, _Choice) else x for x in given))
 
 
-def _bind(equation: JaxprEqn, *arrays: Any) -> Any:
+def _bind(equation: JaxprEqn, *arrays: jax.Array) -> jax.Array:
     with equation.ctx.manager:
         return equation.primitive.bind(
             *arrays, **equation.primitive.get_bind_params(equation.params)

@@ -13,12 +13,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
+from jax.typing import ArrayLike
 
 from refimpl.runtime.checkpoints import is_checkpoint
 from refimpl.runtime.expressions import Interval
+from refimpl.runtime.jaxprs import Atom
 from refimpl.runtime.layer_calls import layer_called_by
 from refimpl.runtime.ranges import (
     COMPARISONS,
@@ -54,7 +57,7 @@ def switched_off() -> Iterator[None]:
         ENABLED = before
 
 
-def evaluate(program: ClosedJaxpr, *operands: Any) -> list[Any]:
+def evaluate(program: ClosedJaxpr, *operands: jax.Array) -> list[jax.Array]:
     """The results of `program`, in their own dtypes."""
     if not (ENABLED and jax.dtypes.canonicalize_dtype(int) == _INT64):
         return jax.core.eval_jaxpr(program.jaxpr, program.consts, *operands)
@@ -72,16 +75,16 @@ class _Bounded:
         self.source: tuple[_Bounded, Callable[[Any], Any]] | None = None
 
     @cached_property
-    def exact(self) -> Any:
+    def exact(self) -> jax.Array:
         return _as(self.array, _INT64) if self.fits else self.array
 
     @cached_property
-    def small(self) -> Any:
+    def small(self) -> jax.Array:
         """As int32, if it is an int64 that fits."""
         return _as(self.array, _INT32) if self.fits else self.array
 
     @cached_property
-    def saturated(self) -> Any:
+    def saturated(self) -> jax.Array:
         """As int32, with the nearest value for one that doesn't fit."""
         if not self.is_wide:
             return self.small
@@ -99,11 +102,11 @@ class _Bounded:
         )
 
 
-def _is_constant(array: Any) -> bool:
+def _is_constant(array: object) -> bool:
     return not isinstance(array, jax.Array)
 
 
-def _as(array: Any, dtype: Any) -> Any:
+def _as(array: jax.Array, dtype: jnp.dtype) -> Any:
     if jax.typeof(array).dtype == dtype:
         return array
     if not _is_constant(array):
@@ -112,7 +115,7 @@ def _as(array: Any, dtype: Any) -> Any:
         return np.asarray(array).astype(dtype)[()]
 
 
-def _given(array: Any) -> _Bounded:
+def _given(array: ArrayLike) -> _Bounded:
     dtype = jax.typeof(array).dtype
     bounds = range_of_constant(array) if _is_constant(array) else range_of_dtype(dtype)
     return _Bounded(array, dtype, bounds)
@@ -124,10 +127,10 @@ def _run(
     inputs = [*program.jaxpr.constvars, *program.jaxpr.invars]
     values = dict(zip(inputs, [*map(_given, program.consts), *operands], strict=True))
 
-    def read(atom: Any) -> _Bounded:
+    def read(atom: Atom) -> _Bounded:
         return _given(atom.val) if isinstance(atom, Literal) else values[atom]
 
-    layers: dict[Any, Any] = {}
+    layers: dict[object, object] = {}
     for equation in program.jaxpr.eqns:
         source = equation.source_info
         names = source_info_util.current_name_stack() + source.name_stack
@@ -179,16 +182,16 @@ def _any_wide(operands: Sequence[_Bounded]) -> bool:
     return any(x.is_wide for x in operands)
 
 
-def _bind(equation: JaxprEqn, arrays: Sequence[Any], **changes: Any) -> list[Any]:
+def _bind(equation: JaxprEqn, arrays: Sequence[jax.Array], **changes: object) -> list[jax.Array]:
     primitive = equation.primitive
     with equation.ctx.manager:
         results = primitive.bind(*arrays, **primitive.get_bind_params(equation.params | changes))
     return results if primitive.multiple_results else [results]
 
 
-def _for_int32(params: dict[str, Any]) -> dict[str, Any]:
+def _for_int32(params: dict[str, Any]) -> dict[str, object]:
     """The parameters that name a result's dtype, or that hold a scatter's way of combining."""
-    changes: dict[str, Any] = {
+    changes: dict[str, object] = {
         key: _INT32 for key, x in params.items() if isinstance(x, np.dtype) and x == _INT64
     }
     if (update := params.get("update_jaxpr")) is not None:
@@ -197,7 +200,7 @@ def _for_int32(params: dict[str, Any]) -> dict[str, Any]:
     return changes
 
 
-def _converted(equation: JaxprEqn, x: _Bounded, dtype: Any) -> Any:
+def _converted(equation: JaxprEqn, x: _Bounded, dtype: jnp.dtype) -> jax.Array:
     """A Python scalar enters as 64 bits. Converting it now keeps that type out of the program."""
     if _is_constant(x.array) and np.ndim(x.array) == 0 and np.can_cast(x.dtype, dtype, "same_kind"):
         return _as(x.array, dtype)
@@ -235,7 +238,7 @@ def _narrowed(
     """
     found: list[Interval] = []
 
-    def run(*arrays: Any) -> list[Any]:
+    def run(*arrays: jax.Array) -> list[Any]:
         operands = list(map(_given, arrays))
         for place, x in known.items():
             operands[place] = _Bounded(arrays[place], x.dtype, x.bounds)
@@ -243,7 +246,7 @@ def _narrowed(
         found.extend(x.bounds for x in results)
         return [*(x.exact for x in results), *(x.small for x in results)]
 
-    avals: list[Any] = list(body.in_avals)
+    avals: list[ShapedArray] = list(body.in_avals)
     for place, x in known.items():
         avals[place] = avals[place].update(dtype=_INT32) if x.fits else avals[place]
     return jax.make_jaxpr(run)(*avals), found
@@ -259,7 +262,7 @@ def _giving(both: ClosedJaxpr, small: Collection[int] = ()) -> ClosedJaxpr:
 
 
 def _results(
-    equation: JaxprEqn, arrays: Sequence[Any], bounds: Sequence[Interval]
+    equation: JaxprEqn, arrays: Sequence[jax.Array], bounds: Sequence[Interval]
 ) -> list[_Bounded]:
     return list(map(_Bounded, arrays, _dtypes(equation.outvars), bounds))
 

@@ -41,7 +41,7 @@ class Surroundings(Protocol):
     def draw_key(self) -> jax.Array | None: ...
 
 
-def description(value: Any) -> Hashable:
+def description(value: object) -> Hashable:
     """Of a node's traced value."""
     if isinstance(value, tuple | list):
         return tuple(map(description, value))

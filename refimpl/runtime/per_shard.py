@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, Primitive
 from jax.interpreters import ad, batching, mlir
-from jax.sharding import PartitionSpec
+from jax.sharding import Mesh, PartitionSpec
 
 from refimpl.lowerings.dtypes import is_inexact
 from refimpl.padded import replaced
@@ -22,7 +22,7 @@ Cuts = Sequence[int | None]
 
 
 class MeshAxes(NamedTuple):
-    mesh: Any
+    mesh: Mesh
     axes: tuple[str, ...]
 
 
@@ -30,13 +30,15 @@ _per_shard_p = Primitive("refimpl_per_shard")
 _per_shard_p.multiple_results = True
 
 
-def per_shard(function: Callable[..., Any], over: MeshAxes, cuts: Cuts, *operands: Any) -> Any:
+def per_shard(
+    function: Callable[..., object], over: MeshAxes, cuts: Cuts, *operands: object
+) -> Any:
     """Each result has a row for each shard. An operand may be a tree of arrays."""
     arrays, tree = jax.tree.flatten(operands)
     cuts = [dim for dim, x in zip(cuts, operands, strict=True) for _ in jax.tree.leaves(x)]
     inner: list[Any] = []
 
-    def trace(*own: Any) -> Any:
+    def trace(*own: object) -> object:
         flat = jax.make_jaxpr(lambda *x: function(*jax.tree.unflatten(tree, x)), return_shape=True)
         inner.extend(flat(*own))
         return [jnp.zeros(x.shape, x.dtype) for x in inner[0].out_avals]
@@ -58,7 +60,7 @@ def end_to_end(parts: jax.Array, dim: int) -> jax.Array:
     return jnp.moveaxis(parts, 0, dim).reshape(replaced(shape, dim, count * shape[dim]))
 
 
-def _mapped(function: Callable[..., Any], over: MeshAxes, cuts: Cuts, *operands: Any) -> Any:
+def _mapped(function: Callable[..., Any], over: MeshAxes, cuts: Cuts, *operands: Any) -> object:
     specs = (() if dim is None else (*[None] * dim, over.axes) for dim in cuts)
     # No result is replicated, so there is nothing to check, and Pallas refuses the check.
     return jax.shard_map(
@@ -71,21 +73,27 @@ def _mapped(function: Callable[..., Any], over: MeshAxes, cuts: Cuts, *operands:
     )(*operands)
 
 
-def _evaluated(jaxpr: Jaxpr, operands: Sequence[Any], changed: dict[int, Any]) -> list[Any]:
+def _evaluated(
+    jaxpr: Jaxpr, operands: Sequence[object], changed: dict[int, jax.Array]
+) -> list[jax.Array]:
     return jax.core.eval_jaxpr(jaxpr, [], *(changed.get(i, x) for i, x in enumerate(operands)))
 
 
-def _run(*operands: Any, jaxpr: Jaxpr, over: MeshAxes, cuts: Cuts, types: Any) -> Any:
+def _run(
+    *operands: object, jaxpr: Jaxpr, over: MeshAxes, cuts: Cuts, types: Sequence[type]
+) -> object:
     return _mapped(partial(jax.core.eval_jaxpr, jaxpr, []), over, cuts, *operands)
 
 
-def _jvp(primals: Any, tangents: Any, jaxpr: Jaxpr, over: MeshAxes, cuts: Cuts, types: Any) -> Any:
+def _jvp(
+    primals: Any, tangents: Any, jaxpr: Jaxpr, over: MeshAxes, cuts: Cuts, types: Any
+) -> object:
     given = {i: x for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
     moved = [i for i, x in enumerate(types) if is_inexact(x.dtype)]
     found: list[Any] = []
 
-    def forward(*own: Any) -> Any:
-        def results(varied: dict[int, Any]) -> Any:
+    def forward(*own: object) -> Any:
+        def results(varied: dict[int, jax.Array]) -> Any:
             every = _evaluated(jaxpr, own, varied)
             return {i: every[i] for i in moved}, every
 
@@ -100,7 +108,7 @@ def _jvp(primals: Any, tangents: Any, jaxpr: Jaxpr, over: MeshAxes, cuts: Cuts, 
     results, saved = per_shard(forward, over, cuts, *primals)
     tree, places = found
 
-    def tangent(saved: dict[int, Any], *own: Any) -> Any:
+    def tangent(saved: dict[int, jax.Array], *own: Any) -> object:
         residuals = (saved[i][0] if i in saved else own[i][0] for i in places)
         return jax.tree.unflatten(tree, residuals)({i: own[i][1] for i in given})
 
@@ -110,14 +118,19 @@ def _jvp(primals: Any, tangents: Any, jaxpr: Jaxpr, over: MeshAxes, cuts: Cuts, 
 
 
 def _transpose(
-    cotangents: Any, *operands: Any, jaxpr: Jaxpr, over: MeshAxes, cuts: Cuts, types: Any
-) -> list[Any]:
+    cotangents: Any,
+    *operands: object,
+    jaxpr: Jaxpr,
+    over: MeshAxes,
+    cuts: Cuts,
+    types: Sequence[type],
+) -> list[object]:
     # An unused result is left out: zero times its infinite slope would be NaN.
     used = {i: x for i, x in enumerate(cotangents) if not isinstance(x, ad.Zero)}
     linear = {i: jaxpr.invars[i].aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
 
-    def transposed(used: dict[int, Any], *own: Any) -> Any:
-        def results(varied: dict[int, Any]) -> dict[int, Any]:
+    def transposed(used: dict[int, jax.Array], *own: object) -> object:
+        def results(varied: dict[int, jax.Array]) -> dict[int, Any]:
             every = _evaluated(jaxpr, own, varied)
             return {i: every[i] for i in used}
 
@@ -131,7 +144,14 @@ def _transpose(
     ]
 
 
-def _batch(operands: Any, axes: Any, jaxpr: Jaxpr, over: MeshAxes, cuts: Cuts, types: Any) -> Any:
+def _batch(
+    operands: Any,
+    axes: Sequence[int | None],
+    jaxpr: Jaxpr,
+    over: MeshAxes,
+    cuts: Cuts,
+    types: Sequence[type],
+) -> object:
     cuts = [
         dim if dim is None or axis is None else dim + (axis <= dim)
         for dim, axis in zip(cuts, axes, strict=True)

@@ -1,21 +1,26 @@
 """Runs the nodes that only a plan holds. `planning/nodes.py` lists them."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from torch.fx import Node
 
 from refimpl.lowerings.reductions import extreme
-from refimpl.padded import Padded, filled, live_mask, resized
+from refimpl.padded import Extent, Padded, filled, live_mask, resized
 from refimpl.runtime.checks import Check
 from refimpl.runtime.frame import GRAPH_OPS, Frame
 from refimpl.runtime.shards import loop
 
 
 def extreme_where(
-    frame: Frame, node: Node, name: str, x: Padded, chosen: Padded, count: Any, dims: Sequence[int]
+    frame: Frame,
+    node: Node,
+    name: str,
+    x: Padded,
+    chosen: Padded,
+    count: Extent,
+    dims: Sequence[int],
 ) -> jax.Array:
     frame.checks.add(count > 0, Check(node, "it can't reduce a dimension of size 0"))
     data = resized(x.data, [max(capacity, dim in dims) for dim, capacity in enumerate(x.shape)])

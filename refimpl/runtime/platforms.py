@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var, jaxprs_in_params
 from jax.interpreters import ad, batching, mlir
+from jax.interpreters.mlir import LoweringRuleContext
 from torch.fx import Node
 
 from refimpl.errors import UnsupportedError
 from refimpl.runtime.checks import located
+from refimpl.runtime.jaxprs import Atom
 from refimpl.tracing.origin import origin_of
 
 _NAMES = {"tpu": "a TPU", "cuda": "a CUDA GPU"}
@@ -77,7 +79,7 @@ def _obstacle(equation: JaxprEqn, platform: str) -> tuple[str, str] | None:
     name, lacking = equation.primitive.name, _NO_DTYPE[platform]
     if name in NO_RULE[platform]:
         return f"JAX has no {name} there", "Run this line outside the model, or on the CPU."
-    atoms: list[Any] = [*equation.invars, *equation.outvars]
+    atoms: list[Atom] = [*equation.invars, *equation.outvars]
     for dtype in (*lacking.get(None, ()), *lacking.get(name, ())):
         if any(getattr(x.aval, "dtype", None) == np.dtype(dtype) for x in atoms):
             what = f"{dtype} {name}" if dtype in lacking.get(name, ()) else dtype
@@ -85,7 +87,7 @@ def _obstacle(equation: JaxprEqn, platform: str) -> tuple[str, str] | None:
     return None
 
 
-def _guarded(equation: JaxprEqn, messages: Any) -> list[JaxprEqn]:
+def _guarded(equation: JaxprEqn, messages: tuple[tuple[str, str], ...]) -> list[JaxprEqn]:
     """Operands pass through the guard, so that it is lowered first, and is dead if the op is."""
 
     def guard(source: Any, target: Var) -> JaxprEqn:
@@ -104,7 +106,9 @@ def _guarded(equation: JaxprEqn, messages: Any) -> list[JaxprEqn]:
     return [*map(guard, equation.invars, passed), equation.replace(invars=passed)]
 
 
-def _lower(context: Any, x: Any, *, messages: Any) -> list[Any]:
+def _lower(
+    context: LoweringRuleContext, x: object, *, messages: tuple[tuple[str, str], ...]
+) -> list[Any]:
     platforms = context.platforms or context.module_context.platforms
     for platform, message in messages:
         if platform in platforms:

@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +12,13 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
+from refimpl._torch_compat import OpOverload
+from refimpl.decomps.registry import Rule
 from refimpl.decomps.table import with_backward_ops
 from refimpl.errors import UnsupportedError
 from refimpl.lowerings.call import Options
 from refimpl.lowerings.registry import LOWERINGS, bind_names
-from refimpl.padded import Padded, is_static, same_size
+from refimpl.padded import Extent, GraphValue, Padded, is_static, same_size
 from refimpl.planning import plan
 from refimpl.planning.nodes import is_random
 from refimpl.planning.symbols import expr_of
@@ -43,8 +44,10 @@ from refimpl.runtime.survey import SurveyFrame
 from refimpl.tracing.origin import origin_of
 from refimpl.tracing.recording.backward_op import BACKWARD
 
+_Walked = tuple[list[GraphValue], jax.Array]
 
-def lowering_table() -> dict[Any, Any]:
+
+def lowering_table() -> dict[OpOverload, Rule]:
     """The decompositions to trace with: everything but the ops that have a lowering."""
     bind_names()
     return with_backward_ops(keep=list(LOWERINGS))
@@ -56,7 +59,7 @@ def all_nodes(module: GraphModule) -> Iterator[Node]:
             yield from inner.graph.nodes
 
 
-def planned(frame: Frame, module: GraphModule, operands: Sequence[Any]) -> Graph:
+def planned(frame: Frame, module: GraphModule, operands: Sequence[GraphValue]) -> Graph:
     return plan(
         module.graph,
         lambda graph: SurveyFrame.of(frame, module, graph, operands),
@@ -68,7 +71,7 @@ def planned(frame: Frame, module: GraphModule, operands: Sequence[Any]) -> Graph
 class WalkResult:
     """The results, whatever their padding holds; the status; and what the walk found out."""
 
-    results: list[Any]
+    results: list[GraphValue]
     status: jax.Array
     walk: Walk
 
@@ -89,7 +92,7 @@ class JaxProgram:
 
     def __call__(
         self,
-        operands: Sequence[Any],
+        operands: Sequence[GraphValue],
         key: jax.Array | None,
         bounds: Bounds,
         row_axes: RowAxes = (),
@@ -98,7 +101,7 @@ class JaxProgram:
         """With `is_last_on_cpu`, the program will run on a CPU, and won't be differentiated."""
         frame = Frame(Walk(self.options, bounds, planned, row_axes, SharingLayers()), key)
 
-        def walk() -> tuple[list[Any], jax.Array]:
+        def walk() -> _Walked:
             frame.walk.status_carrier = mark(backward_status.carrier(), Tap(None))
             self._check_inputs(frame, operands)
             return frame.run_whole(self.module, operands)
@@ -106,14 +109,16 @@ class JaxProgram:
         results, status = _suited_to_hardware(walk, is_last_on_cpu)
         return WalkResult(results, status, frame.walk)
 
-    def _check_inputs(self, frame: Frame, operands: Sequence[Any]) -> None:
+    def _check_inputs(self, frame: Frame, operands: Sequence[GraphValue]) -> None:
         """Binds the dynamic dimensions, and checks what tracing took as given of each input."""
         for node, operand in zip(
             self.module.graph.find_nodes(op="placeholder"), operands, strict=True
         ):
             traced = node.meta.get("val")
 
-            def require(ok: Any, what: str, *observed: Any, node: Node = node) -> None:
+            def require(
+                ok: jax.Array | bool, what: str, *observed: Extent, node: Node = node
+            ) -> None:
                 way_out = "Pass inputs like the traced ones, or allow for these in dynamic_shapes."
                 frame.checks.add(ok, Check(node, what, way_out), *observed)
 
@@ -146,10 +151,10 @@ class JaxProgram:
                     frame.sizes.limit(expr, Interval(0, capacity - spare))
 
 
-def _suited_to_hardware(function: Callable[[], Any], is_last_on_cpu: bool) -> Any:
+def _suited_to_hardware(function: Callable[[], _Walked], is_last_on_cpu: bool) -> _Walked:
     """`function()`, by way of a jaxpr that is narrowed, and refuses what a platform can't run."""
 
-    def evaluate(traced: ClosedJaxpr) -> list[Any]:
+    def evaluate(traced: ClosedJaxpr) -> list[jax.Array]:
         live, _ = dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=True)
         live = with_checkpoints(live)
         live = with_refusals(with_layers_in_loops(live) if is_last_on_cpu else live)

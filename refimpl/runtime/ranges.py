@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
+from jax.typing import ArrayLike
 
 from refimpl.runtime.expressions import ANYTHING, Interval
+from refimpl.runtime.jaxprs import Atom
 
 Rule = Callable[..., Interval | list[Interval]]
 
@@ -19,7 +21,7 @@ MOVES = ("broadcast_in_dim", "copy", "reshape", "rev", "slice", "squeeze", "tile
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
-def range_of_dtype(dtype: Any) -> Interval:
+def range_of_dtype(dtype: jnp.dtype) -> Interval:
     if dtype == jnp.bool_:
         return Interval(0, 1)
     if not jnp.issubdtype(dtype, jnp.integer):
@@ -27,7 +29,7 @@ def range_of_dtype(dtype: Any) -> Interval:
     return Interval(int(jnp.iinfo(dtype).min), int(jnp.iinfo(dtype).max))
 
 
-def range_of_constant(value: Any) -> Interval:
+def range_of_constant(value: ArrayLike) -> Interval:
     array = np.asarray(value)
     if array.dtype.kind not in "biu":
         return ANYTHING
@@ -53,7 +55,7 @@ def result_ranges(equation: JaxprEqn, operands: Sequence[Interval]) -> list[Inte
     return [x if is_within(x, most) else most for x, most in zip(each, limits, strict=True)]
 
 
-def _aval(atom: Any) -> Any:
+def _aval(atom: Atom) -> Any:
     return atom.aval
 
 

@@ -5,18 +5,18 @@ may be computed again from any set of values that lies across all the ways to th
 and the smallest such set is a minimum cut.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 from scipy.sparse import csgraph, csr_array
 
 from refimpl.kernels._half import half_product_p
 from refimpl.lowerings.fusion import once_p
-from refimpl.runtime.jaxprs import variables
+from refimpl.runtime.jaxprs import Atom, variables
 
 # These may round otherwise when XLA fuses them with other ops.
 _ROUNDING = {
@@ -47,12 +47,12 @@ _UNCUTTABLE = 2**30
 class _Recipe(NamedTuple):
     """How to compute a value again. With `jumps`, its `sources` must be as they were to the bit."""
 
-    sources: list[Any]
+    sources: list[Var]
     rounds: bool = False
     jumps: bool = False
 
 
-def worth_saving(jaxpr: Jaxpr, residuals: Sequence[Any], free: Collection[Any]) -> list[Any]:
+def worth_saving(jaxpr: Jaxpr, residuals: Sequence[Atom], free: Collection[Var]) -> list[Var]:
     """The variables to save, in order, if the backward pass is given the `free` ones anyway."""
     recipes = _recipes(jaxpr, set(free), outermost=True)
     involved = _ancestors(variables(residuals), recipes)
@@ -76,7 +76,7 @@ def is_cheap(equation: JaxprEqn) -> bool:
     return equation.primitive.name in _CHEAP
 
 
-def _recipes(jaxpr: Jaxpr, fixed: set[Any], outermost: bool = False) -> dict[Any, _Recipe]:
+def _recipes(jaxpr: Jaxpr, fixed: set[Var], outermost: bool = False) -> dict[Var, _Recipe]:
     """Adds to `fixed` what follows from it. That is never saved, or it might be a weight's copy."""
     recipes = {}
     fixed.update(x for x in jaxpr.constvars if not outermost or _is_number(x))
@@ -99,7 +99,7 @@ def _recipes(jaxpr: Jaxpr, fixed: set[Any], outermost: bool = False) -> dict[Any
     return recipes
 
 
-def _of_equation(equation: JaxprEqn, fixed: set[Any]) -> list[_Recipe | None]:
+def _of_equation(equation: JaxprEqn, fixed: set[Var]) -> list[_Recipe | None]:
     name, operands = equation.primitive.name, variables(equation.invars)
     if name in _CALLS or name == "cond":
         return _of_call(equation, fixed)
@@ -120,7 +120,7 @@ def _of_equation(equation: JaxprEqn, fixed: set[Any]) -> list[_Recipe | None]:
     return [recipe] * len(equation.outvars)
 
 
-def _of_call(equation: JaxprEqn, fixed: set[Any]) -> list[_Recipe | None]:
+def _of_call(equation: JaxprEqn, fixed: set[Var]) -> list[_Recipe | None]:
     """Result by result, since a derivative's `cond` gives its operands back beside its product."""
     bodies = _bodies(equation)
     choice = equation.invars[: len(equation.invars) - len(bodies[0].invars)]
@@ -143,7 +143,7 @@ def _of_call(equation: JaxprEqn, fixed: set[Any]) -> list[_Recipe | None]:
 
 
 def _in_terms_of(
-    outer: dict[Any, Any], result: Any, recipes: dict[Any, _Recipe], body: Jaxpr
+    outer: dict[Var, Atom], result: Atom, recipes: dict[Var, _Recipe], body: Jaxpr
 ) -> _Recipe | None:
     involved = _ancestors(variables([result]), recipes)
     if not all(x in recipes or x in outer or x in body.constvars for x in involved):
@@ -158,7 +158,9 @@ def _merged(recipes: Sequence[Any], more: list[Any]) -> _Recipe:
     return _Recipe(sources, any(x.rounds for x in recipes), any(x.jumps for x in recipes))
 
 
-def _ancestors(values: Any, recipes: dict[Any, _Recipe], through_rounding: bool = True) -> set[Any]:
+def _ancestors(
+    values: Iterable[Var], recipes: dict[Var, _Recipe], through_rounding: bool = True
+) -> set[Var]:
     found, pending = set(), list(values)
     while pending:
         if (x := pending.pop()) not in found:
@@ -168,7 +170,7 @@ def _ancestors(values: Any, recipes: dict[Any, _Recipe], through_rounding: bool 
     return found
 
 
-def _least_cut(values: list[Any], recipes: dict[Any, _Recipe], wanted: list[Any]) -> list[Any]:
+def _least_cut(values: list[Any], recipes: dict[Var, _Recipe], wanted: list[Var]) -> list[Var]:
     """Each variable is an edge as wide as its bytes. Of equal cuts it gives the last."""
     entries = {x: 2 * place for place, x in enumerate(values)}
     source, sink = 2 * len(values), 2 * len(values) + 1

@@ -16,7 +16,7 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from refimpl.lowerings.registry import LOWERINGS
-from refimpl.padded import Extent, Padded, resized
+from refimpl.padded import Extent, Padded, expect_padded, resized
 from refimpl.planning.repeated_layers import (
     Layer,
     Repeat,
@@ -92,7 +92,7 @@ def _run(frame: Frame, repeat: Repeat) -> None:
     for layer in others:
         drawn = np.uint32(frame.keys_drawn) if draws else None
         with checkpoints.inside(shared_checkpoints(layer.nodes)):
-            buffers = [frame.read(x).data for x in layer.operands if is_tensor(x)]
+            buffers = [frame.read_tensor(x).data for x in layer.operands if is_tensor(x)]
             results, checked = function.call(buffers, drawn)
         conditions.append(checked)
         frame.keys_drawn += draws
@@ -119,21 +119,27 @@ class _Function:
         self._operands = [
             frame.read(x) if is_tensor(x) else frame.values[x] for x in self._layer.operands
         ]
-        self.results = [frame.read(first.nodes[place]) for place in repeat.results]
+        self.results = [frame.read_tensor(first.nodes[place]) for place in repeat.results]
         self.checks: list[tuple[int, Check, bool]] = []
         self.call = as_layer(self._walk)
 
-    def _walk(self, buffers: list[jax.Array], keys_drawn: jax.Array | None) -> Any:
+    def _walk(
+        self, buffers: list[jax.Array], keys_drawn: jax.Array | None
+    ) -> tuple[list[jax.Array], list[list[Any]]]:
         outer, layer, given = self._frame, self._layer, iter(buffers)
         frame = Frame(outer.walk, outer.key, outer.sizes.fork(), checks := _LayerChecks(layer))
         frame.capacities.inherit(outer.capacities)
         frame.is_noted, frame.keys_drawn = False, 0 if keys_drawn is None else keys_drawn
         for node, x in zip(layer.operands, self._operands, strict=True):
-            frame.values[node] = Padded(next(given), x.sizes) if is_tensor(node) else x
+            frame.values[node] = (
+                Padded(next(given), expect_padded(x).sizes) if is_tensor(node) else x
+            )
         _visit(frame, layer.nodes)
         self.checks = checks.listed
         pairs = zip(self._places, self.results, strict=True)
-        return [resized(frame.read(layer.nodes[i]).data, x.shape) for i, x in pairs], checks.found
+        return [
+            resized(frame.read_tensor(layer.nodes[i]).data, x.shape) for i, x in pairs
+        ], checks.found
 
 
 class _LayerChecks(CheckList):

@@ -2,25 +2,28 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
+from types import ModuleType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import torch
+from torch.fx.node import Target
 
+from refimpl._torch_compat import Args
 from refimpl.lowerings.rounding import quotient
-from refimpl.padded import Padded, live_count
+from refimpl.padded import Extent, Padded, Scalar, live_count
 
 aten = torch.ops.aten
 
 
-def _to_int(rounding: Callable[[Any], jax.Array]) -> Callable[[Any], jax.Array]:
+def _to_int(rounding: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array], jax.Array]:
     return lambda x: rounding(x).astype(int)
 
 
-def divide(a: Any, b: Any) -> jax.Array:
+def divide(a: Scalar, b: Scalar) -> jax.Array:
     """JAX would divide two integers in float32 even in x64 mode."""
     return quotient(jnp.asarray(a, float), jnp.asarray(b, float))
 
@@ -31,7 +34,7 @@ def as_written(x: Any) -> Any:
     return jnp.where(x != x, jnp.nan, x) if is_float else x
 
 
-def round_decimal(x: Any, digits: int, xp: Any = jnp) -> Any:
+def round_decimal(x: Any, digits: int, xp: ModuleType = jnp) -> Any:
     """Python rounds the exact value, so a tie that only the scaling made is no tie."""
     unit = 10.0 ** abs(digits)
     if digits >= 0:
@@ -47,7 +50,7 @@ def round_decimal(x: Any, digits: int, xp: Any = jnp) -> Any:
     return xp.where(abs(scaled) < 2.0 ** (xp.finfo(scaled.dtype).nmant + 1), result, x)
 
 
-def _error_of_product(a: Any, b: Any, product: Any, xp: Any) -> Any:
+def _error_of_product(a: object, b: object, product: Any, xp: ModuleType) -> Any:
     """`a * b - product` exactly, by Dekker's split into halves whose products don't round."""
 
     def halves(x: Any) -> tuple[Any, Any]:
@@ -59,7 +62,7 @@ def _error_of_product(a: Any, b: Any, product: Any, xp: Any) -> Any:
     return a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
 
 
-def did_not_wrap(target: Any, operands: Any, result: jax.Array) -> jax.Array:
+def did_not_wrap(target: Any, operands: Sequence[Scalar], result: jax.Array) -> jax.Array:
     """Wrapping moves an int by its type's whole range, which even float32 can see."""
     estimate = target(
         *(jnp.asarray(x * 1.0 if type(x) is int else x, jnp.float32) for x in operands)
@@ -67,7 +70,7 @@ def did_not_wrap(target: Any, operands: Any, result: jax.Array) -> jax.Array:
     return abs(estimate - result.astype(jnp.float32)) < float(jnp.iinfo(result.dtype).max)
 
 
-def _power(base: Any, exponent: Any) -> jax.Array:
+def _power(base: Scalar, exponent: Scalar) -> jax.Array:
     return jnp.power(base * 1.0 if isinstance(exponent, int) and exponent < 0 else base, exponent)
 
 
@@ -94,7 +97,7 @@ _SAME_ON_ARRAYS = [
 ]
 _MATH = ["sqrt", "cos", "cosh", "sin", "sinh", "tan", "tanh", "asin", "acos", "atan", "log2"]
 
-SCALAR_OPS: dict[Any, Callable[..., Any]] = {
+SCALAR_OPS: dict[Target, Callable[..., Scalar]] = {
     **{getattr(operator, name): getattr(operator, name) for name in _SAME_ON_ARRAYS},
     **{getattr(math, name): getattr(jnp, name) for name in _MATH},
     **{getattr(torch, f"_sym_{name}"): getattr(jnp, name) for name in _MATH},
@@ -124,13 +127,13 @@ OVERFLOW = "a Python int outgrows the integers of JAX"
 DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
 
 # These read a tensor's own extents, and not those that tracing took it to have.
-SIZE_READERS: dict[Any, Callable[..., Any]] = {
+SIZE_READERS: dict[Target, Callable[..., Extent]] = {
     aten.sym_size.int: lambda x, dim: x.sizes[dim],
     aten.sym_numel.default: live_count,
 }
 
 
-def compute(target: Any, args: Any) -> Any:
+def compute(target: Any, args: Args) -> Any:
     if target in SIZE_READERS:
         return SIZE_READERS[target](*args)
     if any(isinstance(leaf, jax.Array | Padded) for leaf in jax.tree.leaves(args)):

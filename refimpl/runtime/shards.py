@@ -10,13 +10,24 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import sympy
+from jax.sharding import Mesh
 from torch.fx import Node
 
 from refimpl.lowerings.call import Layout
 from refimpl.lowerings.dtypes import cast, is_inexact
 from refimpl.lowerings.reductions import extreme
 from refimpl.lowerings.selection import coordinates, live_true
-from refimpl.padded import Padded, filled, positions, replaced, resized, taken, window
+from refimpl.padded import (
+    GraphValue,
+    Padded,
+    expect_padded,
+    filled,
+    positions,
+    replaced,
+    resized,
+    taken,
+    window,
+)
 from refimpl.planning.loops import End, Loop
 from refimpl.planning.shards import Split
 from refimpl.planning.symbols import traced_values
@@ -30,10 +41,10 @@ def loop(
     frame: Frame,
     node: Node,
     plan: Loop,
-    operands: Sequence[Any],
+    operands: Sequence[GraphValue],
     split: Split | None = None,
     mask: Padded | None = None,
-) -> list[Any]:
+) -> list[jax.Array]:
     mesh = split and _mesh_with(frame.walk.row_axes, [mask, *operands])
     if not (split and mesh and frame.sizes.interval(plan.rows).high > 0):
         return tiles.loop(frame, node, plan, operands)
@@ -47,10 +58,10 @@ def loop(
     rest = iter(parts)
     results = [x for end in plan.ends for x in shards.combined(end, rest, layouts)]
     relayed = {i: shards.joined(next(rest), i) for i in split.loop.relayed}
-    return results + [relayed.get(i, operands[i].data) for i in plan.relayed]
+    return results + [relayed.get(i, expect_padded(operands[i]).data) for i in plan.relayed]
 
 
-def _mesh_with(axes: RowAxes, operands: Sequence[Any]) -> Any:
+def _mesh_with(axes: RowAxes, operands: Sequence[GraphValue]) -> Any:
     meshes = (jax.typeof(x.data).sharding.mesh for x in operands if isinstance(x, Padded))
     return next((mesh for mesh in meshes if set(axes) <= set(mesh.shape_tuple)), None)
 
@@ -93,7 +104,7 @@ class _Shards:
         # The shards whose extremes and checks count. With no rows at all, those are of no rows.
         self.counted = (lives > 0) | (live == 0)
 
-    def run(self, mesh: Any) -> tuple[list[jax.Array], jax.Array | None]:
+    def run(self, mesh: Mesh) -> tuple[list[jax.Array], jax.Array | None]:
         """The results of `Split.loop`, and any status, with a row for each shard."""
         split, dims, arrays = self._split, [], []
         for i, (x, place) in enumerate(zip(self._operands, split.loop.cuts, strict=False)):
@@ -106,7 +117,9 @@ class _Shards:
         over = MeshAxes(mesh, tuple(name for name, _ in self._frame.walk.row_axes))
         return per_shard(self._run_narrowed, over, (0, 0, *dims), self._shares, self._mask, *arrays)
 
-    def combined(self, end: End, parts: Iterator[Any], layouts: Iterator[Layout]) -> list[Any]:
+    def combined(
+        self, end: End, parts: Iterator[jax.Array], layouts: Iterator[Layout]
+    ) -> list[jax.Array]:
         data, (_, shape, sizes) = next(parts), next(layouts)
         if end.kind == "rows":
             # This clears the cotangent's padding, which would otherwise reach a live row.
@@ -155,7 +168,7 @@ class _Shards:
         return jax.tree.unflatten(jax.tree.structure(shapes), narrowing.evaluate(traced))
 
     def _run_one(
-        self, share: _Share, mask: Any, *arrays: Any
+        self, share: _Share, mask: jax.Array | None, *arrays: jax.Array
     ) -> tuple[list[jax.Array], jax.Array | None]:
         outer, split, rows = self._frame, self._split, self._split.loop.tile
         number, start, live = (x[0] for x in share)

@@ -1,8 +1,8 @@
 """Finds each size's capacity for the planner, and lowers only the ops that make a size."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,19 +10,21 @@ import sympy
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from refimpl.lowerings.call import Result
 from refimpl.lowerings.registry import LOWERINGS
-from refimpl.padded import Padded, is_static
+from refimpl.padded import GraphValue, Padded, is_static
 from refimpl.planning.machines import machine_for
 from refimpl.planning.nodes import changed
 from refimpl.planning.survey import CapacityTable
 from refimpl.planning.symbols import (
+    TracedTensor,
     new_symbols,
     run_time_sizes,
     symbols_of,
     tensors_of,
     without_factor,
 )
-from refimpl.runtime.frame import GRAPH_OPS, Frame, Walk
+from refimpl.runtime.frame import GRAPH_OPS, Frame, NodeValue, Walk
 
 
 class SurveyFrame(Frame):
@@ -44,7 +46,9 @@ class SurveyFrame(Frame):
         self._capacities: CapacityTable = {}
 
     @classmethod
-    def of(cls, frame: Frame, module: GraphModule, graph: Graph, operands: Any) -> "SurveyFrame":
+    def of(
+        cls, frame: Frame, module: GraphModule, graph: Graph, operands: Sequence[GraphValue]
+    ) -> "SurveyFrame":
         survey = cls(frame)
         survey.run(graph, operands, module)
         return survey
@@ -59,7 +63,7 @@ class SurveyFrame(Frame):
         super()._step(node)
         return len(self.walk.checks) > before
 
-    def _step(self, node: Node) -> Any:
+    def _step(self, node: Node) -> NodeValue:
         sites = len(self.walk.sites)
         is_new = not all(map(self.capacities.is_placed, run_time_sizes(node)))
         is_op = node.target in LOWERINGS or node.target in GRAPH_OPS
@@ -72,14 +76,14 @@ class SurveyFrame(Frame):
     def _knows(self, node: Node) -> bool:
         return all(map(self.sizes.knows, symbols_of(node)))
 
-    def _blank(self, node: Node) -> Any:
-        def blank(traced: Any) -> Any:
+    def _blank(self, node: Node) -> Result:
+        def blank(traced: TracedTensor) -> Padded:
             dtype, shape, sizes = self.layout(node, traced)
             return Padded(jax.ShapeDtypeStruct(shape, dtype), sizes)  # type: ignore[arg-type]
 
         return changed(node.meta["val"], blank)
 
-    def read(self, node: Node) -> Any:
+    def read(self, node: Node) -> NodeValue:
         value = self.values[node]
         if isinstance(value, Padded) and isinstance(value.data, jax.ShapeDtypeStruct):
             self.values[node] = Padded(jnp.zeros(value.shape, value.dtype), value.sizes)

@@ -16,7 +16,7 @@ from refimpl.kernels._dispatch import vary_together
 from refimpl.lowerings.call import Layout
 from refimpl.lowerings.dtypes import cast, highest, is_inexact, lowest
 from refimpl.lowerings.reductions import extreme, extreme_position
-from refimpl.padded import Padded, filled, positions, replaced, resized
+from refimpl.padded import GraphValue, Padded, expect_padded, filled, positions, replaced, resized
 from refimpl.planning.loops import End, Loop
 from refimpl.planning.rows import RowDim
 from refimpl.planning.schedules import Schedule
@@ -27,7 +27,7 @@ from refimpl.runtime.tile_sum import StepPlan, sum_traced
 from refimpl.tracing.origin import as_traced, checkpoints_of
 
 
-def loop(frame: Frame, node: Node, plan: Loop, operands: Sequence[Any]) -> list[Any]:
+def loop(frame: Frame, node: Node, plan: Loop, operands: Sequence[GraphValue]) -> list[jax.Array]:
     run = _TileLoop(frame, plan, operands)
     layouts = iter([frame.layout(node, traced) for traced in traced_values(node)])
     ends = [_ENDS[end.kind](run, end, layouts) for end in plan.ends]
@@ -52,13 +52,14 @@ def loop(frame: Frame, node: Node, plan: Loop, operands: Sequence[Any]) -> list[
         # With no rows, an empty tile still makes the checks that don't depend on them.
         counts = counts + run.by_platform(run.empty_tile)
     # Under shard_map an operand may have been made to vary, and later nodes want it as it was.
-    relays = [i for i in plan.relayed if run.operands[i].data is operands[i].data]
-    relayed = [operands[i].data for i in relays]
+    given = {i: expect_padded(operands[i]).data for i in plan.relayed}
+    relays = [i for i in plan.relayed if expect_padded(run.operands[i]).data is given[i]]
+    relayed = [given[i] for i in relays]
     totals = iter(sum_traced(steps, counts, initial + [failures] * may_fail, relayed, run.steps))
     results = [result for end in ends for result in end.results(totals, counts.sum())]
     if may_fail:
         frame.checks.include(first_in_program_order(frame, plan, next(totals)))
-    return results + [next(totals) if i in relays else operands[i].data for i in plan.relayed]
+    return results + [next(totals) if i in relays else given[i] for i in plan.relayed]
 
 
 def first_in_program_order(frame: Frame, plan: Loop, statuses: jax.Array) -> jax.Array:
@@ -70,7 +71,7 @@ def first_in_program_order(frame: Frame, plan: Loop, statuses: jax.Array) -> jax
 class _TileLoop:
     """What the tiles of a loop share. It runs `counts[i]` tiles of `tile_sizes[i]` rows each."""
 
-    def __init__(self, frame: Frame, plan: Loop, operands: Sequence[Any]) -> None:
+    def __init__(self, frame: Frame, plan: Loop, operands: Sequence[GraphValue]) -> None:
         self.frame, self.plan = frame, plan
         self.key = frame.draw_key() if plan.is_random else None
         self.capacity = capacity = int(frame.sizes.interval(plan.rows).high)
@@ -182,7 +183,7 @@ class _RowTile:
         # What `explain()` describes is this platform's program.
         frame.is_noted = run.frame.is_noted and self.tile_size == run.own.tile_sizes[0]
         results = frame.run(plan.body, operands)
-        return iter(results), None if frame.checks.is_empty else frame.checks.status()
+        return map(expect_padded, results), None if frame.checks.is_empty else frame.checks.status()
 
     def in_rows(self, like: jax.Array, data: jax.Array, place: RowDim) -> jax.Array:
         """Zeros of the shape of `like`, but for this tile's rows."""
@@ -215,14 +216,14 @@ class _RowTile:
             return data.at[self._entries(data.ndim, place)].get(mode="fill", fill_value=0)
         return lax.dynamic_slice_in_dim(data, start, length, dim, allow_negative_indices=False)
 
-    def _entries(self, rank: int, place: RowDim) -> tuple[Any, ...]:
+    def _entries(self, rank: int, place: RowDim) -> tuple[jax.Array | slice, ...]:
         entries = self.start * place.factor + jnp.arange(
             self.tile_size * place.factor, dtype=jnp.int32
         )
         return replaced([slice(None)] * rank, place.dim, entries)
 
 
-def _nothing(shape: Sequence[int], dtype: Any) -> jax.Array:
+def _nothing(shape: Sequence[int], dtype: jnp.dtype) -> jax.Array:
     """What addition leaves unchanged. With 0.0, a result of -0.0 would lose its sign."""
     return jnp.full(
         shape, -0.0 if is_inexact(dtype) else 0, jnp.int8 if dtype == jnp.bool_ else dtype
@@ -236,7 +237,7 @@ class _Sum:
         self._run, self._end = run, end
         dtype, shape, self._sizes = next(layouts)
         if end.onto is not None:
-            self.initial = [run.operands[end.onto].data.astype(dtype)]
+            self.initial = [expect_padded(run.operands[end.onto]).data.astype(dtype)]
         elif end.kind in ("sum", "mean"):
             self.initial = [jnp.zeros(shape, dtype)]
         else:

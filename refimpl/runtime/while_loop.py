@@ -17,18 +17,20 @@ _SNAPSHOTS = 16
 _NO_STEPS = np.int32(0)
 
 
-def closed(function: Callable[..., Any], *examples: Any) -> tuple[Callable[..., Any], Any, Any]:
+def closed(
+    function: Callable[..., object], *examples: object
+) -> tuple[Callable[..., Any], object, object]:
     """Traces `function` once: gives `run(captured, *args)`, `captured` and the results' shapes."""
     jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
 
-    def run(captured: list[Any], *args: Any) -> Any:
+    def run(captured: list[jax.Array], *args: object) -> Any:
         results = narrowing.evaluate(ClosedJaxpr(jaxpr.jaxpr, captured), *jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return run, [jnp.asarray(value) for value in jaxpr.consts], shapes
 
 
-def staged(function: Callable[..., Any], *examples: Any) -> tuple[Callable[..., Any], Any]:
+def staged(function: Callable[..., object], *examples: object) -> tuple[Callable[..., Any], Any]:
     """`function` and its results' shapes. Its Python, which records checks, runs just once."""
     run, captured, shapes = closed(function, *examples)
     return lambda *args: run(captured, *args), shapes
@@ -42,14 +44,14 @@ def differentiable_while(step: Callable[[Any], Any], go_on: jax.Array, state: An
     run, captured, _ = closed(step, state)
 
     @jax.custom_vjp
-    def loop(captured: list[Any], go_on: jax.Array, state: Any) -> tuple[Any, Any]:
+    def loop(captured: list[jax.Array], go_on: jax.Array, state: Any) -> tuple[Any, Any]:
         def counted(loop: Any) -> Any:
             _, state, steps = loop
             return *run(captured, state), steps + 1
 
         return lax.while_loop(lambda loop: loop[0], counted, (go_on, state, _NO_STEPS))[1:]
 
-    def forward(captured: list[Any], go_on: jax.Array, state: Any) -> tuple[Any, Any]:
+    def forward(captured: list[jax.Array], go_on: jax.Array, state: object) -> tuple[Any, Any]:
         last, steps = loop(captured, go_on, state)
         return (last, steps), (captured, state, steps)
 
@@ -60,7 +62,7 @@ def differentiable_while(step: Callable[[Any], Any], go_on: jax.Array, state: An
         def advanced(state: Any, count: jax.Array) -> Any:
             return _repeated(count, lambda _, state: run(captured, state)[1], state)
 
-        def snapshot(slot: jax.Array, pair: Any) -> tuple[Any, Any]:
+        def snapshot(slot: jax.Array, pair: Any) -> tuple[object, object]:
             state = advanced(pair[0], stride)
             return state, jax.tree.map(lambda kept, x: kept.at[slot + 1].set(x), pair[1], state)
 
@@ -82,7 +84,7 @@ def differentiable_while(step: Callable[[Any], Any], go_on: jax.Array, state: An
     return loop(captured, go_on, state)[0]
 
 
-def _repeated(count: jax.Array, step: Callable[[jax.Array, Any], Any], state: Any) -> Any:
+def _repeated(count: jax.Array, step: Callable[[jax.Array, object], object], state: Any) -> Any:
     """`lax.fori_loop` from 0."""
 
     def counted(loop: Any) -> Any:
@@ -92,6 +94,6 @@ def _repeated(count: jax.Array, step: Callable[[jax.Array, Any], Any], state: An
     return differentiable_while(counted, count > 0, (jnp.zeros_like(count), state))[1]
 
 
-def _floats(tree: Any) -> Any:
+def _floats(tree: object) -> Any:
     """`tree` with None for each leaf that has no derivative."""
     return jax.tree.map(lambda x: x if is_inexact(x.dtype) else None, tree)

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
+from refimpl._torch_compat import OpOverload
 from refimpl.errors import TraceError
 from refimpl.tracing.adopting import adopt
 from refimpl.tracing.autograd import backward_ops  # noqa: F401 (registers its transcriptions)
@@ -17,12 +18,12 @@ __all__ = ["Capture", "StateTensor", "adopt", "capture", "trace"]
 
 
 def trace(
-    model: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: Mapping[str, Any] | None = None,
+    model: Callable[..., object],
+    args: tuple[object, ...],
+    kwargs: Mapping[str, object] | None = None,
     *,
     dynamic_shapes: Any = None,
-    decompositions: Mapping[Any, Callable[..., Any]] | None = None,
+    decompositions: Mapping[OpOverload, Callable[..., object]] | None = None,
 ) -> ExportedProgram:
     """Traces a module or a function whose sizes may depend on its data.
 

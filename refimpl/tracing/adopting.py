@@ -1,7 +1,6 @@
 """Brings a program that `torch.export` made to the form that `trace` gives."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import SymInt, Tensor
@@ -11,6 +10,7 @@ from refimpl._torch_compat import OpOverload, drop_forward_pre_hooks, int_oo, py
 from refimpl.decomps.registry import Rule
 from refimpl.tracing.capturing import capture
 from refimpl.tracing.inputs import LeafDims
+from refimpl.tracing.recording.fakes import FakeValue
 
 
 def adopt(
@@ -23,7 +23,7 @@ def adopt(
         for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True)
         if spec.kind.name == "USER_INPUT"
     ]
-    named: dict[Any, Any] = {}
+    named: dict[object, object] = {}
     shapes = LeafDims(
         [_dim(program, size, named) for size in val.shape]
         if isinstance(val, Tensor)
@@ -40,7 +40,7 @@ def adopt(
     ).program
 
 
-def _example(program: ExportedProgram, val: Any) -> Any:
+def _example(program: ExportedProgram, val: FakeValue) -> object:
     if isinstance(val, Tensor):
         sizes = [_example_size(program, size) for size in val.shape]
         return torch.empty(sizes, dtype=val.dtype, device=val.device)
@@ -56,7 +56,7 @@ def _example_size(program: ExportedProgram, size: int | SymInt) -> int:
     return int(expr.subs({symbol: max(ranges[symbol].lower, 2) for symbol in expr.free_symbols}))
 
 
-def _dim(program: ExportedProgram, size: int | SymInt, dims: dict[Any, Any]) -> Any:
+def _dim(program: ExportedProgram, size: int | SymInt, dims: dict[object, object]) -> object:
     if isinstance(size, int) or size.node.expr.is_number:
         return None
     expr = size.node.expr

@@ -22,6 +22,7 @@ from refimpl.tracing import program, scope
 from refimpl.tracing.autograd import finishing
 from refimpl.tracing.autograd.outdated import defer_outdated
 from refimpl.tracing.calls import quantisers
+from refimpl.tracing.dynamic_shapes import DynamicShapes
 from refimpl.tracing.inputs import Inputs
 from refimpl.tracing.origin import is_library
 from refimpl.tracing.recording.one_path import OnePath
@@ -59,11 +60,11 @@ class Capture:
 
 
 def capture(
-    model: Any,
+    model: Callable[..., object],
     args: tuple[Any, ...],
-    kwargs: Mapping[str, Any] | None = None,
+    kwargs: Mapping[str, object] | None = None,
     *,
-    dynamic_shapes: Any = None,
+    dynamic_shapes: DynamicShapes = None,
     decompositions: Mapping[OpOverload, Rule] | None = None,
     grad: bool = True,
     shape_env: Sizes | None = None,
@@ -124,13 +125,13 @@ def _alone() -> Iterator[None]:
         yield
 
 
-def _heap_of(model: Any, inputs: Inputs) -> Heap:
+def _heap_of(model: Callable[..., object], inputs: Inputs) -> Heap:
     heap = Heap([("self", model)], lambda found: holders_with_flags(found.value))
     heap.add((x.name, x.example) for x in inputs.leaves if not isinstance(x.example, torch.Tensor))
     return heap
 
 
-def _once(model: Any, effects: SideEffects) -> Capture:
+def _once(model: Callable[..., object], effects: SideEffects) -> Capture:
     try:
         return _capture(model, effects)
     finally:
@@ -138,7 +139,7 @@ def _once(model: Any, effects: SideEffects) -> Capture:
 
 
 def _until_settled(
-    start: Callable[[Sizes], SideEffects], model: Any, effects: SideEffects
+    start: Callable[[Sizes], SideEffects], model: Callable[..., object], effects: SideEffects
 ) -> Capture:
     """A plain value that the model sets may stay, if a second call computes the same."""
     try:
@@ -154,7 +155,7 @@ def _until_settled(
     return first
 
 
-def _capture(model: Any, effects: SideEffects) -> Capture:
+def _capture(model: Callable[..., object], effects: SideEffects) -> Capture:
     recorder, inputs = effects.recorder, effects.inputs
     recorder.outermost = sys._getframe()
     inputs.add_to(recorder)
@@ -174,7 +175,7 @@ def _capture(model: Any, effects: SideEffects) -> Capture:
     return Capture(exported, state, modules, fixed, *of_effects, outdated, unfrozen)
 
 
-def _check_arguments(model: Any, args: Any, kwargs: Any, decompositions: Any) -> None:
+def _check_arguments(model: object, args: object, kwargs: object, decompositions: object) -> None:
     if not callable(model) or isinstance(model, torch.jit.ScriptModule):
         raise TypeError(f"model must be an nn.Module or a function, got {type(model).__name__}")
     if not isinstance(args, tuple | list):
@@ -188,8 +189,8 @@ def _check_arguments(model: Any, args: Any, kwargs: Any, decompositions: Any) ->
         raise TypeError("decompositions must map operators to functions, as decomposition_table()")
 
 
-def _run(recorder: Recorder, model: Any, effects: SideEffects) -> Any:
-    def call_model() -> Any:
+def _run(recorder: Recorder, model: Callable[..., object], effects: SideEffects) -> object:
+    def call_model() -> object:
         args, kwargs = effects.begin()
         restated = quantisers.restated(recorder, repeats_stores=isinstance(effects, Stores))
         with effects.around_model(), restated:

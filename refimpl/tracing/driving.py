@@ -1,7 +1,6 @@
 """The ways to run a model under the recorder: on its only path, or on one of several."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from refimpl.tracing.blocks.merger import Merger
 from refimpl.tracing.blocks.stand_ins import MergingStandIns
@@ -17,7 +16,7 @@ from refimpl.tracing.recording.sizes import Sizes
 _MERGES_BLOCKS = True
 
 
-def on_the_only_path(recorder: Recorder, call: Callable[[], Any]) -> Any:
+def on_the_only_path(recorder: Recorder, call: Callable[[], object]) -> object:
     """Refuses whatever needs a value that only the data knows."""
     guide = recorder.sizes.guide = NumberGuide(recorder)
     with guide.watching({}):
@@ -29,14 +28,14 @@ def on_the_only_path(recorder: Recorder, call: Callable[[], Any]) -> Any:
 def trace_path(
     capture: Callable[..., Capture],
     forced: Answers,
-    inputs: Sequence[Any] | None,
+    inputs: Sequence[object] | None,
     profile: BranchProfile,
 ) -> Path:
     """Calls `capture(shape_env=...)` for the path with the `forced` answers that `inputs` take."""
     symbols = Symbols.ALL
     runs: list[Chooser] = []
 
-    def drive(recorder: Recorder, call: Callable[[], Any]) -> Any:
+    def drive(recorder: Recorder, call: Callable[[], object]) -> object:
         # A second run shows whether the model has settled, so it must take the first one's path.
         answers = {d.question: d.answer for d in runs[0].decisions} if runs else forced
         if _MERGES_BLOCKS:
@@ -68,7 +67,7 @@ def trace_path(
                 run.oracle.forget()
 
 
-def _on_a_chosen_path(stand_ins: StandIns, call: Callable[[], Any]) -> Any:
+def _on_a_chosen_path(stand_ins: StandIns, call: Callable[[], object]) -> object:
     """If the model raises after a decision, the path ends there with no outputs."""
     chooser = stand_ins.chooser
     chooser.sizes.guide = chooser

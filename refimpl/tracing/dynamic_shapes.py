@@ -20,7 +20,7 @@ from refimpl.errors import TraceError
 DynamicShapes = Mapping[str, object] | Sequence[object] | ShapesCollection | AdditionalInputs | None
 
 
-def check_dimensions(dynamic_shapes: Any) -> None:
+def check_dimensions(dynamic_shapes: DynamicShapes) -> None:
     if not isinstance(
         dynamic_shapes, dict | list | tuple | ShapesCollection | AdditionalInputs | None
     ):
@@ -31,8 +31,8 @@ def check_dimensions(dynamic_shapes: Any) -> None:
 
 
 def dims_of_leaves(
-    model: Any, leaves: Sequence[Any], structure: Any, dynamic_shapes: Any
-) -> list[Any]:
+    model: Any, leaves: Sequence[object], structure: pytree.TreeSpec, dynamic_shapes: DynamicShapes
+) -> list[object]:
     """What it declares for each of the `leaves` of `(args, kwargs)`."""
     if isinstance(dynamic_shapes, ShapesCollection | AdditionalInputs):
         dynamic_shapes = dynamic_shapes.dynamic_shapes(model, *structure.unflatten(leaves))
@@ -46,9 +46,9 @@ def dims_of_leaves(
         raise TraceError(f"dynamic_shapes doesn't fit the arguments: {error}") from None
     if isinstance(dynamic_shapes, list | tuple):
         combined = type(dynamic_shapes)(combined.values())
-    found: dict[int, Any] = {}
+    found: dict[int, object] = {}
 
-    def note(path: Any, stand_in: Any, dims: Any) -> None:
+    def note(path: pytree.KeyPath, stand_in: object, dims: object) -> None:
         if isinstance(stand_in, Tensor | IntWrapper):
             found[id(stand_in)] = dims
 
@@ -64,7 +64,7 @@ def signature_of(model: Any) -> inspect.Signature:
         return inspect.Signature()
 
 
-def _completed(spec: Any, arguments: dict[str, Any], model: Any) -> Any:
+def _completed(spec: Any, arguments: dict[str, Any], model: object) -> Any:
     """`dynamic_shapes` with an entry for each argument that is given, and for no other."""
     if not isinstance(spec, dict):
         return _for_each_part(spec, type(spec)(arguments.values()))
@@ -95,7 +95,7 @@ def _for_each_part(spec: Any, value: Any) -> Any:
     return spec
 
 
-def _stand_in(example: Any) -> Any:
+def _stand_in(example: object) -> object:
     if isinstance(example, Tensor):
         return example.detach()
     return IntWrapper(example) if type(example) is int else example

@@ -1,7 +1,7 @@
 """The function mode: what the model does to tensors above the dispatcher."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -11,7 +11,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from refimpl._torch_compat import (
+    Args,
     HigherOrderOperator,
+    Kwargs,
     OpOverload,
     OpOverloadPacket,
     redispatch_function,
@@ -44,7 +46,7 @@ class FunctionMode(TorchFunctionMode):
         self._recorder = recorder
         self._sparse = SparseCalls(recorder)
         self._entries: list[ExitStack] = []
-        self._handlers: dict[Any, Callable[..., Any]] = {
+        self._handlers: dict[object, Callable[..., object]] = {
             Tensor.__getitem__: indexing.getitem,
             Tensor.__setitem__: indexing.setitem,
             Tensor.__deepcopy__: lambda x, memo: x.detach().clone(),
@@ -64,14 +66,14 @@ class FunctionMode(TorchFunctionMode):
             torch.tensor: literals.tensor,
         }
         # These run more of the model's code, so the mode stays on for them.
-        self._differentiating: dict[Any, Callable[..., Any]] = {
+        self._differentiating: dict[object, Callable[..., object]] = {
             Tensor.backward: engine.tensor_backward,
             torch.autograd.backward: engine.backward,
             torch.autograd.grad: engine.grad,
         }
         recorder.custom_op = self._custom_op
 
-    def _custom_op(self, *call: Any) -> Any:
+    def _custom_op(self, *call: Any) -> object:
         with self:
             return functions.custom_op(self._recorder, *call)
 
@@ -82,11 +84,13 @@ class FunctionMode(TorchFunctionMode):
             self._entries[0].enter_context(encoder.zeroing_padding())
         return super().__enter__()
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, *error: object) -> None:
         super().__exit__(*error)
         self._entries.pop().close()
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         kwargs = kwargs or {}
         recorder = self._recorder
         if isinstance(func, HigherOrderOperator):
@@ -125,5 +129,5 @@ class FunctionMode(TorchFunctionMode):
         return result
 
 
-def _tolist(x: Tensor) -> Any:
+def _tolist(x: Tensor) -> object:
     return [_tolist(row) for row in x.unbind()] if x.ndim else x.item()

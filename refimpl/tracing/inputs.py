@@ -14,9 +14,11 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 
 from refimpl._torch_compat import (
+    Args,
     ConstantSource,
     DerivedDim,
     DimHint,
+    Kwargs,
     ValueRanges,
     attributes_of,
     int_oo,
@@ -25,7 +27,12 @@ from refimpl._torch_compat import (
     pytree,
 )
 from refimpl.errors import TraceError
-from refimpl.tracing.dynamic_shapes import check_dimensions, dims_of_leaves, signature_of
+from refimpl.tracing.dynamic_shapes import (
+    DynamicShapes,
+    check_dimensions,
+    dims_of_leaves,
+    signature_of,
+)
 from refimpl.tracing.origin import Author, author_of_module
 from refimpl.tracing.recording.aliases import Slot
 from refimpl.tracing.recording.graphs import carries_gradient
@@ -58,7 +65,9 @@ class LeafDims(list[Any]):
 
 
 class Inputs:
-    def __init__(self, model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> None:
+    def __init__(
+        self, model: object, args: Any, kwargs: Kwargs, dynamic_shapes: DynamicShapes
+    ) -> None:
         check_dimensions(dynamic_shapes)
         self.examples = (args, kwargs)
         self.names = argument_names(model, len(args)) + list(kwargs)
@@ -81,7 +90,7 @@ class Inputs:
             for leaf, each in zip(self.leaves, found, strict=True):
                 leaf.dims = each
 
-    def add(self, name: str, example: Tensor, dims: Any = None) -> Input:
+    def add(self, name: str, example: Tensor, dims: object = None) -> Input:
         """A further input, after those that the model is given."""
         self.leaves.append(Input(_identifier(name.removeprefix("model.")), example, dims))
         return self.leaves[-1]
@@ -139,14 +148,14 @@ class Inputs:
                 recorder.aliases.slot(leaf.value).node = leaf.first
                 recorder.aliases.lay_out(leaf.value, blank)
 
-    def for_model(self) -> tuple[Any, Any]:
+    def for_model(self) -> tuple[Args, Kwargs]:
         values = [leaf.value for leaf in self.leaves[: self.spec.num_leaves]]
         return pytree.tree_unflatten(values, self.spec)
 
-    def _name(self, path: Any) -> str:
+    def _name(self, path: pytree.KeyPath) -> str:
         return _identifier(_written(self.names, path))
 
-    def _fake(self, recorder: Recorder, leaf: Input) -> Any:
+    def _fake(self, recorder: Recorder, leaf: Input) -> object:
         example = leaf.example
         if type(example) is int:
             return self._size(recorder, leaf.name, example, leaf.dims, least=-int_oo)
@@ -168,7 +177,7 @@ class Inputs:
         ]
         return recorder.fakes.run(torch.empty, shape, dtype=example.dtype, device=example.device)
 
-    def _size(self, recorder: Recorder, name: str, size: int, spec: Any, least: Any = 0) -> Any:
+    def _size(self, recorder: Recorder, name: str, size: int, spec: Any, least: int = 0) -> Any:
         if spec is None or spec is Dim.STATIC or isinstance(spec, int):
             if isinstance(spec, int) and spec != size:
                 raise TraceError(f"dynamic_shapes says {name} is {spec}, but it is {size}")
@@ -192,7 +201,7 @@ class Inputs:
         return symbol
 
 
-def leaf_names(model: Any, args: Any, kwargs: Any) -> list[str]:
+def leaf_names(model: object, args: Args, kwargs: Kwargs) -> list[str]:
     """As the user would write them."""
     names, (leaves, _) = (
         argument_names(model, len(args)),
@@ -210,7 +219,7 @@ def _identifier(name: str) -> str:
     return re.sub(r"\W+", "_", name).strip("_").lower() or "arg"
 
 
-def _declared(leaf: Input) -> dict[int, Any]:
+def _declared(leaf: Input) -> dict[int, object]:
     dims = leaf.dims if isinstance(leaf.dims, dict) else dict(enumerate(leaf.dims or ()))
     rank = leaf.example.ndim
     if missing := [dim for dim in dims if dim not in range(-rank, rank)]:
@@ -265,7 +274,7 @@ def _redefines_ops(kind: type) -> bool:
     )
 
 
-def _new_symbol(recorder: Recorder, name: str, size: int, least: Any, most: Any) -> Any:
+def _new_symbol(recorder: Recorder, name: str, size: int, least: int, most: int) -> Any:
     """Unlike export's, it may be 0 or 1, whatever the example is."""
     if not least <= size <= most:
         raise TraceError(f"{name} is {size}, outside the range {least} to {most} of its Dim")
@@ -276,7 +285,7 @@ def _new_symbol(recorder: Recorder, name: str, size: int, least: Any, most: Any)
     return sizes.create_symintnode(symbol, hint=size, source=source)
 
 
-def argument_names(model: Any, count: int) -> list[str]:
+def argument_names(model: object, count: int) -> list[str]:
     signature = signature_of(model)
     positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
     names = [name for name, each in signature.parameters.items() if each.kind in positional]

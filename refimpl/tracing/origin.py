@@ -54,7 +54,7 @@ def checkpoints_of(node: Node) -> tuple[int, ...]:
     return tuple(node.meta.get("custom", {}).get("checkpoints", ()))
 
 
-def noting_checkpoints(blocks: tuple[int, ...]) -> dict[str, Any]:
+def noting_checkpoints(blocks: tuple[int, ...]) -> dict[str, object]:
     """Metadata under the one key whose contents `torch.export.save` stores as they are."""
     return {"custom": {"checkpoints": list(blocks)}} if blocks else {}
 
@@ -122,7 +122,7 @@ def is_library(file: str) -> bool:
     return author_of(file) is Author.LIBRARY
 
 
-def running_source(outermost: FrameType | None) -> dict[str, Any]:
+def running_source(outermost: FrameType | None) -> dict[str, object]:
     """Node metadata for the Python that is running now, in the frames below `outermost`."""
     users: list[FrameType] = []
     layers: list[FrameType] = []

@@ -115,7 +115,7 @@ def export(
 
 
 def _states(
-    recorder: Recorder, written: list[Mutation], results: list[Any]
+    recorder: Recorder, written: list[Mutation], results: list[object]
 ) -> dict[Node, StateTensor]:
     """Every parameter and buffer, used or not, then the other tensors that were used."""
     weights, graphs = recorder.weights, recorder.graphs

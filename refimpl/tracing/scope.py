@@ -82,7 +82,9 @@ def alone() -> Iterator[None]:
 def _replacements(recorder: Recorder, undrawn: Callable[..., Undrawn]) -> list[patches.Swap]:
     weights = recorder.weights
 
-    def call_module(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def call_module(
+        original: Callable[..., object], module: nn.Module, /, *args: object, **kwargs: object
+    ) -> object:
         weights.meet(module)
         weights.running.append(module)
         try:
@@ -92,33 +94,41 @@ def _replacements(recorder: Recorder, undrawn: Callable[..., Undrawn]) -> list[p
         finally:
             weights.running.pop()
 
-    def build_module(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+    def build_module(
+        original: Callable[..., object], module: nn.Module, /, *args: object, **kwargs: object
+    ) -> None:
         weights.temporary[id(module)] = module
         original(module, *args, **kwargs)
 
-    def get_attribute(original: Any, module: nn.Module, name: str) -> Any:
+    def get_attribute(original: Callable[..., object], module: nn.Module, name: str) -> object:
         if name in weights_of(module):
             weights.meet(module)
         return original(module, name)
 
-    def set_attribute(original: Any, module: nn.Module, name: str, value: Any) -> None:
+    def set_attribute(
+        original: Callable[..., object], module: nn.Module, name: str, value: object
+    ) -> None:
         weights.note_assignment(module, name, recorder.origin())
         original(module, name, value)
 
-    def check_with(original: Any, error: type, condition: Any, message: Any) -> None:
+    def check_with(
+        original: Callable[..., object], error: type, condition: bool | SymBool, message: object
+    ) -> None:
         if isinstance(condition, SymBool) and condition.node.shape_env is recorder.sizes:
             with recorder.calling("check"):
                 condition = recorder.sizes.guide.expect(condition.node.expr, message or str)
         original(error, condition, message)
 
-    def manual_seed(original: Any, seed: int) -> torch.Generator:
+    def manual_seed(original: Callable[..., object], seed: int) -> torch.Generator:
         recorder.reseeded = True
         return torch.default_generator
 
     # The libraries whose next numbers follow from a seed that the model sets on every call.
     seeded: set[ModuleType] = set()
 
-    def seed_in_python(library: ModuleType, original: Any, /, *args: Any, **kwargs: Any) -> None:
+    def seed_in_python(
+        library: ModuleType, original: Callable[..., object], /, *args: object, **kwargs: object
+    ) -> None:
         original(*args, **kwargs)
         seeded.discard(library)
         seed = next(iter((*args, *kwargs.values())), None)
@@ -126,8 +136,13 @@ def _replacements(recorder: Recorder, undrawn: Callable[..., Undrawn]) -> list[p
             seeded.add(library)
 
     def draw_in_python(
-        library: ModuleType, name: str, original: Any, /, *args: Any, **kwargs: Any
-    ) -> Any:
+        library: ModuleType,
+        name: str,
+        original: Callable[..., object],
+        /,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
         if not recorder.sizes.guide.always_runs():
             seeded.discard(library)
         # Layers that drop out at random often draw in eval() too, and then ignore the number.
@@ -144,7 +159,9 @@ def _replacements(recorder: Recorder, undrawn: Callable[..., Undrawn]) -> list[p
             raise refusal()
         return undrawn(*ends, refusal)
 
-    def put_in_queue(original: Any, channel: Any, item: Any, *args: Any, **kwargs: Any) -> Any:
+    def put_in_queue(
+        original: Callable[..., object], channel: object, item: Any, *args: object, **kwargs: object
+    ) -> object:
         if any(map(is_traced, inside([item], weights.heap))):
             raise recorder.refusal(
                 "the model puts a tensor in a queue, and a graph can't repeat that on each call",
@@ -152,12 +169,12 @@ def _replacements(recorder: Recorder, undrawn: Callable[..., Undrawn]) -> list[p
             )
         return original(channel, item, *args, **kwargs)
 
-    def gradient_node(original: Any, x: Any) -> Any:
+    def gradient_node(original: Callable[..., object], x: object) -> object:
         if is_traced(x):
             raise gradients.without_nodes(recorder, "a multi-grad hook or a gradient edge")
         return original(x)
 
-    def make_jagged(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def make_jagged(original: Callable[..., object], *args: object, **kwargs: object) -> object:
         raise recorder.refusal(*refusals.nested("the model makes"))
 
     return [
@@ -202,14 +219,16 @@ def _batched_nms(recorder: Recorder, /, *args: Any, **kwargs: Any) -> torch.Tens
         return batched_nms(*args, **kwargs)
 
 
-def _broadcast_shapes(original: Any, *shapes: Any) -> Any:
+def _broadcast_shapes(original: Callable[..., object], *shapes: Any) -> object:
     if not is_symbolic(shapes):
         return original(*shapes)
     shape = broadcasting.broadcast_shapes(*(each for each in shapes if each is not None))
     return list(shape) if original.__name__.startswith("_") else shape
 
 
-def _input_mask(original: Any, x: Any, *args: Any, mask: Any = None, **kwargs: Any) -> Any:
+def _input_mask(
+    original: Callable[..., object], x: Any, *args: object, mask: Any = None, **kwargs: object
+) -> object:
     """`torch.masked` compares the two shapes before it broadcasts, even if their ranks differ."""
     if mask is not None and is_symbolic((x, mask)):
         mask = mask.expand(x.shape)

@@ -1,7 +1,7 @@
 """Finds what a trace wrote to Python objects, and learns from that how to watch them."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from types import ModuleType
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from refimpl._torch_compat import FLAT_WEIGHTS, pytree
+from refimpl._torch_compat import FLAT_WEIGHTS, Args, Kwargs, pytree
 from refimpl.errors import TraceError
 from refimpl.tracing.autograd import caller_tensors, deferring
 from refimpl.tracing.inputs import Inputs, stride_order
@@ -56,11 +56,11 @@ class Stores(SideEffects):
         self._held = [inputs.add(*each) for each in variables.held]
         self._unread = list(filter(usage.is_unread, self.heap.objects))
         self._spies: list[tuple[Found, Spy, int]] = []
-        self._replaced: list[tuple[Reading, Any, Any]] = []
+        self._replaced: list[tuple[Reading, object, object]] = []
         self._schedules = Schedules(recorder, usage, self._abandon)
         self._is_abandoned = False
 
-    def begin(self) -> tuple[Any, Any]:
+    def begin(self) -> tuple[Args, Kwargs]:
         self.inputs.keep_identities(self.heap)
         if self._usage.heeds_layouts:
             self.inputs.keep_layouts(self.recorder)
@@ -92,7 +92,7 @@ class Stores(SideEffects):
         with idle, super().around_model(), self._schedules.put_off(), held:
             yield
 
-    def finish(self, outputs: Any) -> tuple[list[Any], Any]:
+    def finish(self, outputs: object) -> tuple[list[object], pytree.TreeSpec]:
         if self._is_abandoned:
             raise LookUpAgain
         self._schedules.reject_if_returned(outputs)
@@ -189,12 +189,12 @@ class Stores(SideEffects):
         self._is_abandoned = True
         raise LookUpAgain
 
-    def _replace(self, reading: Reading, key: Any, stand_in: Any) -> None:
+    def _replace(self, reading: Reading, key: Hashable, stand_in: object) -> None:
         self._replaced.append((reading, key, reading.parts[key]))
         reading.parts[key] = stand_in
         reading.holder.put(key, stand_in)
 
-    def _replace_everywhere(self, stand_ins: dict[Found, Any]) -> None:
+    def _replace_everywhere(self, stand_ins: dict[Found, object]) -> None:
         by_id = {id(found.value): found for found in stand_ins}
         for reading in self.heap.readings if stand_ins else ():
             for key in [key for key, part in reading.parts.items() if id(part) in by_id]:
@@ -262,10 +262,10 @@ class Stores(SideEffects):
             if added:
                 yield leaf.argument
 
-    def _new_roots(self, changes: list[Change]) -> dict[str, Any]:
+    def _new_roots(self, changes: list[Change]) -> dict[str, object]:
         return {name: x for name, x in self._late_roots(changes) if name not in self._usage.roots}
 
-    def _late_roots(self, changes: list[Change]) -> Iterator[tuple[str, Any]]:
+    def _late_roots(self, changes: list[Change]) -> Iterator[tuple[str, object]]:
         """The user's globals that the walk missed, and whatever else was written there."""
         variables = [
             (reading, name)

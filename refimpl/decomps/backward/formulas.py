@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from refimpl._torch_compat import Op
 from refimpl.decomps.attention import flash_scores
 from refimpl.decomps.checks import check
 from refimpl.decomps.operands import (
@@ -52,9 +53,11 @@ def _of_loss(slope: Tensor, grad: Tensor, reduction: int) -> Tensor:
     return slope * (grad / as_tensor(slope.numel(), slope) if reduction == _MEAN else grad)
 
 
-def _register_loss(op: Any, slope: Any) -> None:
+def _register_loss(op: Op, slope: Any) -> None:
     @transcribes(op)
-    def backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int, *options: Any) -> Tensor:
+    def backward(
+        grad: Tensor, x: Tensor, target: Tensor, reduction: int, *options: object
+    ) -> Tensor:
         return _of_loss(slope(widen(x), widen(target), *options), grad, reduction).to(x.dtype)
 
 
@@ -110,7 +113,7 @@ def embedding_backward(
     return each.new_zeros([rows, each.shape[1]]).index_add(0, indices, each).to(grad.dtype)
 
 
-def _register_max_pool(rank: int, *ops: Any) -> None:
+def _register_max_pool(rank: int, *ops: Op) -> None:
     @transcribes(*ops)
     def backward(grad: Tensor, x: Tensor, *settings: Any) -> Tensor:
         """The indices come last, and say all that the other settings do."""

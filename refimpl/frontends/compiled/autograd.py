@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -118,7 +119,9 @@ class _CompiledBackward:
             rows[lookups[i].table].append(rows_of(lookups[i], probes[i], *saved[2 * i : 2 * i + 2]))
         return {table: joined(each, self._shapes[table]) for table, each in rows.items()}
 
-    def _handed_over(self, cotangent: Tensor, buffer_shape: tuple[int, ...]) -> Any:
+    def _handed_over(
+        self, cotangent: Tensor, buffer_shape: tuple[int, ...]
+    ) -> np.ndarray | jax.Array:
         if type(cotangent) is DeviceTensor and self._home is not None:
             return views.read(cotangent, buffer_shape).array()
         plain = views.host_copy(cotangent) if type(cotangent) is DeviceTensor else cotangent

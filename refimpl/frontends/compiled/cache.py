@@ -1,10 +1,11 @@
 """Finds the programs that serve a call's arguments and Python state, and traces those it lacks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any
+
+from torch import Tensor
 
 from refimpl.errors import BoundError, CheckError
 from refimpl.frontends.compiled.calls import Describer, ModelCall
@@ -21,6 +22,7 @@ from refimpl.frontends.compiled.variation import Dims, Undo, Variation
 from refimpl.frontends.compiled.weights import PlainWeights
 from refimpl.frontends.lowered import Lowered
 from refimpl.runtime.bounds import Bounds
+from refimpl.tracing.dynamic_shapes import DynamicShapes
 from refimpl.tracing.paths.decisions import Path
 from refimpl.tracing.state.usage import LookUpAgain, StateUsage
 
@@ -45,9 +47,9 @@ class Cache:
 
     def __init__(
         self,
-        model: Callable[..., Any],
+        model: Callable[..., object],
         bounds: Bounds,
-        dynamic_shapes: Any,
+        dynamic_shapes: DynamicShapes | bool,
         kernels: str,
         max_paths: int,
     ) -> None:
@@ -62,9 +64,9 @@ class Cache:
         )
         self._tracer = Tracer(model, dynamic_shapes, self._usage, self.describer)
         self.reasons = RecompileReasons()
-        self.executables: dict[Any, Executable] = {}
+        self.executables: dict[Hashable, Executable] = {}
         self._by_kind: dict[Kind, _Traces] = {}
-        self._by_shapes: dict[Any, Paths] = {}
+        self._by_shapes: dict[Hashable, Paths] = {}
         self._clock = count()
 
     @property
@@ -168,7 +170,7 @@ class Cache:
         kept = next((x.variation for x in related), None)
         return kept or Variation(call, self._starts_free, earlier)
 
-    def _entry(self, path: Path, call: ModelCall, dims: Dims) -> tuple[CacheEntry, Any]:
+    def _entry(self, path: Path, call: ModelCall, dims: Dims) -> tuple[CacheEntry, Hashable]:
         program = path.capture.program
         sources = _sources(path, call)
         kept = drop_unused_inputs(program, path.capture.counters)
@@ -178,7 +180,7 @@ class Cache:
         )
         return CacheEntry(path, executable, self._weights, sources, kept, held_in(dims, call)), key
 
-    def _keep(self, key: Any, entry: CacheEntry, reason: str) -> None:
+    def _keep(self, key: Hashable, entry: CacheEntry, reason: str) -> None:
         if key not in self.executables:
             if self.executables:
                 self.reasons.compiling_again(reason)
@@ -220,7 +222,7 @@ def _guards(path: Path, call: ModelCall, dims: Dims) -> Guards:
     return Guards(program, dict(zip(nodes, [*range(count), *held], strict=True)), call, bool(dims))
 
 
-def _sources(path: Path, call: ModelCall) -> list[Any]:
+def _sources(path: Path, call: ModelCall) -> list[int | Tensor]:
     """For each weight, its place among the watch's tensors, or else itself."""
     program = path.capture.program
     stored = {**program.state_dict, **program.constants}

@@ -1,6 +1,6 @@
 """Describes a call: its arguments, and the Python state that they and the model lead to."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from threading import RLock
 from typing import Any, Literal, NamedTuple
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from refimpl._torch_compat import pytree
+from refimpl._torch_compat import Args, Kwargs, pytree
 from refimpl.frontends import boundary
 from refimpl.frontends.compiled.keys import (
     Kind,
@@ -38,7 +38,7 @@ class Absent(NamedTuple):
     leaf: Tensor
 
 
-def present(operand: Any) -> Any:
+def present(operand: object) -> object:
     if type(operand) is not Absent:
         return operand
     return torch.zeros_like(operand.leaf, requires_grad=False)
@@ -63,7 +63,11 @@ class ModelCall:
     progress: Literal["begun", "failed a check", "passed"] = "begun"
 
     def __init__(
-        self, args: Any, kwargs: Any, leaves: Sequence[Any], names: Callable[[], Sequence[str]]
+        self,
+        args: Any,
+        kwargs: Kwargs,
+        leaves: Sequence[object],
+        names: Callable[[], Sequence[str]],
     ) -> None:
         self.args, self.kwargs, self.leaves, self.names = args, kwargs, leaves, names
 
@@ -73,10 +77,10 @@ class ModelCall:
             self._seed = boundary.to_argument(words)
         return self._seed
 
-    def as_given(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def as_given(self) -> tuple[tuple[object, ...], dict[str, object]]:
         return tuple(map(unboxed, self.args)), {name: unboxed(x) for name, x in self.kwargs.items()}
 
-    def inputs(self, held: Sequence[int]) -> Sequence[Any]:
+    def inputs(self, held: Sequence[int]) -> Sequence[object]:
         """A graph's: the leaves, the counters and the gradients, and the `held` watched tensors.
 
         In the place of an uncertain gradient that isn't there is an `Absent`.
@@ -89,7 +93,7 @@ class ModelCall:
         tensors = (watch.tensors[place] for place in held)
         return [*leaves, *map(as_input, numbers), *self._gradient_inputs(), *tensors]
 
-    def _gradient_inputs(self) -> Iterator[Any]:
+    def _gradient_inputs(self) -> Iterator[Tensor | Absent]:
         flags, watch = [], self.watch
         for found, x, is_uncertain in zip(
             watch.leaves, self.gradients, watch.uncertain, strict=True
@@ -122,22 +126,22 @@ class Describer:
     """The model's state is watched apart from the arguments', which is often new on each call."""
 
     def __init__(
-        self, model: Any, usage: StateUsage, lock: RLock, on_watch: Callable[[Watch], None]
+        self, model: object, usage: StateUsage, lock: RLock, on_watch: Callable[[Watch], None]
     ) -> None:
         self._model, self._usage, self._lock, self._on_watch = model, usage, lock, on_watch
         self._of_model: Watch | None = None
         self._of_arguments: Watch | None = None
         self._states: WeakValueDictionary[Any, _StateKey] = WeakValueDictionary()
-        self._names: dict[Any, list[str]] = {}
+        self._names: dict[Hashable, list[str]] = {}
 
-    def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelCall:
+    def describe(self, args: tuple[object, ...], kwargs: dict[str, object]) -> ModelCall:
         usage = self._usage
         if by_reference := usage.by_reference:
             args = tuple([ByReference([x]) if i in by_reference else x for i, x in enumerate(args)])
             kwargs = {
                 name: ByReference([x]) if name in by_reference else x for name, x in kwargs.items()
             }
-        leaves: Sequence[Any] = args
+        leaves: Sequence[object] = args
         structure = None
         met: Any = []
         if kwargs or not all([isinstance(arg, Tensor) for arg in args]):  # noqa: C419
@@ -165,7 +169,7 @@ class Describer:
             usage.by_reference |= shared
             return self.describe(*call.as_given())
         given = leaves
-        gradients: tuple[Any, ...] = ()
+        gradients: tuple[object, ...] = ()
         if watch.leaves:
             call.gradients = [found.value.grad for found in watch.leaves]
             given = [*leaves, *call.gradients]
@@ -200,7 +204,7 @@ class Describer:
         if (watch := self._of_arguments) and len(watch.leaves) == len(watch.of_model.leaves):
             self._of_arguments = None
 
-    def _named(self, structure: Any, args: Any, kwargs: Any) -> list[str]:
+    def _named(self, structure: Hashable, args: Args, kwargs: Kwargs) -> list[str]:
         if (names := self._names.get(structure)) is None:
             names = leaf_names(self._model, args, kwargs)
             self._names = dict([*self._names.items(), (structure, names)][-_MOST_STRUCTURES:])
@@ -224,7 +228,7 @@ class Describer:
             self._of_model = watch
             return watch
 
-    def _watch_arguments(self, base: Watch, objects: list[tuple[str, Any]]) -> Watch:
+    def _watch_arguments(self, base: Watch, objects: list[tuple[str, object]]) -> Watch:
         last = self._of_arguments
         last = last if last and last.is_of(base, objects) else None
         if last and last.holds():
@@ -248,5 +252,5 @@ class _StateKey:
     """One stands for all the watches with equal values, and is quick to compare."""
 
 
-def _countable(leaves: Sequence[Any]) -> list[int]:
+def _countable(leaves: Sequence[object]) -> list[int]:
     return [position for position, leaf in enumerate(leaves) if is_countable(leaf)]

@@ -4,13 +4,15 @@ Each function runs the path again from its operands. So it needs nothing that an
 and can be transformed in its turn.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Jaxpr, jaxprs_in_params
+from jax.stages import Traced
+from jax.typing import ArrayLike
 
 from refimpl.frontends.compiled.report import Report
 from refimpl.padded import Padded
@@ -26,13 +28,13 @@ class Fixed(NamedTuple):
     """What no transformation touches: some operands' buffers, and the sizes that vary."""
 
     buffers: Mapping[int, Any]
-    sizes: Mapping[int, Sequence[Any]]
+    sizes: Mapping[int, Sequence[ArrayLike]]
 
 
 class Notes(NamedTuple):
     """The status, and for each result of a forward pass its live sizes, or itself if no tensor."""
 
-    status: Any
+    status: jax.Array | None
     results: list[Any]
 
 
@@ -44,9 +46,9 @@ class Derived:
 
     def __init__(self, function: Function, has_images: bool) -> None:
         self._function, self._has_images = function, has_images
-        self._made: dict[Any, Derived] = {}
+        self._made: dict[Hashable, Derived] = {}
 
-        def run(_: None, fixed: Fixed, arrays: Arrays) -> Any:
+        def run(_: None, fixed: Fixed, arrays: Arrays) -> object:
             return function(fixed, arrays)
 
         self.run = jax.jit(partial(with_lazy_transposes(run) if has_images else run, None))
@@ -73,7 +75,7 @@ class Derived:
 class PureForward:
     """A forward pass that saves nothing. Its last operand is the seed. `results` are shapes."""
 
-    def __init__(self, traced: Any, is_tensor: Sequence[bool], has_images: bool) -> None:
+    def __init__(self, traced: Traced, is_tensor: Sequence[bool], has_images: bool) -> None:
         (arrays, _, seed), _ = traced.args_info
         self._program: ClosedJaxpr = traced.jaxpr
         self._outputs = jax.tree.structure(traced.out_info)
@@ -89,12 +91,14 @@ class PureForward:
             self._made[places] = Derived(partial(self._run, places), self._has_images)
         return self._made[places]
 
-    def buffer_shapes(self, places: Places) -> tuple[list[Any], list[Any]]:
+    def buffer_shapes(self, places: Places) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:
         """The shapes of the buffers of the operands at `places`, and of the results."""
         operands = [self._operands[i].shape for i in places]
         return operands, [getattr(x, "shape", ()) for x in self.results]
 
-    def _run(self, places: Places, fixed: Fixed, arrays: Arrays) -> tuple[list[Any], Notes]:
+    def _run(
+        self, places: Places, fixed: Fixed, arrays: Arrays
+    ) -> tuple[list[jax.Array | None], Notes]:
         buffers, leaves = {**fixed.buffers, **dict(zip(places, arrays, strict=True))}, []
         for position, operand in enumerate(self._operands):
             for like in jax.tree.leaves(operand)[:1]:
@@ -125,7 +129,9 @@ def _restricted(
     return restricted, [arrays[i] for i in varied]
 
 
-def _vjp(function: Function, varied: Places, given: Places, fixed: Fixed, arrays: Arrays) -> Any:
+def _vjp(
+    function: Function, varied: Places, given: Places, fixed: Fixed, arrays: Arrays
+) -> tuple[list[jax.Array], Notes]:
     count = len(arrays) - len(given)
     restricted, at = _restricted(function, fixed, arrays[:count], varied, given)
     tapped, carriers = with_taps(lambda *values: restricted(values), at, [Tap(None)])
@@ -136,7 +142,9 @@ def _vjp(function: Function, varied: Places, given: Places, fixed: Fixed, arrays
     return list(map(jnp.conj, gradients[: len(at)])), Notes(status, [])
 
 
-def _jvp(function: Function, varied: Places, wanted: Places, fixed: Fixed, arrays: Arrays) -> Any:
+def _jvp(
+    function: Function, varied: Places, wanted: Places, fixed: Fixed, arrays: Arrays
+) -> tuple[list[jax.Array], Notes]:
     count = len(arrays) - len(varied)
     restricted, at = _restricted(function, fixed, arrays[:count], varied, wanted)
     if not _has_reverse_only(jax.make_jaxpr(restricted)(at).jaxpr):
@@ -155,7 +163,9 @@ def _has_reverse_only(jaxpr: Jaxpr) -> bool:
     )
 
 
-def _vmap(function: Function, batched: Places, shared: Places, fixed: Fixed, arrays: Arrays) -> Any:
+def _vmap(
+    function: Function, batched: Places, shared: Places, fixed: Fixed, arrays: Arrays
+) -> tuple[list[jax.Array], Notes]:
     axes = [0 if i in batched else None for i in range(len(arrays))]
     outputs, notes = jax.vmap(partial(function, fixed), (axes,))(list(arrays))
     return [x[0] if i in shared else x for i, x in enumerate(outputs)], notes

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 import torch
 from jax.sharding import Sharding
 from torch import Tensor
@@ -153,7 +154,7 @@ class DerivedOp:
     def _then(
         self,
         derived: Derived,
-        buffer_shapes: Any,
+        buffer_shapes: tuple[Sequence[BufferShape], Sequence[BufferShape]],
         specs: Sequence[TensorSpec | None],
         sources: Sources,
     ) -> "DerivedOp":
@@ -192,7 +193,7 @@ def _split_as(spec: TensorSpec, array: jax.Array) -> jax.Array:
     return jax.device_put(array, spec.sharding) if spec.is_split_like(array) else array
 
 
-def _array(tensor: Tensor, buffer_shape: BufferShape) -> Any:
+def _array(tensor: Tensor, buffer_shape: BufferShape) -> np.ndarray | jax.Array:
     buffer_shape = (*tensor.shape[: tensor.ndim - len(buffer_shape)], *buffer_shape)
     if type(tensor) is DeviceTensor:
         return views.read(tensor, buffer_shape).array()
@@ -230,7 +231,7 @@ class _Apply(torch.autograd.Function):
         return tuple(ctx.step.tangents(ctx.saved_tensors, changes, ctx.specs))
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, step: DerivedOp, *tensors: Tensor) -> Any:
+    def vmap(info: object, in_dims: Sequence[int | None], step: DerivedOp, *tensors: Tensor) -> Any:
         batched, dims = step.batched(in_dims[1:])
         pairs = zip(tensors, in_dims[1:], strict=True)
         return tuple(batched([x if dim is None else x.movedim(dim, 0) for x, dim in pairs])), dims

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ from refimpl.frontends.compiled.counter_guards import CounterGuards
 from refimpl.frontends.compiled.executable import Constant, Executable, buffer_of, with_buffers
 from refimpl.frontends.compiled.in_place import run_in_place
 from refimpl.frontends.compiled.operands import Operands, Outcome
+from refimpl.frontends.compiled.report import ForwardOutputs, JitResult, Seed
 from refimpl.frontends.compiled.weights import PlainWeights
 from refimpl.frontends.device import views
 from refimpl.frontends.device.operations import value_of
@@ -35,6 +36,8 @@ from refimpl.tracing.side_effects.replay import unflatten
 from refimpl.tracing.state.usage import LookUpAgain
 
 _UNLOCKED = nullcontext()
+# The dtype and the device of a result, unless it is no tensor.
+_Kind = tuple[torch.dtype, torch.device] | None
 
 
 class Failed(NamedTuple):
@@ -66,7 +69,9 @@ class CacheEntry:
         self.executable, self.lowered = executable, (lowered := executable.lowered)
         # Calls that read state and then write it back take turns, or one's update would be lost.
         writes_state = capture.stores or not set(lowered.mutated) <= set(lowered.user_inputs)
-        self.lock: Any = weights.lock if writes_state or capture.counters else _UNLOCKED
+        self.lock: AbstractContextManager[object] = (
+            weights.lock if writes_state or capture.counters else _UNLOCKED
+        )
         self._outdated, self._unfrozen = (
             [i for i, x in enumerate(lowered.placeholders) if x.name in names]
             for names in (capture.outdated, capture.unfrozen)
@@ -136,7 +141,7 @@ class CacheEntry:
             for position in operands.donated:
                 if append := executable.input_capacities.appends.get(position):
                     operands.values[position].become_part_of(views.held(values[append.slot]))
-            return Outcome(values, results, report, saved)
+            return Outcome(values, results, report, saved or [])
         except BaseException as error:
             has_raised = True
             if isinstance(error, Exception):
@@ -145,7 +150,7 @@ class CacheEntry:
         finally:
             executable.growth.end_attempt(keeps_capacities=not has_raised)
 
-    def commit(self, operands: Operands, outcome: Outcome, call: ModelCall) -> Any:
+    def commit(self, operands: Operands, outcome: Outcome, call: ModelCall) -> object:
         """Writes the new state, records the call for autograd, and returns its outputs."""
         values, mutated = outcome.values, self.lowered.mutated
         # The model switches these on before it uses them. Its stores say how it leaves them.
@@ -173,7 +178,12 @@ class CacheEntry:
         if sum(move_written_state(moved_copy, each, plain) for each in call.watch.optimisers):
             raise LookUpAgain
 
-    def _taken(self, operands: Operands, results: list[Any], take: Callable[..., Any]) -> list[Any]:
+    def _taken(
+        self,
+        operands: Operands,
+        results: list[Any],
+        take: Callable[[JitResult, _Kind], object],
+    ) -> list[Any]:
         """A device tensor's new value needs no tensor of its own, unless autograd is to see it."""
         mutated = () if operands.roles.wanted else self.lowered.mutated
         values = [
@@ -182,7 +192,7 @@ class CacheEntry:
         ]
         return values + list(map(take, results[len(values) :], self._kinds[len(values) :]))
 
-    def _run_on_host(self, operands: Operands, seed: Any) -> Any:
+    def _run_on_host(self, operands: Operands, seed: Seed) -> ForwardOutputs:
         forward, roles, arrays = self.executable.forward, operands.roles, operands.arrays
         if self._written and not roles.wanted and jax.default_backend() == "cpu":
             spares = self._weights.spares.take([arrays[i] for i in self.lowered.mutated])
@@ -191,7 +201,7 @@ class CacheEntry:
                 return run_in_place(forward, roles, arrays, [], seed, spares)
         return forward(roles, arrays, [], seed)
 
-    def _run_on_device(self, operands: Operands, seed: Any, donates: bool) -> Any:
+    def _run_on_device(self, operands: Operands, seed: Seed, donates: bool) -> ForwardOutputs:
         """Donates the buffers that the call replaces, and gives their tensors the old values back.
 
         A program that runs out of memory loses what it was given, so its first run gets copies.
@@ -207,7 +217,7 @@ class CacheEntry:
         assert home is not None
         has_run = shapes in executable.has_run
         given = {i for i in roles.donated if donates and has_run and operands.is_only_holder(i)}
-        forward: Callable[..., Any] = executable.forward
+        forward: Callable[..., ForwardOutputs] = executable.forward
         if self._written and not roles.wanted and failures.devices_of(home)[0].platform == "cpu":
             forward = partial(run_in_place, forward)
         with boundary.own_settings():
@@ -250,7 +260,7 @@ class CacheEntry:
         if failures.is_out_of_memory(error):
             raise failures.out_of_memory(error, [*named, *self.executable.buffers()]) from error
 
-    def _named(self, operands: Operands) -> Iterator[tuple[str, Any]]:
+    def _named(self, operands: Operands) -> Iterator[tuple[str, jax.Array]]:
         for spec, array in zip(self.lowered.specs, operands.arrays, strict=True):
             if array is not None:
                 yield spec.target or spec.arg.name, buffer_of(array)
@@ -289,7 +299,7 @@ def _addresses(tensor: Tensor) -> np.ndarray:
     return np.lib.stride_tricks.as_strided(first, tensor.shape, [n * size for n in tensor.stride()])
 
 
-def _wait_for(results: Sequence[Any]) -> None:
+def _wait_for(results: Sequence[JitResult]) -> None:
     """A program's results are all ready at once, and so are its errors."""
     for result in results:
         if not isinstance(result, Constant):
@@ -297,16 +307,18 @@ def _wait_for(results: Sequence[Any]) -> None:
             return
 
 
-def _on_host(result: Any, kind: tuple[torch.dtype, torch.device] | None) -> Any:
+def _on_host(result: JitResult, kind: _Kind) -> object:
+    if isinstance(result, Constant):
+        return result.value
     if kind is None:
-        return result.value if type(result) is Constant else boundary.download(result).item()
-    if type(result) is Padded:
+        return boundary.download(buffer_of(result)).item()
+    if isinstance(result, Padded):
         return boundary.to_torch(result.data, boundary.live_sizes(result), *kind)
     return boundary.to_torch(result, None, *kind)
 
 
-def _on_device(result: Any, kind: tuple[torch.dtype, torch.device] | None) -> Any:
-    if kind is None or kind[1] is not boundary.HOST:
+def _on_device(result: JitResult, kind: _Kind) -> object:
+    if isinstance(result, Constant) or kind is None or kind[1] is not boundary.HOST:
         return _on_host(result, kind)
     return device_tensor(value_of(result), kind[0], is_state=False)
 

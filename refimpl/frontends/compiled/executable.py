@@ -1,7 +1,7 @@
 """One traced path as jitted programs, forward and backward. It sees arrays, and never a tensor."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain, starmap, zip_longest
@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Sharding
+from jax.stages import Traced
 from torch import Tensor
 from torch.fx import Node
 
@@ -23,14 +25,22 @@ from refimpl.frontends.compiled.persistent_cache import (
     reject_if_lowered_otherwise,
 )
 from refimpl.frontends.compiled.reach import GradientReach
-from refimpl.frontends.compiled.report import Constant, Report
+from refimpl.frontends.compiled.report import (
+    Constant,
+    ForwardOutputs,
+    JitOperand,
+    JitResult,
+    Report,
+    Seed,
+)
 from refimpl.frontends.compiled.residual_layout import ResidualLayout
 from refimpl.frontends.compiled.residuals import Linear, linearised, pull_back
 from refimpl.frontends.compiled.taps import Taps
 from refimpl.frontends.compiled.xla_options import BLOCK_BYTES, cpu_options
 from refimpl.frontends.explain import explain_program
 from refimpl.frontends.lowered import Lowered, logger
-from refimpl.padded import Padded, padded_dims, resized
+from refimpl.lowerings.call import Layout
+from refimpl.padded import GraphValue, Padded, padded_dims, resized
 from refimpl.runtime.bounds import Bounds, bounds_key
 from refimpl.runtime.channels_last import has_images_on_cpu, with_lazy_transposes
 from refimpl.runtime.checks import Check
@@ -82,9 +92,9 @@ class Executable:
         self._bounds = replace(bounds, grow=self.growth.capacity, spare=self.input_capacities.spare)
         self._recompiling = recompiling
         self._stored = PersistentCache(lowered, self._bounds)
-        self.devices: Any = None
+        self.devices: set[jax.Device] | None = None
         self.latest: Report | None = None
-        self._shown: dict[str, Any] = {}
+        self._shown: dict[str, Hashable] = {}
         self._outgrown = ""
         self._pure_forwards: dict[Report, PureForward] = {}
         self._backward_passes = [
@@ -112,7 +122,7 @@ class Executable:
             )
         return self._layouts[wanted]
 
-    def pure(self, roles: Roles, arrays: Sequence[Any], seed: Any) -> PureForward:
+    def pure(self, roles: Roles, arrays: Sequence[JitOperand], seed: Seed) -> PureForward:
         traced = self.forward.trace(roles, arrays, [], seed)
         if (report := traced.out_info[2]) not in self._pure_forwards:
             self._pure_forwards[report] = self._as_pure_forward(traced)
@@ -137,7 +147,7 @@ class Executable:
         walk, devices = traced.out_info[2].walk, self.devices or [default_device()]
         return explain_program(self.lowered.program.module, walk, traced.jaxpr, devices)
 
-    def buffers(self) -> Iterator[tuple[str, Any]]:
+    def buffers(self) -> Iterator[tuple[str, Layout]]:
         """What each op of the latest compilation makes, if XLA doesn't fuse it away."""
         if self.latest is not None:
             walk = self.latest.walk or self._traced(self.latest).out_info[2].walk
@@ -145,7 +155,7 @@ class Executable:
                 origin = origin_of(node)
                 yield from ((f"{origin.place}, {origin.source}", layout) for layout in layouts)
 
-    def _as_pure_forward(self, traced: Any) -> PureForward:
+    def _as_pure_forward(self, traced: Traced) -> PureForward:
         is_tensor = [isinstance(x, Tensor) for x in self.lowered.traced_results]
         is_tensor += [False] * self.reach.conditions
         return PureForward(traced, is_tensor, has_images_on_cpu(self.lowered.program.module))
@@ -154,9 +164,9 @@ class Executable:
         # A new partial each time, as JAX keys its cache on the function.
         self.forward = jax.jit(partial(self._forward), static_argnums=0, donate_argnums=2)
         # The shapes with which `forward` has run to its end.
-        self.has_run: set[Any] = set()
+        self.has_run: set[Hashable] = set()
 
-    def _forward(self, roles: Roles, *operands: Any) -> Any:
+    def _forward(self, roles: Roles, *operands: Any) -> ForwardOutputs:
         lowering, capacities = partial(self._lowering, roles), {}
         # JAX's caches keep `grow`, which therefore mustn't keep the executable.
         capacity = self.growth.capacity
@@ -176,13 +186,19 @@ class Executable:
         logger.info("handing the program to XLA to compile")
         return outputs
 
-    def _backward(self, report: Report, shardings: tuple[Any, ...], *operands: Any) -> Any:
+    def _backward(
+        self, report: Report, shardings: tuple[Sharding | None, ...], *operands: Any
+    ) -> list[jax.Array]:
         """Each gradient is split over the devices as its tensor is."""
         roles, arrays, donated, _ = report.given
         given = dict(enumerate(arrays)) | dict(zip(roles.donated, donated, strict=True))
         layout = self.layout(roles.wanted)
 
-        def run(saved: Any, weights: Any, cotangents: dict[int, jax.Array]) -> list[jax.Array]:
+        def run(
+            saved: Sequence[jax.Array],
+            weights: Sequence[jax.Array],
+            cotangents: dict[int, jax.Array],
+        ) -> list[jax.Array]:
             residuals, indices, _ = layout.parts(saved)
             varied = [buffer_of(given[i]) for i in layout.dense]
             varied += map(probe_for, layout.lookups, indices[::2])
@@ -201,7 +217,7 @@ class Executable:
             report.linear = traced.out_info[2].linear
         return report.linear
 
-    def _traced(self, report: Report) -> Any:
+    def _traced(self, report: Report) -> Traced:
         """A forward pass with its own equations. A stored one has none, and is lowered again."""
         with jax.enable_x64(True):
             if report.record is None:
@@ -210,15 +226,20 @@ class Executable:
             lowering = self._lowering(roles, lambda site, node, dim: report.capacities[site])
             return jax.jit(lowering).trace(*shapes)
 
-    def _lowering(self, roles: Roles, grow: Grow) -> Callable[..., Any]:
-        run: Callable[..., Any] = partial(self._run, replace(self._bounds, grow=grow))
+    def _lowering(self, roles: Roles, grow: Grow) -> Callable[..., ForwardOutputs]:
+        run: Callable[..., ForwardOutputs] = partial(self._run, replace(self._bounds, grow=grow))
         if has_images_on_cpu(self.lowered.program.module) and not roles.is_pure:
             run = with_lazy_transposes(run)
         return partial(run, roles)
 
     def _run(
-        self, bounds: Bounds, roles: Roles, arrays: list[Any], donated: list[jax.Array], seed: Any
-    ) -> Any:
+        self,
+        bounds: Bounds,
+        roles: Roles,
+        arrays: list[Any],
+        donated: list[jax.Array],
+        seed: jax.Array | None,
+    ) -> ForwardOutputs:
         key = None if seed is None else jax.random.wrap_key_data(seed, impl="threefry2x32")
         arrays, walks = _with_donated(roles, arrays, donated), []
         is_last_on_cpu = not (roles.wanted or roles.is_pure) and jax.default_backend() == "cpu"
@@ -274,7 +295,7 @@ class Executable:
         report.fits_blocks = max(sizes, default=0) <= BLOCK_BYTES
         return results, status, report, saved
 
-    def _note_compilation(self, roles: Roles, arrays: Sequence[Any]) -> None:
+    def _note_compilation(self, roles: Roles, arrays: Sequence[JitOperand]) -> None:
         names = [node.name for node in self.lowered.placeholders]
         now = {
             self._outgrown: True,
@@ -293,11 +314,11 @@ class Executable:
         self._shown = now
 
 
-def buffer_of(x: Any) -> Any:
+def buffer_of(x: JitOperand | JitResult) -> Any:
     return x.data if isinstance(x, Padded) else x
 
 
-def with_buffers(values: Sequence[Any], buffers: dict[int, Any]) -> list[Any]:
+def with_buffers(values: Sequence[JitOperand | JitResult], buffers: Mapping[int, Any]) -> list[Any]:
     changed = list(values)
     for place, data in buffers.items():
         old = values[place]
@@ -305,7 +326,7 @@ def with_buffers(values: Sequence[Any], buffers: dict[int, Any]) -> list[Any]:
     return changed
 
 
-def _with_donated(roles: Roles, arrays: Sequence[Any], donated: Sequence[Any]) -> list[Any]:
+def _with_donated(roles: Roles, arrays: Sequence[Any], donated: Sequence[jax.Array]) -> list[Any]:
     """In the place of a donated operand are its sizes, if they vary."""
     joined = list(arrays)
     for position, data in zip(roles.donated, donated, strict=True):
@@ -313,13 +334,13 @@ def _with_donated(roles: Roles, arrays: Sequence[Any], donated: Sequence[Any]) -
     return joined
 
 
-def _returnable(result: Any) -> Any:
+def _returnable(result: GraphValue) -> JitResult:
     if isinstance(result, Padded):
         return result if padded_dims(result) else result.data
     return result if isinstance(result, jax.Array) else Constant(result)
 
 
-def _abstract(array: Any) -> jax.ShapeDtypeStruct:
+def _abstract(array: jax.Array) -> jax.ShapeDtypeStruct:
     mesh = jax.typeof(array).sharding.mesh
     sharding = None if mesh.empty else jax.typeof(array).sharding
     return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)

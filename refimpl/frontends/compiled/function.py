@@ -10,7 +10,7 @@ import jax
 import torch
 from torch import nn
 
-from refimpl._torch_compat import is_transformed
+from refimpl._torch_compat import Kwargs, is_transformed
 from refimpl.frontends.compiled import verification
 from refimpl.frontends.compiled.cache import Cache
 from refimpl.frontends.compiled.calls import ModelCall
@@ -25,17 +25,17 @@ from refimpl.frontends.lowered import check_kernels
 from refimpl.frontends.methods import reject_opaque_gradients
 from refimpl.frontends.module import stand_in_for
 from refimpl.runtime.bounds import DEFAULT_MEMORY_LIMIT, Bounds
-from refimpl.tracing.dynamic_shapes import check_dimensions
+from refimpl.tracing.dynamic_shapes import DynamicShapes, check_dimensions
 from refimpl.tracing.path_tree import DEFAULT_MAX_PATHS, check_max_paths
 from refimpl.tracing.state.holders import Wrapper
 from refimpl.tracing.state.usage import LookUpAgain
 
 
 def compile(
-    model: Callable[..., Any],
+    model: Callable[..., object],
     *,
     bounds: int | Mapping[str, int] | None = None,
-    dynamic_shapes: Any = None,
+    dynamic_shapes: DynamicShapes | bool = None,
     kernels: str = "auto",
     memory_limit: int = DEFAULT_MEMORY_LIMIT,
     max_paths: int = DEFAULT_MAX_PATHS,
@@ -73,7 +73,7 @@ class CompiledFunction(Wrapper):
         self,
         model: Callable[..., Any],
         bounds: Bounds,
-        dynamic_shapes: Any,
+        dynamic_shapes: DynamicShapes | bool,
         kernels: str,
         max_paths: int,
         verify: bool = False,
@@ -83,7 +83,7 @@ class CompiledFunction(Wrapper):
         # The compilations that have matched eager, if they must.
         self._verified: set[Report] | None = set() if verify else None
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         if torch.compiler.is_exporting():
             return self._model(*args, **kwargs)
         if not is_transformed():
@@ -95,10 +95,10 @@ class CompiledFunction(Wrapper):
     def _run(
         self,
         args: tuple[Any, ...],
-        kwargs: Any,
+        kwargs: Kwargs,
         verified: set[Report] | None,
         transformed: Transformed | None = None,
-    ) -> Any:
+    ) -> object:
         cache = self._cache
         undos: list[Undo] = []
         with jax.enable_x64(True):
@@ -119,7 +119,7 @@ class CompiledFunction(Wrapper):
 
     def _attempt(
         self, call: ModelCall, verified: set[Report] | None, transformed: Transformed | None
-    ) -> Any:
+    ) -> object:
         cache, search = self._cache, None
         paths = cache.look_up(call)
         entry = paths.likeliest
@@ -155,7 +155,7 @@ class CompiledFunction(Wrapper):
             call.progress = "begun"
             entry = paths.best_for(search) or cache.trace_path(call, paths, search)
 
-    def _run_backward(self, *args: Any) -> Any:
+    def _run_backward(self, *args: object) -> Any:
         return self._backward_passes(*args)
 
     @functools.cached_property
@@ -163,8 +163,8 @@ class CompiledFunction(Wrapper):
         bounds, _, kernels, max_paths = self._options
         return CompiledFunction(run_backward, replace(bounds, given=None), None, kernels, max_paths)
 
-    def _verify(self, args: tuple[Any, ...], kwargs: Any, entry: CacheEntry) -> None:
-        def unverified(*args: Any, **kwargs: Any) -> Any:
+    def _verify(self, args: tuple[object, ...], kwargs: Kwargs, entry: CacheEntry) -> None:
+        def unverified(*args: object, **kwargs: object) -> object:
             return self._run(args, kwargs, None)
 
         with self._cache.lock:
@@ -180,14 +180,14 @@ class CompiledFunction(Wrapper):
         programs = (each.explain() for each in self._cache.executables.values())
         return explain_compiled(programs, self._cache.reasons.recompiled)
 
-    def like(self, model: Callable[..., Any]) -> "CompiledFunction":
+    def like(self, model: Callable[..., object]) -> "CompiledFunction":
         """Another model, compiled with the same options."""
         return CompiledFunction(model, *self._options, self._verified is not None)
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., object]:
         """As the decorator of a method, it binds `self` as a function would."""
         return self if instance is None else types.MethodType(self, instance)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """A copy follows a copy of the model, and compiles afresh."""
         return CompiledFunction, (self._model, *self._options, self._verified is not None)

@@ -12,7 +12,7 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node
 
 from refimpl.frontends.lowered import capacity_for
-from refimpl.planning.symbols import expr_of
+from refimpl.planning.symbols import TracedValue, expr_of
 from refimpl.runtime.capacities import reject_if_unindexable
 from refimpl.runtime.checks import Check
 from refimpl.tracing.paths.oracle import as_plain
@@ -78,7 +78,7 @@ class _Measuring(Interpreter):
         self.shapes: dict[Node, Sequence[int]] = {}
         self._known: dict[sympy.Basic, int] = {}
 
-    def run_node(self, node: Node) -> Any:
+    def run_node(self, node: Node) -> object:
         traced = _first(node.meta.get("val"))
         if node.op == "call_function" and (shape := self._foreseen(node, traced)) is not None:
             self.shapes[node] = shape
@@ -95,7 +95,7 @@ class _Measuring(Interpreter):
             self.shapes[node] = [size for x in result for size in getattr(x, "shape", ())]
         return result
 
-    def _foreseen(self, node: Node, traced: Any) -> list[int] | None:
+    def _foreseen(self, node: Node, traced: TracedValue) -> list[int] | None:
         if not isinstance(traced, torch.Tensor):
             return None
         sizes = [sympy.sympify(expr_of(size).xreplace(self._known)) for size in traced.shape]
@@ -109,5 +109,5 @@ class _Measuring(Interpreter):
         return None
 
 
-def _first(result: Any) -> Any:
+def _first(result: object) -> Any:
     return result[0] if isinstance(result, tuple | list) and result else result

@@ -116,7 +116,7 @@ def _steps_on_sizes(
     program: ExportedProgram, symbolic: dict[Node, int], is_strict: bool
 ) -> list[tuple[Any, Any]]:
     """The graph's checks of its inputs' sizes, up to the first branch on anything else."""
-    steps: list[tuple[Any, Any]] = []
+    steps: list[tuple[object, object]] = []
     results: dict[Node, _StepResult] = {}
     decisions, checked = count(), 0
     for node in program.graph.nodes if symbolic else ():

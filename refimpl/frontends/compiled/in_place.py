@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from refimpl.frontends.compiled.executable import Roles
+from refimpl.frontends.compiled.report import ForwardOutputs, JitOperand, Seed
 from refimpl.frontends.compiled.xla_options import cpu_options
 
 # The allocator itself reuses the memory of anything smaller.
@@ -43,13 +44,13 @@ class Spares:
 
 
 def run_in_place(
-    forward: Callable[..., Any],
+    forward: Callable[..., ForwardOutputs],
     roles: Roles,
-    arrays: list[Any],
+    arrays: list[JitOperand],
     donated: list[jax.Array],
-    seed: Any,
+    seed: Seed,
     spares: Sequence[jax.Array] = (),
-) -> Any:
+) -> ForwardOutputs:
     """What an executable's `forward` gives, in the `donated` buffers and the `spares`."""
     if forward not in _programs:
         _programs[forward] = _program(weakref.proxy(forward), in_blocks=True)
@@ -64,8 +65,16 @@ class _OutgrowsABlock(Exception):
     """`jit` takes its options before it traces, and only the trace shows which suit."""
 
 
-def _program(forward: Callable[..., Any], in_blocks: bool) -> Callable[..., Any]:
-    def in_place(roles: Roles, arrays: Any, donated: Any, seed: Any, spares: Any) -> Any:
+def _program(
+    forward: Callable[..., ForwardOutputs], in_blocks: bool
+) -> Callable[..., ForwardOutputs]:
+    def in_place(
+        roles: Roles,
+        arrays: list[JitOperand],
+        donated: list[jax.Array],
+        seed: Seed,
+        spares: list[jax.Array],
+    ) -> ForwardOutputs:
         _, _, report, _ = outputs = forward(roles, arrays, donated, seed)
         if in_blocks and not report.fits_blocks:
             raise _OutgrowsABlock
@@ -80,9 +89,9 @@ def _program(forward: Callable[..., Any], in_blocks: bool) -> Callable[..., Any]
     )
 
 
-def _is_worth_it(x: Any) -> bool:
+def _is_worth_it(x: object) -> bool:
     return isinstance(x, jax.Array | np.ndarray) and x.nbytes >= _LEAST_SPARE
 
 
-def _fresh(shape: tuple[int, ...], dtype: Any) -> jax.Array:
+def _fresh(shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
     return jax.numpy.empty(shape, dtype)

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import sympy
@@ -96,7 +96,7 @@ class InputCapacities:
         return capacities
 
 
-def _but_for_its_index(node: Node, dim: int) -> Any:
+def _but_for_its_index(node: Node, dim: int) -> Hashable:
     """What `targets[0]["boxes"]` and `targets[1]["boxes"]` have in common."""
     others = [str(size) for i, size in enumerate(node.meta["val"].shape) if i != dim]
     return re.sub(r"_\d+(?=_|$)", "_", node.name), dim, *others

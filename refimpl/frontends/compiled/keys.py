@@ -1,7 +1,7 @@
 """What tells one kind of call from another."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -28,11 +28,11 @@ class Kind(NamedTuple):
     """All that a trace depends on, but for shapes. `layouts` count if the model can tell them."""
 
     leaves: tuple[Any, ...]
-    structure: Any
-    settings: tuple[Any, ...]
+    structure: pytree.TreeSpec | None
+    settings: tuple[Hashable, ...]
     identities: tuple[Any, ...] | None
-    layouts: tuple[Any, ...]
-    gradients: tuple[Any, ...]
+    layouts: tuple[Hashable, ...]
+    gradients: tuple[Hashable, ...]
     state: object
 
 
@@ -54,14 +54,14 @@ def described(leaf: Any, position: int, objects: list[int]) -> tuple[tuple[Any, 
     return plain or (type(leaf), None), None
 
 
-def of_gradient(x: Tensor | None, is_uncertain: bool) -> Any:
+def of_gradient(x: Tensor | None, is_uncertain: bool) -> Hashable:
     """An uncertain one is of the same kind whether or not it is there."""
     if x is None or (is_uncertain and x.layout is torch.strided and not x.requires_grad):
         return None
     return x.layout, x.dtype, x.requires_grad
 
 
-def settings() -> tuple[Any, ...]:
+def settings() -> tuple[Hashable, ...]:
     return (
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
@@ -72,7 +72,7 @@ def settings() -> tuple[Any, ...]:
     )
 
 
-def identities(leaves: Sequence[Any], state: Mapping[int, int]) -> tuple[Any, ...] | None:
+def identities(leaves: Sequence[object], state: Mapping[int, int]) -> tuple[object, ...] | None:
     """Which tensors among the arguments are an earlier one, or one of the `state`, if any is."""
     ids = [id(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
     if len(set(ids)) == len(ids) and state.keys().isdisjoint(ids):
@@ -81,7 +81,7 @@ def identities(leaves: Sequence[Any], state: Mapping[int, int]) -> tuple[Any, ..
 
 
 def sharing_containers(
-    args: Any, kwargs: Any, met: list[Any], leaves: Sequence[Any], state: Heap
+    args: Any, kwargs: Any, met: list[object], leaves: Sequence[object], state: Heap
 ) -> set[int | str]:
     """The arguments with a container that is also elsewhere, so that a copy can't stand for it.
 
@@ -101,6 +101,6 @@ def sharing_containers(
     }
 
 
-def layouts(leaves: Sequence[Any]) -> tuple[Any, ...]:
+def layouts(leaves: Sequence[object]) -> tuple[Hashable, ...]:
     tensors = ((i, x) for i, x in enumerate(leaves) if isinstance(x, Tensor))
     return tuple([(position, stride_order(x)) for position, x in tensors if not x.is_contiguous()])

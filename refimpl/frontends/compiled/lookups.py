@@ -60,7 +60,9 @@ class Lookups:
         return [lookup for lookup in self._direct if lookup.table in wanted]
 
     @contextmanager
-    def probed(self, lookups: Sequence[Lookup], probes: Sequence[Any]) -> Iterator[Lowered]:
+    def probed(
+        self, lookups: Sequence[Lookup], probes: Sequence[jax.Array | None]
+    ) -> Iterator[Lowered]:
         """With each lookup's indices as a further result. A probe of None is only zeros."""
         lowered, given = self._lowered, dict(enumerate(probes))
         if lookups:
@@ -75,7 +77,7 @@ class Lookups:
 
 
 def _with_probes(
-    module: GraphModule, lookups: Sequence[Lookup], probes: Mapping[int, Any]
+    module: GraphModule, lookups: Sequence[Lookup], probes: Mapping[int, jax.Array | None]
 ) -> GraphModule:
     graph = copy_of(module.graph)
     copies, indices = dict(zip(module.graph.nodes, graph.nodes, strict=True)), []

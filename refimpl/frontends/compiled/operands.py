@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from refimpl.frontends import boundary
 from refimpl.frontends.compiled.executable import Report, Roles
+from refimpl.frontends.compiled.report import JitOperand, JitResult
 from refimpl.frontends.compiled.weights import PlainWeights, frozen
 from refimpl.frontends.device import views
 from refimpl.frontends.device.memory import memory_of
@@ -24,7 +25,7 @@ class Outcome(NamedTuple):
     """A run whose checks have passed. `values` are its `results` as torch and Python see them."""
 
     values: list[Any]
-    results: list[Any]
+    results: list[JitResult]
     report: Report
     saved: list[jax.Array]
 
@@ -47,7 +48,7 @@ class Operands:
         state: int,
         capacities: Mapping[int, Mapping[int, int]],
         weights: PlainWeights,
-        inputs: Sequence[Any],
+        inputs: Sequence[object],
         written: Container[int] = (),
     ) -> None:
         self.tensors, self.capacities, self._plain, self.inputs = (
@@ -61,7 +62,7 @@ class Operands:
         self.arrays: list[Any] = []
         self.weights: list[int] = []
         compute_waiting()
-        array: Any
+        array: JitOperand
         for position, tensor in enumerate(tensors):
             kind = type(tensor)
             if position in capacities:
@@ -82,7 +83,7 @@ class Operands:
         if self.values:
             self.home = boundary.replicated(next(iter(self.values.values())).sharding)
 
-    def follow(self, unused: Sequence[Any]) -> None:
+    def follow(self, unused: Sequence[object]) -> None:
         """A device tensor says where the results go, even if the graph has no use for it."""
         for tensor in unused:
             if type(tensor) is DeviceTensor:
@@ -108,7 +109,7 @@ class Operands:
         assert memory is not None
         return value.holders == (memory.value is value)
 
-    def as_they_are(self, positions: Sequence[int]) -> tuple[list[jax.Array], Any]:
+    def as_they_are(self, positions: Sequence[int]) -> tuple[list[jax.Array], object]:
         """Arrays of weights that no write will change, for as long as the second result lives."""
         pairs = [
             (self.arrays[i], None) if i in self.values else frozen(self.tensors[i], self.arrays[i])
@@ -122,7 +123,7 @@ class Operands:
         value = self.values[position] = views.read(self.tensors[position], buffer_shape)
         return value.array()
 
-    def _padded(self, position: int, capacities: Mapping[int, int]) -> Any:
+    def _padded(self, position: int, capacities: Mapping[int, int]) -> JitOperand:
         tensor = self.tensors[position]
         if not isinstance(tensor, Tensor):
             return np.int64(tensor)

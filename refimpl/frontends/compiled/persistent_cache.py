@@ -17,11 +17,18 @@ from refimpl import errors
 from refimpl.frontends.compiled import persistent_key
 from refimpl.frontends.compiled.cache_folder import CacheFile, CacheFolder
 from refimpl.frontends.compiled.fingerprint import fingerprint
-from refimpl.frontends.compiled.report import CacheRecord, Constant, Report
+from refimpl.frontends.compiled.report import (
+    CacheRecord,
+    Constant,
+    ForwardOutputs,
+    JitResult,
+    Report,
+)
 from refimpl.frontends.lowered import Lowered, logger
 from refimpl.padded import Padded
 from refimpl.runtime.bounds import Bounds
 from refimpl.runtime.checks import Check
+from refimpl.runtime.jaxprs import Atom
 from refimpl.runtime.program import all_nodes
 from refimpl.tracing.origin import as_traced
 
@@ -43,7 +50,7 @@ class PersistentCache:
 
     def forward(
         self, lowering: Callable[[Grow], Any], grow: Grow, roles: Any, *operands: Any
-    ) -> Any:
+    ) -> ForwardOutputs:
         """`lowering(grow)(*operands)`, which gives results, status, report and residuals."""
         folder = CacheFolder.in_use()
         if not (
@@ -94,7 +101,9 @@ class PersistentCache:
         )
         return _outputs(notes, report, _call(file, arrays))
 
-    def backward(self, function: Callable[..., Any], report: Report, *operands: Any) -> Any:
+    def backward(
+        self, function: Callable[..., Any], report: Report, *operands: Any
+    ) -> list[jax.Array]:
         """`function(*operands)`, which gives a list of arrays."""
         folder = CacheFolder.in_use()
         if not (folder and report.record and _is_on_the_default_device(operands)):
@@ -111,7 +120,7 @@ class PersistentCache:
             return flat.call(arrays)
         return _call(file, arrays)
 
-    def _key(self, roles: Any, operands: Any) -> str | None:
+    def _key(self, roles: Any, operands: object) -> str | None:
         if ops := persistent_key.lowered_by_user({node.target for node in self._nodes}):
             logger.info("the lowered program is not stored: %s has a user's lowering", ops[0])
             return None
@@ -155,7 +164,7 @@ def outline(jaxpr: Jaxpr) -> str:
             made = (x for equation in jaxpr.eqns for x in equation.outvars)
             places = {x: i for i, x in enumerate((*jaxpr.constvars, *jaxpr.invars, *made))}
 
-            def read(atoms: Sequence[Any]) -> list[Any]:
+            def read(atoms: Sequence[Atom]) -> list[object]:
                 return [str(x.val) if isinstance(x, Literal) else places[x] for x in atoms]
 
             steps = [
@@ -174,7 +183,7 @@ class _Flat:
     def __init__(self, function: Callable[..., Any], operands: Any) -> None:
         leaves, structure = jax.tree.flatten(operands)
 
-        def flat(*arrays: Any) -> list[Any]:
+        def flat(*arrays: jax.Array) -> list[jax.Array]:
             outputs = function(*jax.tree.unflatten(structure, arrays))
             self.shapes = jax.tree.map(jax.typeof, outputs)
             return jax.tree.leaves(outputs)
@@ -183,7 +192,7 @@ class _Flat:
         self._operands = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves]
         self.jaxpr = self._jitted.trace(*self._operands).jaxpr.jaxpr
 
-    def call(self, arrays: Sequence[Any]) -> Any:
+    def call(self, arrays: Sequence[jax.Array]) -> Any:
         results = self._jitted(*arrays)
         return jax.tree.unflatten(jax.tree.structure(self.shapes), results)
 
@@ -197,11 +206,11 @@ class _Flat:
             return None
 
 
-def _call(file: CacheFile, arrays: Sequence[Any]) -> list[jax.Array]:
+def _call(file: CacheFile, arrays: Sequence[jax.Array]) -> list[jax.Array]:
     return export.deserialize(bytearray(file.program)).call(*arrays)
 
 
-def _is_on_the_default_device(operands: Any) -> bool:
+def _is_on_the_default_device(operands: object) -> bool:
     """An exported program fixes its platform and its shardings, which a trace doesn't know yet."""
     chosen = jax.config.values["jax_default_device"] or jax.default_backend()
     meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves(operands)]
@@ -210,12 +219,12 @@ def _is_on_the_default_device(operands: Any) -> bool:
     )
 
 
-def _described(operands: Any) -> Any:
+def _described(operands: object) -> object:
     leaves, structure = jax.tree.flatten(operands)
     return str(structure), [(x.shape, x.dtype.name) for x in leaves]
 
 
-def _form(result: Any) -> dict[str, Any]:
+def _form(result: JitResult) -> dict[str, object]:
     if isinstance(result, Padded):
         return {"sizes": result.tree_flatten()[1]}
     return {"constant": result.value} if isinstance(result, Constant) else {}
@@ -224,7 +233,7 @@ def _form(result: Any) -> dict[str, Any]:
 def _outputs(notes: Any, report: Report, arrays: Sequence[jax.Array]) -> Any:
     rest = iter(arrays)
 
-    def result(form: dict[str, Any]) -> Any:
+    def result(form: dict[str, Any]) -> JitResult:
         if "sizes" in form:
             leaves = [next(rest), *(next(rest) for size in form["sizes"] if size is None)]
             return Padded.tree_unflatten(form["sizes"], leaves)

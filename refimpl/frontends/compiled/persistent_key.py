@@ -4,7 +4,6 @@ import hashlib
 import sys
 from collections.abc import Container
 from pathlib import Path
-from typing import Any
 
 import jax
 import jaxlib
@@ -12,6 +11,7 @@ import numpy as np
 import sympy
 import torch
 from jax.extend.backend import get_backend
+from torch.fx.node import Target
 
 from refimpl.lowerings import BUILT_IN
 from refimpl.lowerings.registry import LOWERINGS
@@ -22,7 +22,7 @@ from refimpl.runtime import layer_loops, narrowing, repeated_layers
 _WITHOUT_EFFECT = ("cache", "_log", "dump")
 
 
-def digest(*parts: Any) -> str:
+def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
@@ -30,7 +30,7 @@ def digest(*parts: Any) -> str:
 _SOURCE = digest(*map(Path.read_bytes, sorted(Path(__file__).parents[2].rglob("*.py"))))
 
 
-def surroundings() -> list[Any]:
+def surroundings() -> list[object]:
     flags, backend = jax.config.values.items(), get_backend()
     return [
         (_SOURCE, sys.version, [x.__version__ for x in (jax, jaxlib, np, sympy, torch)]),
@@ -41,7 +41,7 @@ def surroundings() -> list[Any]:
     ]
 
 
-def lowered_by_user(used: Container[Any]) -> list[Any]:
+def lowered_by_user(used: Container[Target]) -> list[Target]:
     """Such a lowering may read anything, so no key could tell when it has changed.
 
     One that replaces the library's counts even if it isn't `used`: planning brings in other ops.

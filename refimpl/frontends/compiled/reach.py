@@ -9,6 +9,7 @@ from operator import getitem, or_
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from refimpl.planning.nodes import arguments, is_random
@@ -57,7 +58,9 @@ class GradientReach:
         read = self._read_if(conditions)
         return _sources(self._module, read) if read else self._sources
 
-    def passed(self, nodes: Sequence[Node], conditions: Sequence[Any]) -> list[frozenset[int]]:
+    def passed(
+        self, nodes: Sequence[Node], conditions: Sequence[bool | Tensor]
+    ) -> list[frozenset[int]]:
         """For each result, the places among `nodes` of those that its gradient passes."""
         if read := self._read_if(conditions):
             return _sources(self._module, read, nodes)
@@ -65,7 +68,7 @@ class GradientReach:
             self._passed[key] = _sources(self._module, {}, nodes)
         return self._passed[key]
 
-    def _read_if(self, conditions: Sequence[Any]) -> dict[Node, list[Node]]:
+    def _read_if(self, conditions: Sequence[bool | Tensor]) -> dict[Node, list[Node]]:
         blocks = zip(self._read_when_skipped.items(), conditions, strict=True)
         return self._tapped | {node: operands for (node, operands), ran in blocks if not ran}
 
@@ -106,7 +109,9 @@ class GradientReach:
     @cached_property
     def _read(self) -> dict[Node | None, int]:
         graph = self._module.graph
-        read: dict[Any, int] = {x: 1 << i for i, x in enumerate(graph.find_nodes(op="placeholder"))}
+        read: dict[Node | None, int] = {
+            x: 1 << i for i, x in enumerate(graph.find_nodes(op="placeholder"))
+        }
         seed = 1 << len(read)
         for node in graph.nodes:
             read.setdefault(node, seed if node.op == "get_attr" or is_random(node) else 0)

@@ -120,6 +120,6 @@ def _facts(call: ModelCall, varying: Container[Place]) -> Iterator[tuple[str, _F
     yield "which inputs are the same tensor", _Fact(tuple(same))
 
 
-def _shown(value: Any) -> _Fact:
+def _shown(value: object) -> _Fact:
     text = value.__name__ if isinstance(value, type) else repr(value)
     return _Fact(plain_value(value) or value, text if len(text) <= _LONGEST_VALUE else "")

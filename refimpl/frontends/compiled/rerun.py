@@ -132,7 +132,7 @@ class _WithValue(torch.autograd.Function):
         return value[0].detach()
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+    def setup_context(ctx: Any, inputs: object, output: Tensor) -> None:
         ctx.set_materialize_grads(False)
 
     @staticmethod

@@ -1,8 +1,9 @@
 """What a recorded call differentiates, and what it saves beside its residuals."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 from torch.export.graph_signature import InputKind
 
 from refimpl.frontends.compiled.lookups import Lookup, Lookups
@@ -49,12 +50,16 @@ class ResidualLayout(NamedTuple):
                 layout.buffers.append(position)
         return layout
 
-    def copies(self, buffers: Sequence[Any], saved: Sequence[Any]) -> list[tuple[int, int]]:
+    def copies(
+        self, buffers: Sequence[object], saved: Sequence[jax.Array]
+    ) -> list[tuple[int, int]]:
         """Each large input whose buffer is among the residuals, and its place there."""
         places = {id(x): i for i, x in enumerate(saved) if x.nbytes >= _LARGE}
         return [(i, places[id(buffers[i])]) for i in self.inputs if id(buffers[i]) in places]
 
-    def parts(self, saved: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
+    def parts(
+        self, saved: Sequence[jax.Array]
+    ) -> tuple[Sequence[jax.Array], Sequence[jax.Array], Sequence[jax.Array]]:
         end = len(saved) - len(self.lost)
         middle = end - 2 * len(self.lookups)
         return saved[:middle], saved[middle:end], saved[end:]

@@ -13,7 +13,9 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 from jax.interpreters.partial_eval import dce_jaxpr
+from jax.tree_util import PyTreeDef
 
+from refimpl.runtime.jaxprs import Atom
 from refimpl.runtime.layer_calls import layer_called_by, with_calls_inline
 from refimpl.runtime.recomputing import is_cheap, worth_saving
 
@@ -24,7 +26,7 @@ class Linear:
     """Puts the derivative together from what was saved, and the weights at the places `reads`."""
 
     reads: tuple[int, ...]
-    _structure: Any
+    _structure: PyTreeDef
     _again: ClosedJaxpr
 
     def __call__(self, saved: Sequence[jax.Array], weights: Sequence[jax.Array]) -> Any:
@@ -60,13 +62,13 @@ def linearised(
     )
 
 
-def _body_to_open(equation: JaxprEqn) -> Any:
+def _body_to_open(equation: JaxprEqn) -> ClosedJaxpr | None:
     """What is best saved may lie inside a call."""
     is_costly = equation.primitive.name == "jit" and not is_cheap(equation)
     return equation.params["jaxpr"] if is_costly else layer_called_by(equation)
 
 
-def _between(jaxpr: Jaxpr, inputs: list[Any], outputs: Sequence[Any]) -> tuple[Jaxpr, list[bool]]:
+def _between(jaxpr: Jaxpr, inputs: list[Var], outputs: Sequence[Atom]) -> tuple[Jaxpr, list[bool]]:
     """The part that leads from `inputs` to `outputs`, and which of the inputs it takes."""
     given = set(inputs)
     equations = [
@@ -78,15 +80,19 @@ def _between(jaxpr: Jaxpr, inputs: list[Any], outputs: Sequence[Any]) -> tuple[J
     return dce_jaxpr(part, [True] * len(outputs))
 
 
-def _changed(jaxpr: Jaxpr, **parts: Any) -> Jaxpr:
+def _changed(jaxpr: Jaxpr, **parts: object) -> Jaxpr:
     return jaxpr.replace(**parts, debug_info=jaxpr.debug_info.with_unknown_names())
 
 
-def _evaluate(closed: ClosedJaxpr, *operands: Any) -> list[Any]:
+def _evaluate(closed: ClosedJaxpr, *operands: jax.Array) -> list[jax.Array]:
     return jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *operands)
 
 
-def pull_back(linear: Any, layouts: Sequence[Any], cotangents: dict[int, jax.Array]) -> list[Any]:
+def pull_back(
+    linear: Callable[..., Sequence[jax.Array]],
+    layouts: Sequence[tuple[tuple[int, ...], jnp.dtype]],
+    cotangents: dict[int, jax.Array],
+) -> list[jax.Array]:
     """Outputs with no cotangent are left out: zero times their infinite slope would be NaN."""
 
     def used(*tangents: jax.Array) -> dict[int, jax.Array]:

@@ -12,7 +12,7 @@ from refimpl.tracing.sparse.parts import index_names, is_sparse
 from refimpl.tracing.state.heap import Heap
 
 
-def with_sparse(args: Any, kwargs: Any, leaves: Sequence[Any]) -> set[int | str]:
+def with_sparse(args: Any, kwargs: Any, leaves: Sequence[object]) -> set[int | str]:
     """The arguments that have a sparse leaf. They are watched as objects, which finds its parts."""
     for leaf in leaves:
         if isinstance(leaf, Tensor) and leaf.layout is not torch.strided:
@@ -37,7 +37,9 @@ class _Part(torch.autograd.Function):
     """With indices, the part is the values, and the gradient is sparse. Otherwise it is dense."""
 
     @staticmethod
-    def forward(ctx: Any, matrix: Tensor, part: Tensor, is_coalesced: bool, *indices: Any) -> Any:
+    def forward(
+        ctx: Any, matrix: Tensor, part: Tensor, is_coalesced: bool, *indices: Tensor
+    ) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*indices)
         ctx.shape, ctx.rebuild = matrix.shape, Rebuild(matrix.layout, is_coalesced)
@@ -51,7 +53,9 @@ class _Part(torch.autograd.Function):
         return gradient, None, None, *[None] * len(indices)
 
 
-def _sparse(rebuild: Rebuild, shape: torch.Size, values: Tensor, indices: Any) -> Tensor:
+def _sparse(
+    rebuild: Rebuild, shape: torch.Size, values: Tensor, indices: Sequence[Tensor]
+) -> Tensor:
     gradient = rebuild([*shape, values, *(x.clone() for x in indices)])
     if rebuild.is_coalesced:
         return gradient

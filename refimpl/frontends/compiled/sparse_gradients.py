@@ -39,7 +39,7 @@ def joined(rows: Sequence[tuple[Tensor, Tensor]], shape: torch.Size) -> Tensor:
     return torch.sparse_coo_tensor(places[None], values, shape, check_invariants=False)
 
 
-def as_sparse(gradient: Any) -> Any:
+def as_sparse(gradient: Tensor | None) -> Any:
     """The rows that aren't zero, of a gradient that JAX gave for the whole table."""
     if gradient is None or gradient.is_sparse or is_batched(gradient):
         return gradient
@@ -60,7 +60,7 @@ class _SparseRows(torch.autograd.Function):
         return table.detach()
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+    def setup_context(ctx: Any, inputs: object, output: Tensor) -> None:
         ctx.set_materialize_grads(False)
 
     @staticmethod

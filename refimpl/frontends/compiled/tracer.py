@@ -1,9 +1,8 @@
 """Traces calls, with a run-time value for each number and size that has been seen to change."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
 
 import torch
 
@@ -13,9 +12,11 @@ from refimpl.frontends.lowered import stage
 from refimpl.runtime.program import lowering_table
 from refimpl.tracing.capturing import Capture, capture, release
 from refimpl.tracing.driving import trace_path
+from refimpl.tracing.dynamic_shapes import DynamicShapes
 from refimpl.tracing.inputs import Inputs
 from refimpl.tracing.paths.decisions import Answers, BranchProfile, Path, decision_checked_by
 from refimpl.tracing.recording.graphs import ancestors
+from refimpl.tracing.recording.sizes import Sizes
 from refimpl.tracing.state.usage import LookUpAgain, StateUsage, Variables, is_countable
 from refimpl.tracing.stores import MOST_COUNTERS
 
@@ -30,14 +31,14 @@ class Tracer:
 
     def __init__(
         self,
-        model: Callable[..., Any],
-        dynamic_shapes: Any,
+        model: Callable[..., object],
+        dynamic_shapes: DynamicShapes | bool,
         usage: StateUsage,
         describer: Describer,
     ) -> None:
         self._model, self._usage, self._describer = model, usage, describer
         self._declared = None if isinstance(dynamic_shapes, bool) else dynamic_shapes
-        self._numbers: dict[Any, dict[str, str]] = {}
+        self._numbers: dict[int, dict[str, str]] = {}
         self._values: dict[str, set[str]] = defaultdict(set)
         self._with_gradients: set[frozenset[str]] = set()
         self.profile = BranchProfile()
@@ -124,9 +125,14 @@ class Tracer:
         return undo if numbers else None
 
     def _traced(
-        self, call: ModelCall, dims: Dims, known: Answers, usage: StateUsage, inputs: Any
+        self,
+        call: ModelCall,
+        dims: Dims,
+        known: Answers,
+        usage: StateUsage,
+        inputs: Sequence[object],
     ) -> Path:
-        def trace(shape_env: Any) -> Capture:
+        def trace(shape_env: Sizes) -> Capture:
             environments.append(shape_env)
             return capture(
                 self._model,
@@ -147,7 +153,7 @@ class Tracer:
             {position: each for position, each in dims.items() if position < count},
             [(*named[count + place], dims[count + place]) for place in held_in(dims, call)],
         )
-        environments: list[Any] = []
+        environments: list[Sizes] = []
         with stage("tracing"):
             path = trace_path(trace, known, inputs, self.profile)
         for each in environments:

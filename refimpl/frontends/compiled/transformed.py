@@ -16,6 +16,7 @@ from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from refimpl._torch_compat import (
+    Kwargs,
     Suspension,
     attributes_of,
     first_example,
@@ -46,7 +47,7 @@ from refimpl.tracing.state.heap import Heap
 class Transformed:
     """Takes the place of an entry's `run` and `commit`, while `unwrapped` is entered."""
 
-    def __init__(self, describer: Describer, args: tuple[Any, ...], kwargs: Any) -> None:
+    def __init__(self, describer: Describer, args: tuple[Any, ...], kwargs: Kwargs) -> None:
         if is_functionalized() or get_proxy_mode():
             raise UnsupportedError(
                 "torch.func.functionalize and linearize need to see each op, and a compiled call "
@@ -54,7 +55,7 @@ class Transformed:
             )
         self._describer, self._given = describer, (args, kwargs)
         self._suspension = Suspension()
-        self._stand_ins: dict[int, Any] = {}
+        self._stand_ins: dict[int, object] = {}
         self._wrappers: dict[int, Tensor] = {}
         self._swaps = ExitStack()
         self._seed: Tensor | None = None
@@ -96,7 +97,7 @@ class Transformed:
 
     def commit(
         self, entry: CacheEntry, operands: Operands, outcome: Outcome, call: ModelCall
-    ) -> Any:
+    ) -> object:
         lowered, values = entry.lowered, outcome.values
         spec, heap = lowered.exported.call_spec.out_spec, call.watch.heap
         self._swaps.close()
@@ -133,7 +134,7 @@ class Transformed:
                 reading.holder.put(key, plain)
                 self._swaps.callback(reading.holder.put, key, part)
 
-    def _argument(self, value: Any, heap: Heap) -> Any:
+    def _argument(self, value: object, heap: Heap) -> Any:
         """A container is copied only if it must be: the model may write to it."""
         leaves, spec = pytree.tree_flatten(
             value, lambda x: x is not value and (heap.find(x) is not None or not _has_wrapper(x))
@@ -159,7 +160,7 @@ class Transformed:
         return plain
 
 
-def _has_wrapper(value: Any) -> bool:
+def _has_wrapper(value: object) -> bool:
     return any(isinstance(x, Tensor) and is_func_wrapper(x) for x in pytree.tree_leaves(value))
 
 
@@ -201,7 +202,7 @@ class _Reader:
     def __init__(self, executable: Executable, pure: PureForward, places: Places) -> None:
         self._lowered, self._reach = executable.lowered, executable.reach
         self._pure, self._places = pure, places
-        self.numbers: dict[int, Any] = {}
+        self.numbers: dict[int, object] = {}
 
     def specs(self, notes: Notes) -> list[TensorSpec | None]:
         self._stop_if_failed(statuses(notes))

@@ -109,7 +109,7 @@ def _differ(items: Collection[Place], *calls: dict[Place, int]) -> bool:
     return any(len({sizes[x] for x in items}) > 1 for sizes in calls)
 
 
-def _may_vary(x: Any, is_held: bool) -> bool:
+def _may_vary(x: object, is_held: bool) -> bool:
     if not isinstance(x, Tensor) or isinstance(x, nn.Parameter) or x.layout != torch.strided:
         return False
     return not is_held or (kind_of_tensor(x) is Tensor and not has_attributes(x))

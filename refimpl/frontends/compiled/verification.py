@@ -11,6 +11,7 @@ import jax
 import torch
 from torch import Tensor, nn
 
+from refimpl._torch_compat import Args, Kwargs
 from refimpl.errors import RefimplError, UnsupportedError
 from refimpl.frontends.device import views
 from refimpl.frontends.device.tensor import DeviceTensor
@@ -35,9 +36,9 @@ class _Observed(NamedTuple):
 
 def verify(
     model: Callable[..., Any],
-    compiled: Callable[..., Any],
-    args: Any,
-    kwargs: Any,
+    compiled: Callable[..., object],
+    args: Args,
+    kwargs: Kwargs,
     lowered: Lowered,
 ) -> None:
     """Raises with the first output, written tensor or gradient that differs from eager's."""
@@ -62,7 +63,7 @@ def verify(
 
 
 def _rehearse(
-    run: Callable[..., Any], model: Any, args: Any, kwargs: Any, on_host: bool
+    run: Callable[..., object], model: object, args: Args, kwargs: Kwargs, on_host: bool
 ) -> _Observed:
     given = {f"argument {i}": x for i, x in enumerate(args)} | kwargs
     with _on_copies(model, given, on_host) as (heap, copies), torch.random.fork_rng(devices=[]):
@@ -77,7 +78,7 @@ def _rehearse(
 
 @contextmanager
 def _on_copies(
-    model: Any, given: dict[str, Any], on_host: bool
+    model: object, given: dict[str, object], on_host: bool
 ) -> Iterator[tuple[Heap, dict[str, tuple[Tensor, Tensor]]]]:
     """Swaps each tensor for a copy, and gives by name its leaf and what the model sees.
 
@@ -88,7 +89,7 @@ def _on_copies(
     places = [place for place in places if isinstance(place[2], Tensor)]
     pinned = {id(part): part for reading, _, part in places if not reading.holder.is_writable}
     backups = [(x, x.detach().clone()) for x in pinned.values()]
-    memo: dict[Any, Any] = {}
+    memo: dict[int, object] = {}
     copies = {
         id(x.value): (x.value,) * 2 if id(x.value) in pinned else _copy(x.value, memo, on_host)
         for x in heap.objects
@@ -112,7 +113,7 @@ def _name(place: str) -> str:
     return place[2:].replace("']", "", 1) if place.startswith("['") else place
 
 
-def _copy(tensor: Tensor, memo: dict[Any, Any], on_host: bool) -> tuple[Tensor, Tensor]:
+def _copy(tensor: Tensor, memo: dict[int, object], on_host: bool) -> tuple[Tensor, Tensor]:
     """Tensors that share memory give copies that do."""
     is_downloaded = on_host and type(tensor) is DeviceTensor
     plain = views.host_copy(tensor) if is_downloaded else tensor.detach()
@@ -127,7 +128,7 @@ def _copy(tensor: Tensor, memo: dict[Any, Any], on_host: bool) -> tuple[Tensor, 
     return leaf, seen
 
 
-def _leaves(outputs: Any, older: Heap) -> dict[str, Any]:
+def _leaves(outputs: object, older: Heap) -> dict[str, object]:
     """The tensors and plain values in the outputs, at any depth."""
 
     def open(found: Any) -> Any:
@@ -140,7 +141,7 @@ def _leaves(outputs: Any, older: Heap) -> dict[str, Any]:
     return {name: x for name, x in named.items() if isinstance(x, (Tensor, *PLAIN))}
 
 
-def _gradients(values: dict[str, Any], sources: dict[str, Tensor]) -> dict[str, Tensor] | None:
+def _gradients(values: dict[str, object], sources: dict[str, Tensor]) -> dict[str, Tensor] | None:
     """Of a random mix of the outputs, in which no error hides behind another."""
     outputs, cotangents = [], []
     for place, x in enumerate(values.values()):
@@ -157,7 +158,7 @@ def _gradients(values: dict[str, Any], sources: dict[str, Tensor]) -> dict[str, 
     return None
 
 
-def _settled(value: Any) -> Any:
+def _settled(value: object) -> Any:
     if type(value) is DeviceTensor:
         value = views.host_copy(value)
     return value.detach().to_dense().to("cpu", copy=True) if isinstance(value, Tensor) else value

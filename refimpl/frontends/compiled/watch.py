@@ -2,7 +2,7 @@
 
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from itertools import chain, count
 from types import FunctionType
@@ -37,7 +37,7 @@ class Watch:
         heap: Heap,
         usage: StateUsage,
         base: "Watch | None" = None,
-        roots: Sequence[tuple[str, Any]] = (),
+        roots: Sequence[tuple[str, object]] = (),
     ) -> None:
         self.heap, self.roots, self._base = heap, roots, base
         objects = heap.objects[len(base.heap.objects) if base else 0 :]
@@ -45,12 +45,12 @@ class Watch:
         counters = usage.counters_in(readings)
         self.values: list[tuple[str, Any]] = []
         self._tensors: list[Tensor] = []
-        self._shapes: list[Any] = []
+        self._shapes: list[object] = []
         self._views: list[Any] = []
-        self._empty: list[Any] = []
+        self._empty: list[object] = []
         self._sized: list[Any] = []
         self._lookups: list[Callable[[], Any]] = []
-        self._summaries: list[Callable[[], Any]] = []
+        self._summaries: list[Callable[[], object]] = []
         for found in objects:
             self.values.append((found.name, self._described(found, usage.is_unread(found))))
         self.values += [("the arguments", self._part(root)) for _, root in roots]
@@ -65,7 +65,9 @@ class Watch:
                     self._summaries.append(partial(_summarised, reading, counted, renewable))
                 else:
                     self._follow(reading)
-        self.counters: list[tuple[Reading, Any]] = base.counters + counters if base else counters
+        self.counters: list[tuple[Reading, Hashable]] = (
+            base.counters + counters if base else counters
+        )
         leaves = usage.leaves_in(objects)
         self.leaves: list[Found] = base.leaves + leaves if base else leaves
         self.uncertain = [found.name in usage.uncertain for found in self.leaves]
@@ -75,7 +77,7 @@ class Watch:
         ]
         self.optimisers = [x.value for x in heap.objects if issubclass(type(x.value), Optimizer)]
         self.tensors: list[Tensor] = base.tensors + self._tensors if base else self._tensors
-        self.shapes: tuple[Any, ...] = (*(base.shapes if base else ()), *self._shapes)
+        self.shapes: tuple[object, ...] = (*(base.shapes if base else ()), *self._shapes)
         self.places = dict(zip(map(id, self.tensors), count()))
         self._members, self._summary = self._look()
 
@@ -83,7 +85,7 @@ class Watch:
     def of_model(self) -> "Watch":
         return self._base or self
 
-    def is_of(self, base: "Watch", roots: Sequence[tuple[str, Any]]) -> bool:
+    def is_of(self, base: "Watch", roots: Sequence[tuple[str, object]]) -> bool:
         mine, theirs = ([(name, id(x)) for name, x in each] for each in (self.roots, roots))
         return base is self._base and mine == theirs
 
@@ -112,14 +114,14 @@ class Watch:
         pairs = zip(self.heap.objects, last.heap.objects, strict=False)
         return {ours.name for ours, theirs in pairs if ours.value is not theirs.value}
 
-    def all_values(self) -> list[tuple[str, Any]]:
+    def all_values(self) -> list[tuple[str, Hashable]]:
         return self._base.values + self.values if self._base else self.values
 
-    def numbers(self) -> list[tuple[Reading, Any]]:
+    def numbers(self) -> list[tuple[Reading, Hashable]]:
         """The places of those that could be counters."""
         return countable_in(self.heap.readings)
 
-    def _look(self) -> tuple[list[Any], list[Any]]:
+    def _look(self) -> tuple[list[object], list[object]]:
         members = list(chain.from_iterable(self._views))
         summary: list[Any] = list(map(len, self._sized))
         if self._lookups:
@@ -130,7 +132,7 @@ class Watch:
             summary += [(x.shape, x.dtype, x.requires_grad) for x in self._tensors]
         return members, summary
 
-    def _described(self, found: Found, is_unread: bool) -> Any:
+    def _described(self, found: Found, is_unread: bool) -> object:
         value = found.value
         if nn.parameter.is_lazy(value):
             self._lookups.append(partial(type, value))
@@ -142,7 +144,7 @@ class Watch:
             return value.__code__
         return type(value) if found.is_open else _ByIdentity(value)
 
-    def _of_tensor(self, x: Tensor, is_unread: bool) -> Any:
+    def _of_tensor(self, x: Tensor, is_unread: bool) -> Hashable:
         """A parameter's shape never varies, so it is among the values, which no call compares."""
         kind, is_parameter = kind_of_tensor(x), isinstance(x, nn.Parameter)
         if is_sparse(x):
@@ -161,7 +163,7 @@ class Watch:
             described = type(part) if is_counter else self._part(part)
             self.values.append((reading.name(key), (reading.index, self._part(key), described)))
 
-    def _part(self, part: Any) -> Any:
+    def _part(self, part: object) -> object:
         """An object is described once, and is otherwise known by its position."""
         found = self.heap.find(part)
         return plain_value(part) if found is None else found.index
@@ -196,7 +198,7 @@ def _renewable(
     return own
 
 
-def _make_of(x: Any) -> Any:
+def _make_of(x: object) -> object:
     """All that describes a container or a plain tensor, but for its parts."""
     if not isinstance(x, Tensor):
         return type(x) in _RENEWABLE and type(x)
@@ -218,9 +220,9 @@ def _summarised(reading: Reading, counted: _Places, renewable: _Places) -> list[
     return summary
 
 
-def by_name(values: Sequence[tuple[str, Any]]) -> dict[str, list[Any]]:
+def by_name(values: Sequence[tuple[str, Any]]) -> dict[str, list[object]]:
     """A description without the positions of objects, which one new object would all change."""
-    named: dict[str, list[Any]] = {}
+    named: dict[str, list[object]] = {}
     for name, value in values:
         is_part = type(value) is tuple and type(value[0]) is int
         value = value[2] if is_part else value

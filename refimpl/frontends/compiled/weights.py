@@ -4,9 +4,9 @@ import threading
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import jax
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -48,7 +48,7 @@ class PlainWeights:
             entry = self._entries[id(tensor)] = _handed_over(tensor)
         return entry.array
 
-    def written(self, tensor: Tensor) -> Any:
+    def written(self, tensor: Tensor) -> jax.Array | np.ndarray:
         """For a weight that the call replaces, of which an array would serve only once."""
         _reject_if_given_device_data(tensor)
         if id(tensor) not in self._written:
@@ -72,7 +72,7 @@ class PlainWeights:
         self._entries = {key: entry for key, entry in self._entries.copy().items() if key in wanted}
 
 
-def frozen(tensor: Tensor, array: jax.Array) -> tuple[jax.Array, Any]:
+def frozen(tensor: Tensor, array: jax.Array) -> tuple[jax.Array, object]:
     """`array`, safe from later writes to `tensor` for as long as the second result lives."""
     if array.unsafe_buffer_pointer() != address_of(tensor):
         return array, None

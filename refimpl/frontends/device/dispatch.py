@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from jax.sharding import Sharding
 from torch import Tensor
 
-from refimpl._torch_compat import OpOverload, arguments_of, on_storage, pytree, results_of
+from refimpl._torch_compat import Kwargs, OpOverload, arguments_of, on_storage, pytree, results_of
 from refimpl.frontends.boundary import DTYPES, replicated
 from refimpl.frontends.device import views
 from refimpl.frontends.device.memory import (
@@ -80,7 +81,7 @@ def _facts(op: OpOverload) -> _Schema:
 class EagerCall:
     """One use of an op, with its tensors and run-time numbers taken out of its arguments."""
 
-    def __init__(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    def __init__(self, op: OpOverload, args: Sequence[Any], kwargs: Kwargs) -> None:
         self.op, self.args, self.kwargs = op, args, kwargs
         self.facts = facts = _facts(op)
         self.operands: list[Any] = []
@@ -93,7 +94,7 @@ class EagerCall:
             memory.is_state if memory else x.numel() <= 1 for x, memory in self.tensors
         )
 
-    def run(self) -> Any:
+    def run(self) -> object:
         sharding = self.memories[0].sharding
         if any(memory.sharding is not sharding for memory in self.memories):
             reject_two_devices(
@@ -106,7 +107,7 @@ class EagerCall:
         result = self._on_device() if self._suits_device() else NotImplemented
         return self._on_host() if result is NotImplemented else result
 
-    def _marked(self, name: str, argument: Any) -> Any:
+    def _marked(self, name: str, argument: object) -> object:
         if name in _SIZES and isinstance(argument, list) and min(argument, default=0) > 0:
             self.operands.append(torch.Size(argument))
             return Operand(len(self.operands) - 1, "shape")
@@ -161,7 +162,7 @@ class EagerCall:
             other is not memory or _layout(x) == _layout(target) for x, other in self.tensors
         )
 
-    def _on_device(self) -> Any:
+    def _on_device(self) -> object:
         results = self._same_value()
         if results is not None:
             written = self.written
@@ -186,7 +187,7 @@ class EagerCall:
         ]
         return tensors[0] if spec is None or spec.is_leaf() else spec.unflatten(tensors)
 
-    def _store(self, written: Sequence[Tensor], results: Sequence[Any]) -> Any:
+    def _store(self, written: Sequence[Tensor], results: Sequence[Any]) -> object:
         pairs = list(zip(written, results, strict=False))
         if any(value.sizes != target.shape for target, value in pairs):
             return NotImplemented
@@ -203,7 +204,7 @@ class EagerCall:
             m is not None and m.is_state and x.shape == target.shape for x, m in self.tensors
         )
 
-    def _written_as_result(self) -> Any:
+    def _written_as_result(self) -> object:
         count = len(results_of(self.op))
         return self.written[0] if count == 1 else tuple(self.written) if count else None
 
@@ -272,7 +273,7 @@ class EagerCall:
             return views.read_plain(operand, sharding, buffer_shape)
         return views.read(operand, buffer_shape)
 
-    def _on_host(self) -> Any:
+    def _on_host(self) -> object:
         memories = {id(tensor): memory for tensor, memory in self.tensors}
 
         def on_host(tensor: Tensor) -> Tensor:
@@ -307,7 +308,7 @@ class EagerCall:
             else:
                 attach(target, self._sharding_for(target), memory.is_state, memory.name)
 
-    def _is_new(self, result: Any) -> bool:
+    def _is_new(self, result: object) -> bool:
         """A copy to the CPU in another layout or on another device stays a plain tensor."""
         if type(result) is not Tensor or not result.is_cpu or result.layout != torch.strided:
             return False
@@ -316,7 +317,7 @@ class EagerCall:
         is_own = storage_of(result).resizable() and memory_of(result) is None
         return is_own and not any(result is tensor for tensor, _ in self.tensors)
 
-    def _sharding_for(self, result: Tensor) -> Any:
+    def _sharding_for(self, result: Tensor) -> Sharding:
         alike = (memory.sharding for memory in self.memories if memory.shape == result.shape)
         return next(alike, None) or replicated(self.memories[0].sharding)
 
@@ -331,20 +332,20 @@ def _range_of(dtype: torch.dtype) -> tuple[float, float]:
     return max(limits.min, -(2**62)), min(limits.max, 2**62)
 
 
-def _shape_of(operand: Any) -> tuple[Any, ...]:
+def _shape_of(operand: object) -> tuple[Any, ...]:
     return tuple(operand if type(operand) is torch.Size else getattr(operand, "shape", ()))
 
 
-def _layout(tensor: Tensor) -> tuple[Any, ...]:
+def _layout(tensor: Tensor) -> tuple[object, ...]:
     return tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
-def _map_tensors(function: Callable[[Tensor], Tensor], arguments: Any) -> Any:
+def _map_tensors(function: Callable[[Tensor], Tensor], arguments: object) -> Any:
     return pytree.tree_map_only(Tensor, function, arguments)
 
 
 @lru_cache(maxsize=2048)
-def _shapes_seen(*call: Any) -> list[tuple[Any, ...]]:
+def _shapes_seen(*call: object) -> list[tuple[Any, ...]]:
     return []
 
 

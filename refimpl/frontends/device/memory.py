@@ -27,7 +27,7 @@ class _Storage(UntypedStorage):
     def data_ptr(self) -> int:
         return self.memory.lend(self).data_ptr()
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __new__(cls, *args: object, **kwargs: object) -> Any:
         """A copy is a plain storage."""
         return UntypedStorage(*args, **kwargs)
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+from jax.sharding import Sharding
 from torch import Tensor
 from torch.export import Dim
 
@@ -49,7 +50,7 @@ class Signature(NamedTuple):
 
     op: OpOverload
     args: tuple[Any, ...]
-    kwargs: tuple[tuple[str, Any], ...]
+    kwargs: tuple[tuple[str, object], ...]
     dtypes: tuple[torch.dtype, ...]
     dims: tuple[tuple[int | str, ...], ...]
     buffer_shapes: tuple[Shape, ...]
@@ -141,7 +142,9 @@ class Operation:
             )
         ]
         outcome = self._lowered.run([*map(jnp.asarray, self._constants), *operands], None, Bounds())
-        results = [x if x is None or padded_dims(x) else x.data for x in outcome.results]
+        results = [
+            x.data if isinstance(x, Padded) and not padded_dims(x) else x for x in outcome.results
+        ]
         return results, outcome.status if outcome.walk.checks else None
 
 
@@ -152,11 +155,13 @@ def value_of(result: jax.Array | Padded) -> DeviceValue:
 
 
 @lru_cache(maxsize=4096)
-def _like(result: jax.ShapeDtypeStruct, sharding: Any) -> jax.ShapeDtypeStruct:
+def _like(result: jax.ShapeDtypeStruct, sharding: Sharding | None) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(result.shape, result.dtype, sharding=sharding)
 
 
-def _sharding(operands: Sequence[DeviceValue], shape: Shape, written: Sequence[int]) -> Any:
+def _sharding(
+    operands: Sequence[DeviceValue], shape: Shape, written: Sequence[int]
+) -> Sharding | None:
     """That of the operand that is written, or else of one that is split over the devices."""
     if written:
         return operands[written[0]].sharding
@@ -168,8 +173,8 @@ def _sharding(operands: Sequence[DeviceValue], shape: Shape, written: Sequence[i
 
 
 def _traced(signature: Signature) -> torch.export.ExportedProgram:
-    def eager_op(*tensors: Tensor) -> Any:
-        def filled(argument: Any) -> Any:
+    def eager_op(*tensors: Tensor) -> object:
+        def filled(argument: Any) -> object:
             if isinstance(argument, Operand):
                 tensor = tensors[argument.place]
                 if argument.kind == "shape":

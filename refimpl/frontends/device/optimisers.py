@@ -14,7 +14,7 @@ from refimpl.decomps.optimisers import RESTATED
 from refimpl.decomps.registry import TRANSCRIPTIONS
 
 
-def restated(op: OpOverload) -> Callable[..., Any] | None:
+def restated(op: OpOverload) -> Callable[..., object] | None:
     name = op.overloadpacket.__name__
     if not name.startswith("_foreach_") or any(x.is_out for x in arguments_of(op)):
         return RESTATED.get(name)
@@ -22,7 +22,7 @@ def restated(op: OpOverload) -> Callable[..., Any] | None:
     return partial(_in_place, each) if each and is_mutable(op) else each
 
 
-def _in_place(each: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def _in_place(each: Callable[..., None], *args: Any, **kwargs: object) -> None:
     each(*args, **kwargs)
     # The kernels of these ops count the write themselves, below autograd.
     torch.autograd.graph.increment_version(args[0])

@@ -1,7 +1,7 @@
 """`refimpl.to_device`: hands tensors to JAX, to stay there."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import fields, is_dataclass
 from itertools import pairwise
 from typing import Any
@@ -68,12 +68,12 @@ def to_device(value: Any, where: Where = None) -> Any:
     return spec.unflatten([moved.get(id(leaf), leaf) for _, leaf in leaves])
 
 
-def _holds_tensors(leaf: Any) -> bool:
+def _holds_tensors(leaf: object) -> bool:
     """A tokenizer's batch is a mapping that torch's pytrees don't know, and so is a dataclass."""
     return isinstance(leaf, Mapping) or (is_dataclass(leaf) and not isinstance(leaf, type))
 
 
-def _move_inside(leaf: Any, where: Where) -> Any:
+def _move_inside(leaf: Any, where: Where) -> object:
     if isinstance(leaf, nn.Module | torch.optim.Optimizer):
         return to_device(leaf, where)
     twin = copy.copy(leaf)
@@ -107,7 +107,7 @@ def _move_module(module: nn.Module, where: Where) -> None:
     shardings: dict[str, Any] = {
         name: _sharding(where, name, tensor) for name, tensor in tensors.items()
     }
-    groups: dict[Any, dict[str, Tensor]] = {}
+    groups: dict[Hashable, dict[str, Tensor]] = {}
     for name, tensor in tensors.items():
         if shardings[name] is not None:
             groups.setdefault(storage_of(tensor), {})[name] = tensor
@@ -123,7 +123,7 @@ def _move_module(module: nn.Module, where: Where) -> None:
     _swap_all(module, waiting)
 
 
-def _copies(group: dict[str, Tensor], shardings: dict[str, Any]) -> dict[str, Tensor]:
+def _copies(group: dict[str, Tensor], shardings: dict[str, Sharding]) -> dict[str, Tensor]:
     """Tensors of one storage stay views of one, unless they are only neighbours in it."""
     spans = sorted(map(span_of, group.values()), key=lambda span: span.start)
     if all(before.stop <= after.start for before, after in pairwise(spans)):
@@ -212,7 +212,7 @@ def _sharding(where: Where, name: str, tensor: Tensor) -> Sharding | None:
     return NamedSharding(mesh, place.spec, memory_kind=place.memory_kind)
 
 
-def _own_device(tensor: Tensor) -> Any:
+def _own_device(tensor: Tensor) -> jax.Device | None:
     return next(x for x in jax.local_devices() if x.local_hardware_id == tensor.device.index)
 
 

@@ -10,6 +10,7 @@ import jax
 import torch
 from torch import Tensor
 
+from refimpl._torch_compat import OpOverload
 from refimpl.frontends import boundary
 from refimpl.frontends.device import views
 from refimpl.frontends.device.memory import memory_of
@@ -19,7 +20,7 @@ from refimpl.frontends.lowered import capacity_for
 aten = torch.ops.aten
 
 
-def _add(table: Tensor, other: Any, *, alpha: Any = 1) -> Any:
+def _add(table: Tensor, other: Any, *, alpha: float = 1) -> object:
     if not _has_rows_of(table, other):
         return NotImplemented
     old, rows = views.read(table), other.coalesce()
@@ -33,7 +34,7 @@ def _add(table: Tensor, other: Any, *, alpha: Any = 1) -> Any:
     return table
 
 
-def _masked(table: Tensor, mask: Tensor) -> Any:
+def _masked(table: Tensor, mask: Tensor) -> object:
     if not (_has_rows_of(table, mask) and mask.is_coalesced()):
         return NotImplemented
     whole = views.read(table)
@@ -45,7 +46,7 @@ def _masked(table: Tensor, mask: Tensor) -> Any:
     )
 
 
-def _has_rows_of(table: Tensor, rows: Any) -> bool:
+def _has_rows_of(table: Tensor, rows: object) -> bool:
     if not (isinstance(rows, Tensor) and rows.is_sparse and rows.is_cpu and rows.sparse_dim() == 1):
         return False
     is_alike = (rows.shape, rows.dtype) == (table.shape, table.dtype) and table.is_floating_point()
@@ -71,4 +72,7 @@ def _taken(table: jax.Array, places: jax.Array) -> jax.Array:
     return table.at[places].get(mode="clip")
 
 
-BY_ROWS: dict[Any, Callable[..., Any]] = {aten.add_.Tensor: _add, aten.sparse_mask.default: _masked}
+BY_ROWS: dict[OpOverload, Callable[..., object]] = {
+    aten.add_.Tensor: _add,
+    aten.sparse_mask.default: _masked,
+}

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,9 @@ from torch import Tensor, nn
 
 from refimpl._torch_compat import (
     PARAMETER_MARK,
+    Args,
     DispatchKey,
+    Kwargs,
     OpOverload,
     has_kernel_for,
     is_mutable,
@@ -49,11 +51,11 @@ _CHANGE_STORAGE = (aten.set_, aten.resize_, aten.resize_as_)
 _set_data = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
-def _unless_traced(method: Callable[..., Any]) -> Any:
+def _unless_traced(method: Callable[..., object]) -> Any:
     """A trace must see the call, and would otherwise freeze the values that it reads."""
 
     @functools.wraps(method)
-    def chosen(self: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    def chosen(self: Tensor, /, *args: object, **kwargs: object) -> object:
         if torch.compiler.is_exporting():
             return getattr(Tensor, method.__name__)(self, *args, **kwargs)
         return method(self, *args, **kwargs)
@@ -64,7 +66,7 @@ def _unless_traced(method: Callable[..., Any]) -> Any:
 def _on(plain: Callable[[Tensor], Tensor], name: str) -> Any:
     """A method that would bypass the dispatcher, and so find the host's copy out of date."""
 
-    def method(self: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    def method(self: Tensor, /, *args: object, **kwargs: object) -> object:
         stand_in = plain(self)
         if self.requires_grad:
             stand_in.requires_grad_()
@@ -93,7 +95,9 @@ class DeviceTensor(Tensor):
 
     @classmethod
     @torch.compiler.disable
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        cls, op: OpOverload, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         if len(types) > 1:
             return NotImplemented
         return _handler(op)(*args, **(kwargs or {}))
@@ -152,7 +156,7 @@ class DeviceTensor(Tensor):
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if not self.ndim else object.__format__(self, spec)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         if torch.compiler.is_exporting():
             return f"DeviceTensor(size={tuple(self.shape)}, dtype={self.dtype})"
         text = repr(self._as(views.host_copy(self)))
@@ -161,12 +165,12 @@ class DeviceTensor(Tensor):
         return text.replace("requires_grad=True", f"grad_fn=<{self.grad_fn.name()}>")
 
     @_unless_traced
-    def __reduce_ex__(self, protocol: int) -> Any:
+    def __reduce_ex__(self, protocol: int) -> object:
         """What is stored is a plain tensor, so it opens without refimpl."""
         return self._with_attributes(self._as(borrowed(self)), vars(self)).__reduce_ex__(protocol)
 
     @_unless_traced
-    def __deepcopy__(self, memo: dict[Any, Any]) -> Tensor:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if not self.is_leaf:
             return Tensor.__deepcopy__(self, memo)
         storage = storage_of(self)
@@ -189,7 +193,7 @@ class DeviceTensor(Tensor):
         return plain.requires_grad_(self.requires_grad)
 
     @staticmethod
-    def _with_attributes(tensor: Tensor, attributes: dict[str, Any]) -> Tensor:
+    def _with_attributes(tensor: Tensor, attributes: dict[str, object]) -> Tensor:
         vars(tensor).update({name: x for name, x in attributes.items() if name != PARAMETER_MARK})
         return tensor
 
@@ -209,7 +213,7 @@ def moved_copy(tensor: Tensor, name: str, sharding: Sharding, is_state: bool) ->
 
 
 @functools.cache
-def _handler(op: OpOverload) -> Callable[..., Any]:
+def _handler(op: OpOverload) -> Callable[..., object]:
     is_composite = has_kernel_for(op.name(), DispatchKey.CompositeImplicitAutograd)
     if is_composite and not has_kernel_for(op.name(), DispatchKey.CPU):
         # Autograd has taken these apart already, except in inference mode.
@@ -221,7 +225,7 @@ def _handler(op: OpOverload) -> Callable[..., Any]:
     return restated(op) or functools.partial(_compute, op)
 
 
-def _view(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+def _view(op: OpOverload, /, *args: object, **kwargs: object) -> object:
     with on_storage():
         results = op(*args, **kwargs)
         if type(results) is Tensor:
@@ -231,7 +235,7 @@ def _view(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     return results
 
 
-def _change_layout(op: OpOverload, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+def _change_layout(op: OpOverload, tensor: Tensor, /, *args: object, **kwargs: object) -> Tensor:
     if type(tensor) is not DeviceTensor:
         with on_storage():
             return op(
@@ -249,7 +253,7 @@ def _change_layout(op: OpOverload, tensor: Tensor, /, *args: Any, **kwargs: Any)
     return tensor
 
 
-def _compute(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+def _compute(op: OpOverload, /, *args: object, **kwargs: object) -> object:
     if op in BY_ROWS and (result := BY_ROWS[op](*args, **kwargs)) is not NotImplemented:
         return result
     call = EagerCall(op, args, kwargs)
@@ -259,7 +263,7 @@ def _compute(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     return results if is_mutable(op) and isinstance(results, Tensor) else _wrapped(results)
 
 
-def _wrapped(result: Any) -> Any:
+def _wrapped(result: Any) -> object:
     if isinstance(result, list | tuple):
         return type(result)(map(_wrapped, result))
     is_ours = type(result) is Tensor and result.layout == torch.strided and memory_of(result)

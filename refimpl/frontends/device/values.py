@@ -34,7 +34,9 @@ _waiting: dict[int, "weakref.ref[DeviceValue]"] = {}
 class DeviceValue:
     """`sizes` are live, and `buffer_shape` is padded. A value with no `holders` is donated."""
 
-    def __init__(self, array: Any, sizes: Sequence[int] | None = None) -> None:
+    def __init__(
+        self, array: jax.Array | jax.ShapeDtypeStruct, sizes: Sequence[int] | None = None
+    ) -> None:
         self._array: Any = array
         self._step: Step | None = None
         self._operands: Sequence[DeviceValue] = ()

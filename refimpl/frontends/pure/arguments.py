@@ -2,22 +2,22 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
 
-from refimpl._torch_compat import pytree
+from refimpl._torch_compat import Args, pytree
 from refimpl.errors import RefimplError, TraceError
 from refimpl.frontends.boundary import to_narrowed
 from refimpl.frontends.lowered import Lowered
 from refimpl.lowerings.dtypes import jax_dtype
 from refimpl.padded import Padded, is_static
+from refimpl.planning.symbols import TracedValue
 
 
-def checked_tensor(name: str, value: Any, traced: torch.Tensor) -> Padded:
+def checked_tensor(name: str, value: object, traced: torch.Tensor) -> Padded:
     if not isinstance(value, Padded):
         if not isinstance(value, jax.Array | np.ndarray | np.generic | torch.Tensor | int | float):
             raise RefimplError(f"{name} was traced as a tensor, but is a {type(value).__name__}")
@@ -39,7 +39,7 @@ def checked_tensor(name: str, value: Any, traced: torch.Tensor) -> Padded:
     return Padded(value.data.astype(dtype), value.sizes)
 
 
-def reject_hidden_arrays(args: Any, kwargs: Any) -> None:
+def reject_hidden_arrays(args: Args, kwargs: object) -> None:
     """Tracing would take these for constants, and `apply` could never vary them."""
     for leaf in pytree.tree_leaves((args, kwargs)):
         if isinstance(leaf, np.ndarray | jax.Array):
@@ -52,7 +52,7 @@ def reject_hidden_arrays(args: Any, kwargs: Any) -> None:
             )
 
 
-def checked_names(kind: str, given: Mapping[str, Any], expected: Sequence[str]) -> None:
+def checked_names(kind: str, given: Mapping[str, object], expected: Sequence[str]) -> None:
     missing, unknown = sorted({*expected} - {*given}), sorted({*given} - {*expected})
     if missing or unknown:
         raise RefimplError(
@@ -70,7 +70,7 @@ class Arguments:
         self.names = [node.name for node in nodes]
         self._traced = [node.meta.get("val") for node in nodes]
 
-    def examples(self) -> list[Any]:
+    def examples(self) -> list[object]:
         """Abstract inputs for a first walk, with a dynamic dimension at its example's size."""
         return [
             Padded(jax.ShapeDtypeStruct(self._example_shape(x), jax_dtype(x.dtype)))  # type: ignore[arg-type]
@@ -81,7 +81,7 @@ class Arguments:
             for x in self._traced
         ]
 
-    def flattened(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    def flattened(self, args: Args, kwargs: Mapping[str, object]) -> list[object]:
         """A `Padded` for each tensor. A Python value is part of the trace, and may be omitted."""
         traced_args, traced_kwargs = self._spec.unflatten(self._traced)
         if len(args) < len(traced_args) and len(args) == sum(map(_varies, traced_args)):
@@ -103,11 +103,11 @@ class Arguments:
         return [2 if hint is None else int(hint) for hint in hints]
 
 
-def _varies(traced: Any) -> bool:
+def _varies(traced: TracedValue) -> bool:
     return any(isinstance(x, torch.Tensor | torch.SymInt) for x in pytree.tree_leaves(traced))
 
 
-def _checked_leaf(name: str, value: Any, traced: Any) -> Any:
+def _checked_leaf(name: str, value: object, traced: TracedValue) -> object:
     if isinstance(traced, torch.Tensor):
         return checked_tensor(name, value, traced)
     if isinstance(traced, torch.SymInt) or isinstance(value, jax.core.Tracer):

@@ -9,6 +9,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
+from refimpl._torch_compat import Kwargs
 from refimpl.effects import Effects
 from refimpl.frontends.boundary import default_device, to_narrowed
 from refimpl.frontends.explain import explain_program
@@ -23,20 +24,22 @@ from refimpl.frontends.pure.paths_joined import JoinedPaths, SameStructure
 from refimpl.frontends.pure.results import kept_or_updated, to_jax_tree, to_output
 from refimpl.frontends.pure.sharding import agreed, partitioned_by_xla
 from refimpl.frontends.row_axes import row_axes_of
+from refimpl.padded import expect_padded
 from refimpl.runtime.bounds import DEFAULT_MEMORY_LIMIT, Bounds
 from refimpl.runtime.frame import RowAxes, Walk
 from refimpl.runtime.program import lowering_table
 from refimpl.tracing import adopt, capture
+from refimpl.tracing.dynamic_shapes import DynamicShapes
 from refimpl.tracing.path_tree import DEFAULT_MAX_PATHS, all_paths, check_max_paths
 
 
 def to_jax(
-    model: Callable[..., Any] | ExportedProgram,
-    args: tuple[Any, ...] = (),
-    kwargs: Mapping[str, Any] | None = None,
+    model: Callable[..., object] | ExportedProgram,
+    args: tuple[object, ...] = (),
+    kwargs: Mapping[str, object] | None = None,
     *,
     bounds: int | Mapping[str, int] | None = None,
-    dynamic_shapes: Any = None,
+    dynamic_shapes: DynamicShapes = None,
     kernels: str = "auto",
     memory_limit: int = DEFAULT_MEMORY_LIMIT,
     max_paths: int = DEFAULT_MAX_PATHS,
@@ -54,7 +57,7 @@ def to_jax(
             lowered = Lowered(adopt(model, lowering_table()), kernels)
         else:
             reject_hidden_arrays(args, kwargs)
-            options = {"dynamic_shapes": dynamic_shapes, "decompositions": lowering_table()}
+            options: Kwargs = {"dynamic_shapes": dynamic_shapes, "decompositions": lowering_table()}
             trace = partial(capture, model, args, kwargs, **options)
             tree = all_paths(trace, max_paths, SameStructure())
             is_straight = not tree.forks and tree.path.raises is None
@@ -127,17 +130,17 @@ class Net:
             else:
                 self._constants[name] = tensor.detach().clone()
 
-    def _example_key(self) -> Any:
+    def _example_key(self) -> jax.Array | None:
         return jax.eval_shape(jax.random.key, 0) if self._lowered.program.is_random else None
 
     def _traced(
         self,
         row_axes: RowAxes,
-        params: dict[str, Any],
-        buffers: dict[str, Any],
+        params: dict[str, jax.Array],
+        buffers: dict[str, jax.Array],
         inputs: list[Any],
-        key: Any,
-    ) -> tuple[Any, Effects]:
+        key: jax.Array | None,
+    ) -> tuple[object, Effects]:
         lowered = self._lowered
         state = (
             {name: to_narrowed(name, x) for name, x in self._constants.items()} | params | buffers
@@ -154,7 +157,9 @@ class Net:
         effects = Effects(
             dict(buffers), {}, {}, status, tuple(check.failure for check in outcome.walk.checks)
         )
-        for position, new in zip(lowered.mutated, outcome.results, strict=False):
+        for position, new in zip(
+            lowered.mutated, map(expect_padded, outcome.results), strict=False
+        ):
             if position in lowered.user_inputs:
                 leaf = position - len(operands)
                 effects.inputs[self._arguments.names[leaf]] = kept_or_updated(ok, inputs[leaf], new)

@@ -19,6 +19,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from refimpl.errors import TraceError
 from refimpl.frontends.lowered import Lowered
+from refimpl.padded import GraphValue
 from refimpl.runtime.bounds import Bounds
 from refimpl.runtime.checks import Check, first_failure, literal
 from refimpl.runtime.control_flow import joined
@@ -53,8 +54,8 @@ def _outputs(path: Path) -> list[Any]:
     return [x.meta["val"] if isinstance(x, Node) else x for x in outputs]
 
 
-def _structure(path: Path) -> tuple[Any, str]:
-    def kind(x: Any) -> str:
+def _structure(path: Path) -> tuple[object, str]:
+    def kind(x: object) -> str:
         if isinstance(x, torch.Tensor):
             return f"a {x.ndim}-d {str(x.dtype).removeprefix('torch.')} tensor"
         is_number = isinstance(x, int | float | torch.SymInt | torch.SymFloat | torch.SymBool)
@@ -104,7 +105,7 @@ class JoinedPaths(Lowered):
     ) -> WalkResult:
         walk = Walk(self.program.options, bounds)
 
-        def run(tree: Tree, program: JaxProgram, operands: Sequence[Any]) -> WalkResult:
+        def run(tree: Tree, program: JaxProgram, operands: Sequence[GraphValue]) -> WalkResult:
             own = [operands[i] for i in self._positions[tree]]
             return program(own, key, bounds, row_axes, is_last_on_cpu)
 
@@ -161,7 +162,7 @@ class JoinedPaths(Lowered):
     def _unite_operands(self) -> None:
         inputs = [(self.specs[i], self.placeholders[i]) for i in self.user_inputs]
         self.specs, self.placeholders, self.stored = [], [], {}
-        places: dict[tuple[Any, int], int] = {}
+        places: dict[tuple[object, int], int] = {}
         self._positions: dict[Tree, list[int]] = {}
         for tree, lowered in self._lowered.items():
             self._positions[tree] = []

@@ -2,7 +2,6 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +39,7 @@ _spoilt_unless.defjvps(
 )
 
 
-def to_output(ok: jax.Array | None, result: Any) -> Any:
+def to_output(ok: jax.Array | None, result: object) -> object:
     if not isinstance(result, Padded | jax.Array):
         return result
     result = result if isinstance(result, Padded) else Padded(result)
@@ -57,11 +56,11 @@ def kept_or_updated(ok: jax.Array | None, old: Padded, new: Padded) -> jax.Array
     return _public(Padded(data if ok is None else jnp.where(ok, data, old.data), old.sizes))
 
 
-def to_jax_tree(spec: Any, leaves: Sequence[Any]) -> Any:
+def to_jax_tree(spec: pytree.TreeSpec, leaves: Sequence[object]) -> object:
     """Rebuilds torch's pytree from containers that JAX knows. A string is no array, so it goes."""
     remaining = iter(leaves)
 
-    def build(spec: Any) -> Any:
+    def build(spec: pytree.TreeSpec) -> object:
         if spec.is_leaf():
             leaf = next(remaining)
             return leaf if isinstance(leaf, Padded | jax.Array | int | float | complex) else None

@@ -22,7 +22,7 @@ def agreed(status: jax.Array) -> jax.Array:
     return first_failure(lax.psum(jnp.where(mine, status, rows), axes))
 
 
-def partitioned_by_xla(function: Callable[..., Any], *args: Any) -> Any:
+def partitioned_by_xla(function: Callable[..., object], *args: object) -> Any:
     """On explicit mesh axes each gather and reshape must name its sharding. A model names none."""
     meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args))
     mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import ShapedArray
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive, jaxprs_in_params
 from jax.interpreters import ad, batching, mlir
@@ -21,6 +22,7 @@ from refimpl.kernels._dispatch import vary_together
 from refimpl.kernels._half import is_half
 from refimpl.lowerings.dtypes import computation_dtype, is_complex, is_inexact
 from refimpl.runtime.channels_last import with_images_in_place
+from refimpl.runtime.jaxprs import Atom
 from refimpl.runtime.layer_calls import with_layers_inline
 from refimpl.runtime.layer_loops import with_layers_in_loops
 from refimpl.runtime.tile_sum.in_place import add_results, only_places
@@ -98,7 +100,7 @@ def sum_traced(
 
 
 def _parts(
-    operands: Sequence[Any], jaxprs: Sequence[Jaxpr], reads: Sequence[tuple[int, ...]], **_: Any
+    operands: Sequence[Any], jaxprs: Sequence[Jaxpr], reads: Sequence[tuple[int, ...]], **_: object
 ) -> tuple[Any, list[Any], list[Any], list[Body]]:
     """The counts, the initial totals, the captured arrays and the bodies."""
     counts, *rest = operands
@@ -106,7 +108,9 @@ def _parts(
     return counts, rest[:totals], rest[totals:], list(zip(jaxprs, reads, strict=True))
 
 
-def _results(body: Body, captured: Sequence[Any], changed: dict[int, Any], number: Any) -> Any:
+def _results(
+    body: Body, captured: Sequence[jax.Array], changed: dict[int, jax.Array], number: jax.Array
+) -> Any:
     jaxpr, reads = body
     return jax.core.eval_jaxpr(jaxpr, [], *(changed.get(i, captured[i]) for i in reads), number)
 
@@ -117,7 +121,7 @@ def _run(
     counts, initial, captured, bodies = _parts(operands, **params)
     first, _ = bodies[0]
 
-    def widened(total: jax.Array, result: Any) -> jax.Array:
+    def widened(total: jax.Array, result: object) -> jax.Array:
         """A weight's gradient would lose a half-precision rounding's worth with every tile."""
         is_wide = computation_dtype(total.dtype) == total.dtype
         return total if is_wide or only_places(first, result) else total.astype(jnp.float32)
@@ -149,7 +153,7 @@ def _run(
     return [*narrowed, *captured[:relays]]
 
 
-def _shapes(*operands: Any, relays: int, **params: Any) -> list[Any]:
+def _shapes(*operands: ShapedArray, relays: int, **params: Any) -> list[ShapedArray]:
     _, initial, captured, _ = _parts(operands, **params)
     return [*initial, *captured[:relays]]
 
@@ -160,7 +164,7 @@ def _moving_results(body: Body, moving: Sequence[int]) -> set[int]:
     reads = body[1]
     reached = {x for x, place in zip(jaxpr.invars, reads, strict=False) if place in moving}
 
-    def is_reached(atom: Any) -> bool:
+    def is_reached(atom: Atom) -> bool:
         return not isinstance(atom, Literal) and atom in reached
 
     for equation in jaxpr.eqns:
@@ -186,12 +190,16 @@ def _zeros(like: Any) -> jax.Array:
     return ad.zeros_like_aval(like.aval if ad.is_undefined_primal(like) else jax.typeof(like))
 
 
-def _stacked(aval: Any, count: int) -> Any:
+def _stacked(aval: Any, count: int) -> ShapedArray:
     return jax.make_jaxpr(lambda x: lax.broadcast(x, [count]))(aval).out_avals[0]
 
 
 def _run_and_save(
-    counts: Any, initial: list[Any], captured: list[Any], bodies: list[Body], used: StepPlan
+    counts: jax.Array,
+    initial: list[jax.Array],
+    captured: list[jax.Array],
+    bodies: list[Body],
+    used: StepPlan,
 ) -> tuple[list[jax.Array], list[Body]]:
     """The totals, and bodies that read what was saved, which is appended to `captured`."""
     kept = [
@@ -228,7 +236,7 @@ def _run_and_save(
     return found[: len(initial)], reading_bodies
 
 
-def _jvp(primals: Any, tangents: Any, relays: int, **params: Any) -> tuple[Any, Any]:
+def _jvp(primals: Any, tangents: Any, relays: int, **params: Any) -> tuple[object, object]:
     counts, initial, captured, bodies = _parts(primals, **params)
     if params["used"].saving or set(params["used"].most) != {1}:
         # Tiles save their products, and add up half-precision gradients before they are rounded.
@@ -240,7 +248,7 @@ def _jvp(primals: Any, tangents: Any, relays: int, **params: Any) -> tuple[Any, 
     relayed, used = of_captured[:relays], params["used"]._replace(saving=())
 
     def value_and_gradient(body: Body, number: jax.Array) -> list[jax.Array]:
-        def loss(varied: dict[int, Any]) -> Any:
+        def loss(varied: dict[int, jax.Array]) -> Any:
             results = _results(body, captured, varied, number)
             return results[moved[0]].reshape(()), results
 
@@ -248,7 +256,7 @@ def _jvp(primals: Any, tangents: Any, relays: int, **params: Any) -> tuple[Any, 
         return [*results, *(gradients[i] for i in given)]
 
     def tangent(body: Body, number: jax.Array) -> list[jax.Array]:
-        def results(varied: dict[int, Any]) -> list[jax.Array]:
+        def results(varied: dict[int, jax.Array]) -> list[jax.Array]:
             every = _results(body, captured, varied, number)
             return [every[i] for i in moved]
 
@@ -283,7 +291,7 @@ def _jvp(primals: Any, tangents: Any, relays: int, **params: Any) -> tuple[Any, 
     return [*totals, *captured[:relays]], [*changes, *relayed]
 
 
-def _transpose(cotangents: Any, *operands: Any, relays: int, **params: Any) -> list[Any]:
+def _transpose(cotangents: Any, *operands: object, relays: int, **params: Any) -> list[object]:
     counts, initial, captured, bodies = _parts(operands, **params)
     of_totals, of_relayed = cotangents[: len(initial)], cotangents[len(initial) :]
     # An unused result is left out: zero times its infinite slope would be NaN.
@@ -291,7 +299,7 @@ def _transpose(cotangents: Any, *operands: Any, relays: int, **params: Any) -> l
     linear = {i: _zeros(x) for i, x in enumerate(captured) if ad.is_undefined_primal(x)}
 
     def transposed(body: Body, number: jax.Array) -> list[jax.Array]:
-        def results(varied: dict[int, Any]) -> dict[int, jax.Array]:
+        def results(varied: dict[int, jax.Array]) -> dict[int, jax.Array]:
             every = _results(body, captured, varied, number)
             return {i: every[i] for i in used}
 
@@ -310,7 +318,9 @@ def _transpose(cotangents: Any, *operands: Any, relays: int, **params: Any) -> l
     return [None, *of_initial, *map(of_captured.get, range(len(captured)))]
 
 
-def _batch(operands: Any, axes: Any, relays: int, **params: Any) -> tuple[Any, Any]:
+def _batch(
+    operands: Any, axes: Sequence[int | None], relays: int, **params: Any
+) -> tuple[object, object]:
     """One example after another, so that each pays for its own live tiles alone."""
     totals = len(params["jaxprs"][0].outvars)
     batched = {

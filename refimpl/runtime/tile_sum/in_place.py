@@ -13,12 +13,13 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from refimpl.kernels._half import is_half
+from refimpl.runtime.jaxprs import Atom
 
 _PASSED_THROUGH = ("broadcast_in_dim", "convert_element_type", "pvary")
 _SPARSE = ("scatter-add", "dynamic_update_slice", "pad", "jit")
 
 
-def _producers(jaxpr: Jaxpr) -> dict[Any, JaxprEqn]:
+def _producers(jaxpr: Jaxpr) -> dict[Atom, JaxprEqn]:
     return {variable: equation for equation in jaxpr.eqns for variable in equation.outvars}
 
 
@@ -39,7 +40,7 @@ def only_places(jaxpr: Jaxpr, result: Any) -> bool:
 
 
 def add_results(
-    body: ClosedJaxpr, operands: Sequence[Any], totals: Sequence[Any]
+    body: ClosedJaxpr, operands: Sequence[object], totals: Sequence[jax.Array]
 ) -> list[jax.Array]:
     evaluation = _Evaluation(body, operands)
     return list(map(evaluation.added, totals, body.jaxpr.outvars))
@@ -87,10 +88,10 @@ class _Evaluation:
                 return _Evaluation(inner, values).added(total, result)
         return total + self._value(atom)
 
-    def _value(self, atom: Any) -> Any:
+    def _value(self, atom: Atom) -> Any:
         return atom.val if isinstance(atom, Literal) else self._values[atom]
 
-    def _is_zero(self, atom: Any) -> bool:
+    def _is_zero(self, atom: Atom) -> bool:
         if isinstance(atom, Literal):
             return not np.any(atom.val)
         equation = self._producers.get(atom)
@@ -107,6 +108,6 @@ def _only_extends(edges: Sequence[tuple[int, int, int]]) -> bool:
     return all(before == between == 0 and after >= 0 for before, after, between in edges)
 
 
-def _added_at(total: jax.Array, part: jax.Array, starts: Sequence[Any]) -> jax.Array:
+def _added_at(total: jax.Array, part: jax.Array, starts: Sequence[jax.Array | int]) -> jax.Array:
     before = lax.dynamic_slice(total, starts, part.shape, allow_negative_indices=False)
     return lax.dynamic_update_slice(total, before + part, starts, allow_negative_indices=False)

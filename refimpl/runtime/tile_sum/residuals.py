@@ -8,12 +8,13 @@ from jax.extend.core import Jaxpr, Var
 
 from refimpl.kernels._half import half_product_p
 from refimpl.lowerings.dtypes import is_inexact
+from refimpl.runtime.jaxprs import Atom
 
 # A product that may run on a kernel is a `cond` on the platform, or has a derivative of its own.
 _PRODUCTS = ("dot_general", "conv_general_dilated", "cond", "custom_vjp_call", half_product_p.name)
 
 
-def products(jaxpr: Jaxpr) -> list[Any]:
+def products(jaxpr: Jaxpr) -> list[Var]:
     made: list[Any] = [x for e in jaxpr.eqns if e.primitive.name in _PRODUCTS for x in e.outvars]
     read = {x for equation in jaxpr.eqns for x in equation.invars if isinstance(x, Var)}
     return [x for x in made if x in read and is_inexact(x.aval.dtype)]
@@ -23,7 +24,7 @@ def around_products(jaxpr: Jaxpr) -> int:
     """How many elements a step makes for its products, and by them. Eager saves about as many."""
     made = {x for equation in jaxpr.eqns for x in equation.outvars}
     heavy = [each for each in jaxpr.eqns if each.primitive.name in _PRODUCTS]
-    atoms: list[Any] = [x for each in heavy for x in (*each.invars, *each.outvars)]
+    atoms: list[Atom] = [x for each in heavy for x in (*each.invars, *each.outvars)]
     own: set[Any] = made.intersection(x for x in atoms if isinstance(x, Var))
     return sum(x.aval.size for x in own)
 
@@ -38,7 +39,7 @@ def _remembered_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     return _remembered(*primals), tangents[0]
 
 
-def reading(jaxpr: Jaxpr, variables: Sequence[Any], saved: Sequence[jax.Array]) -> Jaxpr:
+def reading(jaxpr: Jaxpr, variables: Sequence[Var], saved: Sequence[jax.Array]) -> Jaxpr:
     """`jaxpr`, with each step's values of `variables` as leading inputs. Tangents stay its own."""
     number, given = (
         jaxpr.invars[-1],

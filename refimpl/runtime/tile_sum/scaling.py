@@ -4,6 +4,7 @@ A mean over no rows has an infinite cotangent, which must not reach the padding.
 for that, but it would also hide the slope of a gradient that happens to be zero.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -25,7 +26,7 @@ def _run(x: jax.Array, factor: jax.Array) -> jax.Array:
     return jnp.where(x == 0, 0, x * factor)
 
 
-def _batch(operands: Any, axes: Any) -> tuple[jax.Array, int]:
+def _batch(operands: Any, axes: Sequence[int | None]) -> tuple[jax.Array, int]:
     pairs = zip(operands, axes, strict=True)
     leading = (x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs)
     return scaled(*jnp.broadcast_arrays(*leading)), 0

@@ -32,13 +32,13 @@ def _masked(mask: Sequence[bool], gradients: Sequence[Tensor]) -> Gradients:
     return tuple(x if is_wanted else None for x, is_wanted in zip(gradients, mask, strict=True))
 
 
-def _backward_of(name: str) -> Any:
+def _backward_of(name: str) -> object:
     return getattr(aten, f"{name}_backward")
 
 
 @transcribes(aten.convolution_backward)
 def convolution_backward(
-    grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: Any, *settings: Any
+    grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: Sequence[int] | None, *settings: Any
 ) -> Gradients:
     found = _pulled(lambda *each: aten.convolution(*each, None, *settings[:-1]), grad, x, weight)
     return _masked(settings[-1], [*found, grad.sum([0, *range(2, grad.ndim)])])
@@ -48,7 +48,7 @@ def _register_of_input(name: str) -> None:
     """For a backward op whose arguments after the first are the forward op's."""
 
     @transcribes(_backward_of(name))
-    def backward(grad: Tensor, x: Tensor, *settings: Any) -> Tensor:
+    def backward(grad: Tensor, x: Tensor, *settings: object) -> Tensor:
         return _pulled(lambda x: getattr(aten, name)(x, *settings), grad, x)[0]
 
 
@@ -60,7 +60,9 @@ def _register_adaptive(name: str, rank: int) -> None:
 
 def _register_resampling(name: str) -> None:
     @transcribes(_backward_of(name))
-    def backward(grad: Tensor, lengths: Any, shape: Sequence[Size], *settings: Any) -> Tensor:
+    def backward(
+        grad: Tensor, lengths: Sequence[int], shape: Sequence[Size], *settings: object
+    ) -> Tensor:
         forward = getattr(aten, name).default
         return _pulled(lambda x: forward(x, lengths, *settings), grad, grad.new_zeros(shape))[0]
 

@@ -27,7 +27,7 @@ def updates(recorder: Recorder, leaves: Sequence[Input]) -> list[Update]:
     return found
 
 
-def with_updates(outputs: Any, found: Sequence[Update], packer: Packer) -> Parts:
+def with_updates(outputs: object, found: Sequence[Update], packer: Packer) -> Parts:
     packed = [
         (packer.pack(x), flag, [packed_callable(packer, hook) for hook in hooks])
         for x, flag, hooks in found
@@ -35,7 +35,7 @@ def with_updates(outputs: Any, found: Sequence[Update], packer: Packer) -> Parts
     return Parts([outputs, packed], _update)
 
 
-def _update(values: Any) -> Any:
+def _update(values: Any) -> object:
     outputs, found = values
     for tensor, flag, hooks in found:
         if flag is not None:

@@ -15,7 +15,7 @@ from typing import Any
 
 from torch import Tensor
 
-from refimpl._torch_compat import patches, pytree
+from refimpl._torch_compat import Args, patches, pytree
 from refimpl.errors import TraceError
 from refimpl.tracing.recording.derivative_ops import tap
 from refimpl.tracing.recording.opaque import opaque_backward
@@ -60,7 +60,7 @@ def waiting(recorder: Recorder) -> list[Deferred]:
     return [each for node, each in tape.in_backward_order() if node not in tape.freed]
 
 
-def with_deferred(outputs: Any, passes: Sequence[Deferred], packer: Packer) -> Parts:
+def with_deferred(outputs: object, passes: Sequence[Deferred], packer: Packer) -> Parts:
     """Stands for `outputs`, and hands each pass, with this call's tensors, to the call's node."""
     runs = [packed_callable(packer, each.backward.run) for each in passes]
     tensors = [(list(each.taps), list(each.inputs)) for each in passes]
@@ -68,7 +68,7 @@ def with_deferred(outputs: Any, passes: Sequence[Deferred], packer: Packer) -> P
     return Parts([outputs, runs, tensors], _HandOver(names))
 
 
-def packed_callable(packer: Packer, function: Callable[..., Any]) -> Parts:
+def packed_callable(packer: Packer, function: Callable[..., object]) -> Parts:
     """Its tensors lose their history, which would keep the node that holds them alive."""
     try:
         with patches.swapped((packer, "whole"), partial(_callable, packer)):
@@ -84,7 +84,9 @@ def _raise(error: Exception, *_: object) -> None:
     raise TraceError(*error.args)
 
 
-def _callable(packer: Packer, original: Callable[[Any], Parts], value: Any) -> Parts:
+def _callable(
+    packer: Packer, original: Callable[[Callable[..., object]], Parts], value: Any
+) -> Parts:
     """A hook is often a closure that each call makes anew."""
     make: Callable[..., Any]
     if type(value) is CellType:
@@ -103,11 +105,11 @@ def _callable(packer: Packer, original: Callable[[Any], Parts], value: Any) -> P
     return Parts(list(map(packer.pack, parts)), lambda values: make(*values))
 
 
-def _partial(function: Callable[..., Any], args: Any, keywords: Any) -> Callable[..., Any]:
+def _partial(function: Callable[..., Any], args: Args, keywords: Any) -> Callable[..., object]:
     return partial(function, *args, **keywords)
 
 
-def _function(code: CodeType, names: Any, defaults: Any, keywords: Any, cells: Any) -> Any:
+def _function(code: CodeType, names: Any, defaults: Any, keywords: Any, cells: Any) -> object:
     function = FunctionType(code, names, None, defaults, cells)
     function.__kwdefaults__ = keywords
     return function
@@ -117,7 +119,7 @@ def _function(code: CodeType, names: Any, defaults: Any, keywords: Any, cells: A
 class _HandOver:
     names: tuple[tuple[str, str], ...]
 
-    def __call__(self, values: Any) -> Any:
+    def __call__(self, values: Any) -> object:
         outputs, runs, tensors = values
         for (name, place), run, (taps, inputs) in zip(self.names, runs, tensors, strict=True):
             if (node := taps[0].grad_fn) is not None:

@@ -15,7 +15,7 @@ _FREED = "a result whose graph backward() has freed\n\nPass retain_graph=True to
 
 def with_last_gradients(
     recorder: Recorder, written: Sequence[Mutation], results: Sequence[Any]
-) -> tuple[list[Mutation], list[Any]]:
+) -> tuple[list[Mutation], list[object]]:
     graph = recorder.graphs.root.graph
     output = graph.output(([each.value for each in written], list(results)))
     with graph.inserting_before(output), torch.enable_grad():

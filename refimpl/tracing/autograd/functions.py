@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.autograd.function import Function, FunctionCtx
 
 from refimpl._torch_compat import (
+    Args,
+    Kwargs,
     OpOverload,
     arguments_of,
     backward_of,
@@ -34,7 +36,7 @@ class Context(FunctionCtx):
     non_differentiable: tuple[Tensor, ...] = ()
     materialize_grads = True
 
-    def __init__(self, needs_input_grad: Sequence[Any]) -> None:
+    def __init__(self, needs_input_grad: Sequence[bool]) -> None:
         self.needs_input_grad, self.metadata = tuple(needs_input_grad), dict[Any, Any]()
 
     @property
@@ -43,7 +45,11 @@ class Context(FunctionCtx):
 
 
 def apply(
-    recorder: Recorder, original: Callable[..., Any], function: Any, *args: Any, **kwargs: Any
+    recorder: Recorder,
+    original: Callable[..., object],
+    function: Any,
+    *args: object,
+    **kwargs: object,
 ) -> Any:
     needs = [may_get_gradient(recorder, x) for x in (*args, *kwargs.values())]
     if not any(needs):
@@ -80,7 +86,9 @@ def apply(
     return tuple(outputs) if isinstance(result, tuple) else outputs[0]
 
 
-def custom_op(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any, result: Any) -> Any:
+def custom_op(
+    recorder: Recorder, op: OpOverload, args: Args, kwargs: Kwargs, result: object
+) -> object:
     """`result`, with the op's registered backward pass if that can be traced and lowered.
 
     Otherwise it keeps the derivative of the lowering or the transcription that the op was given.
@@ -102,7 +110,7 @@ def custom_op(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any, result
             more = {"keyword_only_inputs": keywords} if keywords else {}
             setup(ctx=context, inputs=positional, output=result, **more)
 
-    def flat(context: Context, *gradients: Tensor | None) -> tuple[Any, ...]:
+    def flat(context: Context, *gradients: Tensor | None) -> tuple[object, ...]:
         nested = pytree.tree_unflatten(gradients, of_outputs)
         found = backward(context, *(nested if isinstance(result, tuple) else [nested]))
         found = (*(found if isinstance(found, tuple) else [found]), *[None] * len(positional))
@@ -133,7 +141,7 @@ def _is_not_tensors(value: object) -> bool:
     return isinstance(value, list) and not any(isinstance(x, Tensor) for x in value)
 
 
-def _with_gradient(context: Context, outputs: Sequence[Any]) -> list[int]:
+def _with_gradient(context: Context, outputs: Sequence[object]) -> list[int]:
     return [
         place
         for place, x in enumerate(outputs)
@@ -143,9 +151,9 @@ def _with_gradient(context: Context, outputs: Sequence[Any]) -> list[int]:
 
 def _prepared(
     recorder: Recorder,
-    backward: Callable[..., Any],
+    backward: Callable[..., object],
     context: Context,
-    outputs: Sequence[Any],
+    outputs: Sequence[object],
     needs: Sequence[bool],
 ) -> Callable[..., Gradients]:
     """`Backward.run`. A saved output is named by its place, and so has the node's own gradient."""
@@ -169,7 +177,7 @@ def _prepared(
 
 def _run(
     backward: Callable[..., Any],
-    attributes: dict[str, Any],
+    attributes: dict[str, object],
     kept: Sequence[tuple[Any, bool]],
     slots: Sequence[Tensor | int | None],
     needs: Sequence[bool],

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.fx import Graph, Node
 from torch.utils.hooks import RemovableHandle
 
-from refimpl._torch_compat import patches
+from refimpl._torch_compat import Args, Kwargs, patches
 from refimpl.tracing.autograd.bodies import BackwardBody, Untraceable, with_backward
 from refimpl.tracing.autograd.deferring import deferred
 from refimpl.tracing.calls.gradients import is_trained, leaf_node, may_get_gradient
@@ -99,14 +99,14 @@ class ModuleHooks:
         self._hooks, self._pre_hooks = hooks, pre_hooks
         self._name = f"the backward hook of {_name_of(recorder, module)}"
 
-    def setup_input_hook(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    def setup_input_hook(self, args: tuple[object, ...]) -> tuple[object, ...]:
         self._arguments = self._with_gradient(args) if self._hooks else [False] * len(args)
         # Of their own, so that the hook sees no gradient from the arguments' other uses.
         own = [torch.ops.aten.alias(x) for x in compress(args, self._arguments)]
         self._inputs = list(map(self._recorder.aliases.node, own))
         return _spread(own, self._arguments, args)
 
-    def setup_output_hook(self, result: Any) -> Any:
+    def setup_output_hook(self, result: Any) -> object:
         outputs = result if isinstance(result, tuple) else (result,)
         if not any(chosen := self._with_gradient(outputs)):
             return result
@@ -125,7 +125,7 @@ class ModuleHooks:
             return outputs[0]
         return outputs if type(result) is tuple else type(result)(*outputs)
 
-    def _with_gradient(self, values: Sequence[Any]) -> list[bool]:
+    def _with_gradient(self, values: Sequence[object]) -> list[bool]:
         return [may_get_gradient(self._recorder, x) for x in values]
 
 
@@ -163,8 +163,8 @@ def _run_on_outputs(
 
 
 def call_with_old_hooks(
-    recorder: Recorder, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any
-) -> Any:
+    recorder: Recorder, call: Callable[..., object], module: nn.Module, args: Args, kwargs: Kwargs
+) -> object:
     """Torch hangs these on the module's last op, so what they are given depends on its kernel."""
     with patches.without_backward_hooks(module):
         outputs = call(module, *args, **kwargs)
@@ -180,14 +180,14 @@ def _name_of(recorder: Recorder, module: nn.Module) -> str:
 
 
 def _spread(
-    values: Sequence[Any], chosen: Sequence[bool], others: Sequence[Any] | None = None
+    values: Sequence[object], chosen: Sequence[bool], others: Sequence[object] | None = None
 ) -> tuple[Any, ...]:
     """`values` in the `chosen` places, and `others`, or None, in the rest."""
     rest, pairs = iter(values), zip(chosen, others or repeat(None), strict=False)
     return tuple(next(rest) if is_chosen else other for is_chosen, other in pairs)
 
 
-def _replaced(old: tuple[Any, ...], new: Any) -> tuple[Any, ...]:
+def _replaced(old: tuple[Any, ...], new: Any) -> tuple[object, ...]:
     if new is not None and len(new) != len(old):
         raise RuntimeError(f"it returns {len(new)} gradients in place of {len(old)}")
     return old if new is None else tuple(new)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from refimpl._torch_compat import patches, pytree
+from refimpl._torch_compat import Args, Kwargs, patches, pytree
 from refimpl.tracing.autograd.engine import fitted
 from refimpl.tracing.recording.derivative_ops import derivatives, tracked
 from refimpl.tracing.recording.graphs import carries_gradient
@@ -61,10 +61,12 @@ class _TransformedCall:
         with torch.enable_grad():
             self.outputs = [x.clone() for x in outputs]
 
-    def returned(self, values: Any) -> Any:
+    def returned(self, values: object) -> Any:
         return values if self._has_history else pytree.tree_map_only(Tensor, Tensor.detach, values)
 
-    def derivatives(self, directions: Sequence[Tensor], forward: bool, create_graph: bool) -> Any:
+    def derivatives(
+        self, directions: Sequence[Tensor], forward: bool, create_graph: bool
+    ) -> object:
         self._recorder.attach_hooks()
         pairs = zip(directions, self.sources if forward else self.outputs, strict=True)
         directions = [fitted(*pair) for pair in pairs]
@@ -91,7 +93,7 @@ def _places(argnums: Argnums, count: int) -> list[int]:
     return places
 
 
-def _batched_like(primals: list[Tensor], arguments: list[Any]) -> list[Tensor]:
+def _batched_like(primals: list[Tensor], arguments: list[object]) -> list[Tensor]:
     """Under `vmap`, each example gets a copy of a shared weight, and so a gradient of its own."""
     tensors = (x for x in arguments if isinstance(x, Tensor))
     for x in [x for x in tensors if torch.func.debug_unwrap(x) is not x]:
@@ -102,12 +104,12 @@ def _batched_like(primals: list[Tensor], arguments: list[Any]) -> list[Tensor]:
 def _grad_and_value(
     recorder: Recorder,
     original: object,
-    function: Callable[..., Any],
+    function: Callable[..., object],
     argnums: Argnums,
     has_aux: bool,
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-) -> tuple[Any, Any]:
+    args: Args,
+    kwargs: Kwargs,
+) -> tuple[object, object]:
     run = _TransformedCall(recorder, partial(function, **kwargs), args, argnums, has_aux)
     if not isinstance(run.output, Tensor) or run.output.ndim:
         raise RuntimeError("grad takes a function that returns a scalar tensor: use vjp or jacrev")
@@ -118,16 +120,18 @@ def _grad_and_value(
 def _vjp(
     recorder: Recorder,
     original: object,
-    function: Callable[..., Any],
-    *primals: Any,
+    function: Callable[..., object],
+    *primals: object,
     argnums: Argnums = None,
     has_aux: bool = False,
-) -> tuple[Any, ...]:
+) -> tuple[object, ...]:
     run = _TransformedCall(recorder, function, primals, argnums, has_aux)
     if not all(map(carries_gradient, run.outputs)):
         raise RuntimeError("vjp takes a function that returns floating-point or complex tensors")
 
-    def pull(cotangents: Any, retain_graph: bool = True, create_graph: bool | None = None) -> Any:
+    def pull(
+        cotangents: object, retain_graph: bool = True, create_graph: bool | None = None
+    ) -> object:
         vectors, spec = pytree.tree_flatten(cotangents)
         if spec != run.output_spec:
             raise RuntimeError("the cotangents must have the structure of the function's output")
@@ -140,14 +144,14 @@ def _vjp(
 def _jvp(
     recorder: Recorder,
     original: object,
-    function: Callable[..., Any],
-    primals: Any,
-    tangents: Any,
+    function: Callable[..., object],
+    primals: object,
+    tangents: object,
     argnums: Argnums,
     *,
     strict: bool = False,
     has_aux: bool,
-) -> tuple[Any, ...]:
+) -> tuple[object, ...]:
     if not isinstance(primals, tuple):
         raise RuntimeError("jvp takes its primals as a tuple")
     run = _TransformedCall(recorder, function, primals, argnums, has_aux, per_example=False)

@@ -1,6 +1,6 @@
 """Moves the nodes that a block recorded into a `cond`, or those of a loop's step into a `scan`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from refimpl._torch_compat import FAKE_MEMOS, without_dispatch_modes
 from refimpl.tracing.recording.edges import SKIPPED
-from refimpl.tracing.recording.fakes import SYMBOLIC
+from refimpl.tracing.recording.fakes import SYMBOLIC, FakeValue
 from refimpl.tracing.recording.graphs import finish
 from refimpl.tracing.recording.recorder import Recorder
 
@@ -48,7 +48,7 @@ class Cut:
         return nodes[::-1]
 
     def finish(
-        self, after: Sequence[Any], before: Sequence[Any], vals: Sequence[Any]
+        self, after: Sequence[object], before: Sequence[Any], vals: Sequence[FakeValue]
     ) -> list[Node]:
         """The nodes that are `after` if the block ran, and otherwise `before`.
 
@@ -99,7 +99,7 @@ class Cut:
         for node in reversed(inside):
             node.graph.erase_node(node)
 
-    def _operands(self, inside: list[Node], results: Sequence[Any]) -> list[Node]:
+    def _operands(self, inside: list[Node], results: Sequence[object]) -> list[Node]:
         used = [*(x for node in inside for x in node.all_input_nodes), *results]
         return [*dict.fromkeys(x for x in used if isinstance(x, Node) and self.is_outside(x))]
 
@@ -110,7 +110,11 @@ class Cut:
         return outer.graph.get_attr(name)
 
     def _results(
-        self, op: Any, arguments: Any, vals: Sequence[Any], sources: Iterable[Sequence[Any]]
+        self,
+        op: Callable[..., object],
+        arguments: Any,
+        vals: Sequence[FakeValue],
+        sources: Iterable[Sequence[Any]],
     ) -> list[Node]:
         graphs = self._recorder.graphs
         with without_dispatch_modes():
@@ -123,10 +127,12 @@ class Cut:
                 for node, sides in zip(results, sources, strict=True)
             ]
 
-    def _has_gradient(self, side: Any) -> bool:
+    def _has_gradient(self, side: object) -> bool:
         return isinstance(side, Node) and side in self._recorder.graphs.differentiable
 
-    def _body(self, operands: list[Node], nodes: list[Node], results: Sequence[Any]) -> GraphModule:
+    def _body(
+        self, operands: list[Node], nodes: list[Node], results: Sequence[object]
+    ) -> GraphModule:
         graphs, graph = self._recorder.graphs, Graph()
         copies: dict[Node, Node] = {}
         for operand in operands:
@@ -150,14 +156,16 @@ class Cut:
         inner = [str(node.target) for node in nodes if node.op == "get_attr"]
         return GraphModule({name: graphs.body.children[name] for name in inner}, graph)
 
-    def _forget_inner_sizes(self, val: Any) -> None:
+    def _forget_inner_sizes(self, val: FakeValue) -> None:
         """A fake remembers the size of its `nonzero`, which a later one would use again."""
         for memo in FAKE_MEMOS if isinstance(val, Tensor) else ():
             if not self.is_visible(getattr(val, memo, None)):
                 setattr(val, memo, None)
 
 
-def blank(recorder: Recorder, shape: Sequence[Any], like: Tensor, strides: Any = None) -> Tensor:
+def blank(
+    recorder: Recorder, shape: Sequence[object], like: Tensor, strides: object = None
+) -> Tensor:
     """A fake that no node has yet."""
     options = {"dtype": like.dtype, "device": like.device}
     with without_dispatch_modes():

@@ -23,7 +23,7 @@ from refimpl.tracing.blocks.snapshot import Snapshot
 from refimpl.tracing.blocks.totals import Total, can_start_a_total
 from refimpl.tracing.code.frames import Line
 from refimpl.tracing.recording.aliases import Slot
-from refimpl.tracing.recording.fakes import is_symbolic
+from refimpl.tracing.recording.fakes import FakeValue, is_symbolic
 from refimpl.tracing.recording.recorder import Recorder
 from refimpl.tracing.sparse.matrices import is_ragged
 from refimpl.tracing.state.holders import same
@@ -35,9 +35,9 @@ UNBOUND: Any = object()
 class CondResult:
     """One result of the `cond`, and what to do with its node."""
 
-    after: Any
-    before: Any
-    val: Any
+    after: object
+    before: object
+    val: FakeValue
     use: Callable[[Node], object]
 
 
@@ -57,7 +57,7 @@ class OpenBlock:
     heap: Snapshot
     ending: "Ending | None"
     facts: ExitStack = field(default_factory=ExitStack)
-    rebound: dict[str, Any] = field(default_factory=dict)
+    rebound: dict[str, object] = field(default_factory=dict)
 
 
 class Ending(Protocol):
@@ -66,7 +66,7 @@ class Ending(Protocol):
     def is_due(self, event: str) -> bool:
         """Whether the block ends at this event of its frame."""
 
-    def end(self, variables: dict[str, Any], event: str, returned: Any) -> None: ...
+    def end(self, variables: dict[str, object], event: str, returned: object) -> None: ...
 
 
 class Differences:
@@ -89,9 +89,9 @@ class Differences:
         self._maybe_aliases, self._journal = maybe_aliases, memory.journals[-1]
         self._passed_on: list[Slot] = []
         self._totals: list[Slot] = []
-        self.replaced_lists: list[tuple[list[Any], list[Any], Line]] = []
+        self.replaced_lists: list[tuple[list[object], list[object], Line]] = []
 
-    def in_python(self, variables: dict[str, Any], returned: Any) -> Iterator[CondResult]:
+    def in_python(self, variables: dict[str, object], returned: object) -> Iterator[CondResult]:
         for changed in self._block.heap.changed():
             names = [name for name, value in self._block.variables.items() if value is changed]
             added = appended_to(changed, self._block.heap) if len(names) == 1 else None
@@ -105,7 +105,7 @@ class Differences:
         if code.join is None and returned is not old:
             yield self.returned(old, self._block.operands.get(code.returns or ""), returned)
 
-    def in_variables(self, variables: dict[str, Any]) -> Iterator[CondResult]:
+    def in_variables(self, variables: dict[str, object]) -> Iterator[CondResult]:
         code = self._block.code
         for name, old in self._block.variables.items():
             new = variables.get(name, UNBOUND)
@@ -115,7 +115,7 @@ class Differences:
             self._refuse("it gives a running total another name")
 
     def either(
-        self, old: Any, before: Any, new: Any, bind: Callable[[Any], object]
+        self, old: Any, before: object, new: Any, bind: Callable[[object], object]
     ) -> CondResult | None:
         """Gives `bind` a value that is `new` if the block ran, and otherwise `old`, as `before`."""
         recorder = self._recorder
@@ -138,7 +138,7 @@ class Differences:
             return CondResult(operand_of(recorder, new), before, number, bind_number)
         return None
 
-    def carried_out(self, value: Any, bind: Callable[[Any], object]) -> Iterator[CondResult]:
+    def carried_out(self, value: Any, bind: Callable[[object], object]) -> Iterator[CondResult]:
         """Gives `bind` what stands for `value` after the block, and is zeros if it didn't run."""
         recorder, cut = self._recorder, self._block.cut
         if layout_of(value) and self._memory.is_new(recorder.aliases.slot(value), cut):
@@ -158,7 +158,7 @@ class Differences:
         else:
             bind(value)
 
-    def operand(self, value: Any) -> Any:
+    def operand(self, value: object) -> Any:
         return operand_of(self._recorder, value)
 
     def _like_either(self, old: Any, new: Any) -> Tensor | None:
@@ -172,7 +172,7 @@ class Differences:
         shape = [a if known(a == b) else sizes.either(a, b) for a, b in pairs]
         return blank(self._recorder, shape, new) if all(map(_is_contiguous, (old, new))) else None
 
-    def _rebound(self, name: str, old: Any, new: Any) -> CondResult:
+    def _rebound(self, name: str, old: object, new: Any) -> CondResult:
         block = self._block
         # A closure rebinds a variable without any instruction of this frame.
         if name in block.operands:
@@ -183,7 +183,7 @@ class Differences:
                 return self._total(name, old, new)
         self._refuse(f"it gives `{name}` another type, shape or constant", may_pass=block.in_loop)
 
-    def _adds_to_total(self, name: str, old: Any, new: Any) -> bool:
+    def _adds_to_total(self, name: str, old: object, new: Any) -> bool:
         code = self._block.frame.f_code
         is_private = (
             name not in code.co_cellvars + code.co_freevars and "locals" not in code.co_names
@@ -206,7 +206,7 @@ class Differences:
         before = self._block.operands[name] if started else blank(self._recorder, new.shape, new)
         return CondResult(self._pass_on(new), before, self._like(new), use)
 
-    def returned(self, old: Any, before: Any, new: Any) -> CondResult:
+    def returned(self, old: Any, before: object, new: Any) -> CondResult:
         """A return value can't be replaced, but a new tensor can be given another node."""
         aliases = self._recorder.aliases
         if not _same_layout(old, new) or not self._is_new(new):
@@ -273,7 +273,7 @@ class Differences:
             return False
         return self._memory.is_new(self._recorder.aliases.slot(tensor).root, self._block.cut)
 
-    def _like(self, tensor: Tensor, shape: Sequence[Any] | None = None) -> Tensor:
+    def _like(self, tensor: Tensor, shape: Sequence[object] | None = None) -> Tensor:
         strides = tensor.stride() if all(map(self._block.cut.is_visible, tensor.stride())) else None
         return blank(self._recorder, shape or tensor.shape, tensor, strides)
 
@@ -286,7 +286,7 @@ class Differences:
                 self._recorder.graphs.check(relation(symbol, end), "a count is out of range", {})
 
 
-def operand_of(recorder: Recorder, value: Any) -> Any:
+def operand_of(recorder: Recorder, value: object) -> object:
     """What stands for a tensor or a number in the graph."""
     value = value.tensor if type(value) is Total else value
     if isinstance(value, Tensor) and not is_ragged(value):
@@ -298,9 +298,9 @@ def _is_contiguous(tensor: Tensor) -> bool:
     return is_dense(tensor, range(tensor.ndim))
 
 
-def _same_layout(old: Any, new: Any) -> bool:
+def _same_layout(old: object, new: object) -> bool:
     return (layout := layout_of(old)) is not None and layout == layout_of(new)
 
 
-def _kind_of_number(value: Any) -> type | None:
+def _kind_of_number(value: object) -> type | None:
     return {int: int, SymInt: int, float: float, SymFloat: float}.get(type(value))

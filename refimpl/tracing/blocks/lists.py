@@ -19,7 +19,7 @@ class _Item:
     tensor: Tensor
 
     @classmethod
-    def __torch_function__(cls, *args: Any) -> Any:
+    def __torch_function__(cls, *args: object) -> object:
         """Gets a list of these past torch's argument parser, to the mode that expects it."""
         return NotImplemented
 
@@ -71,7 +71,7 @@ class SomeOf(list[Any]):
     def __bool__(self) -> bool:
         return bool(self.length() > 0)
 
-    def __radd__(self, other: list[Any]) -> Any:
+    def __radd__(self, other: list[object]) -> object:
         """Leaves `+` and `+=` to the other list, which reads this one without its methods."""
         self.settled()
         return NotImplemented
@@ -132,20 +132,20 @@ class SomeOf(list[Any]):
         return sum(tensors) if self else 0
 
 
-def settle(values: Iterable[Any]) -> None:
+def settle(values: Iterable[object]) -> None:
     for value in values:
         if type(value) is SomeOf:
             value.settled()
 
 
-def _kind(x: Tensor, along: int | None) -> tuple[Any, ...]:
+def _kind(x: Tensor, along: int | None) -> tuple[object, ...]:
     """An entry that isn't there must not change the result's type, shape or memory format."""
     is_channels_last = x.ndim > 3 and known(x.stride(1) == 1)
     sizes = (str(size) for dim, size in enumerate(x.shape) if dim != along)
     return x.dtype, x.device, x.ndim, is_channels_last, *sizes
 
 
-def _tensors(entry: Any) -> Iterable[Any]:
+def _tensors(entry: object) -> Iterable[object]:
     if isinstance(entry, _Stacked):
         if entry.on_split:
             entry.on_split()
@@ -153,14 +153,14 @@ def _tensors(entry: Any) -> Iterable[Any]:
     return [entry.tensor if isinstance(entry, _Maybe) else entry]
 
 
-def _count(entry: Any) -> Any:
+def _count(entry: object) -> Any:
     if isinstance(entry, _Stacked):
         return entry.tensor.shape[0]
     return torch.sym_ite(entry.present, 1, 0) if isinstance(entry, _Maybe) else 1
 
 
-def _settling(name: str) -> Callable[..., Any]:
-    def method(self: SomeOf, *args: Any, **kwargs: Any) -> Any:
+def _settling(name: str) -> Callable[..., object]:
+    def method(self: SomeOf, *args: object, **kwargs: object) -> object:
         settle([self, *args])
         return getattr(list, name)(self, *args, **kwargs)
 
@@ -186,5 +186,5 @@ def appended_to(changed: Any, heap: Snapshot) -> Appended | None:
     return Appended(before, added) if kept and _all_tensors(added) else None
 
 
-def _all_tensors(items: Iterable[Any]) -> bool:
+def _all_tensors(items: Iterable[object]) -> bool:
     return all(isinstance(item, Tensor) for item in items)

@@ -57,14 +57,14 @@ class LoopStandIn:
     steps: Callable[[], Steps]
     plainly: Callable[[], Iterable[Any]]
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         flow, at = flow_at(self.frame)
         with unwatched():
             if flow.name(at) != "GET_ITER" or not self.merger.blocks.may_open:
                 return iter(self.plainly())
             return self._items(self.steps())
 
-    def _items(self, steps: Steps) -> Iterator[Any]:
+    def _items(self, steps: Steps) -> Iterator[object]:
         # Before Python 3.12 a comprehension has a frame of its own.
         merger, frame = self.merger, sys._getframe(1)
         (flow, at), line = flow_at(frame), Line.of(frame)
@@ -81,7 +81,7 @@ class LoopStandIn:
         yield from items
 
 
-def counting(count: int | SymInt, item: Callable[[Any], Any]) -> Steps:
+def counting(count: int | SymInt, item: Callable[[Any], object]) -> Steps:
     return Steps(count, None, item)
 
 
@@ -140,7 +140,7 @@ def _candidates(merger: Merger, maker: Node) -> tuple[Any, Callable[[int], Tenso
     return count, lambda step: (source == step).any()
 
 
-def _unrolled(merger: Merger, frame: FrameType, block: Block, steps: Steps) -> Iterator[Any]:
+def _unrolled(merger: Merger, frame: FrameType, block: Block, steps: Steps) -> Iterator[object]:
     """The items, each in a block of its own where the loop in `frame` allows that."""
     blocks, profile, line = merger.blocks, merger.profile, Line.of(frame)
     slot = merger.recorder.aliases.slot

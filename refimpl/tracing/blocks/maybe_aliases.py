@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from torch import Tensor
 from torch.fx import Node
@@ -39,7 +39,7 @@ class MaybeAliases:
         self._tensors |= {id(tensor): (tensor, line) for tensor in (merged, *sides)}
         self._identities.watch(merged, partial(self.told_apart, merged))
 
-    def told_apart(self, tensor: Any) -> None:
+    def told_apart(self, tensor: object) -> None:
         """Called when the model uses what only the object has: its identity, or its place."""
         if id(tensor) in self._tensors:
             self._refuse(
@@ -57,7 +57,7 @@ class MaybeAliases:
             self._refuse(self.may_lack_gradient[node], "the model asks if its result requires grad")
 
 
-def layout_of(value: Any) -> tuple[Any, ...] | None:
+def layout_of(value: object) -> tuple[object, ...] | None:
     """Two tensors with one layout give the same shapes, types and views in every later op."""
     if not isinstance(value, Tensor) or is_ragged(value):
         return None

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from copy import copy
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from torch import Tensor
 from torch.fx import Node
@@ -76,7 +76,9 @@ class BlockMemory:
                 journal[slot] = copy(slot)
         return read(slot)
 
-    def _write(self, write: Callable[..., None], slot: Slot, *args: Any, **kwargs: Any) -> None:
+    def _write(
+        self, write: Callable[..., None], slot: Slot, *args: object, **kwargs: object
+    ) -> None:
         for other, line in self._maybe_same.get(slot, {}).items():
             if other is not slot:
                 if other in self._given:

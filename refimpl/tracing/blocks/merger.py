@@ -40,7 +40,7 @@ class Awaited(Protocol):
 
     def stepped(self, frame: FrameType, event: str) -> None: ...
 
-    def arrived(self, items: Any) -> SomeOf: ...
+    def arrived(self, items: object) -> SomeOf: ...
 
     def give_up(self) -> NoReturn: ...
 
@@ -65,7 +65,7 @@ class Merger(Chooser):
         with super().choosing(), self.blocks.following():
             yield
 
-    def returned(self, outputs: Any) -> Any:
+    def returned(self, outputs: Any) -> object:
         """Looks at all that outlives the call, for what a block made or left out of date."""
         if self.blocks.has_merged or self.extremes:
             with unwatched():
@@ -101,7 +101,7 @@ class Merger(Chooser):
         self.blocks.called(frame)
         super().called(frame)
 
-    def stepped(self, frame: FrameType, event: str, value: Any) -> None:
+    def stepped(self, frame: FrameType, event: str, value: object) -> None:
         # First, since closing a block changes the counts of references that it compares.
         self.identities.after_instruction()
         if self.awaited:
@@ -263,7 +263,7 @@ class Merger(Chooser):
         return bool(self.blocks.conditions) or super()._may_be_skipped()
 
 
-def has_hint(value: Any) -> bool:
+def has_hint(value: object) -> bool:
     """Whether it depends on the inputs' sizes alone."""
     return isinstance(value, SymInt | SymBool) and value.node.hint is not None
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from refimpl._torch_compat import pytree
+from refimpl._torch_compat import Args, Kwargs, pytree
 from refimpl.tracing.code.frames import Line
 from refimpl.tracing.numbers.methods import is_model
 
@@ -19,7 +19,7 @@ _OTHERS = ("neg", "pos", "abs", "invert", "index", "getitem", "setitem")
 _TAKE_A_VALUE = {*_ARITHMETIC, *_COMPARISONS, "div", "rsub", "rdiv"}
 
 
-def are_scalars(values: Sequence[Any]) -> bool:
+def are_scalars(values: Sequence[object]) -> bool:
     tensors = [x for x in values if isinstance(x, Tensor) and x.ndim == 0 and not x.is_complex()]
     numbers = [x for x in values if type(x) in (int, float)]
     return bool(tensors) and len(tensors) + len(numbers) == len(values) == 2
@@ -57,7 +57,7 @@ class Extreme:
         return torch.where(self._takes_second, second, first)
 
     @classmethod
-    def __torch_function__(cls, *args: Any) -> Any:
+    def __torch_function__(cls, *args: object) -> object:
         """Gets it past torch's argument parser, to the mode that expects it."""
         return NotImplemented
 
@@ -67,18 +67,18 @@ class Extreme:
         is_asked = is_model(caller) or caller.f_code is torch.is_tensor.__code__
         return self.settled().__class__ if is_asked else Extreme
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if not is_model(sys._getframe(1)):
             raise AttributeError(name)
         return getattr(self.settled(), name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name in self.__slots__:
             return object.__setattr__(self, name, value)
         return setattr(self.settled(), name, value)
 
 
-def without_extremes(func: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+def without_extremes(func: Callable[..., object], args: Args, kwargs: Kwargs) -> tuple[Any, Any]:
     """The arguments of one of torch's functions."""
     name = getattr(func, "__name__", "").strip("_")
     if name in _TAKE_A_VALUE and len(args) == 2 and type(args[1]) is Extreme:
@@ -90,7 +90,7 @@ def without_extremes(func: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
     return pytree.tree_map(lambda x: x.settled() if type(x) is Extreme else x, (args, kwargs))
 
 
-def _as_key(key: Any) -> Any:
+def _as_key(key: object) -> object:
     if type(key) is tuple:
         return tuple(map(_as_key, key))
     if type(key) is slice:
@@ -98,16 +98,16 @@ def _as_key(key: Any) -> Any:
     return key.as_index() if type(key) is Extreme else key
 
 
-def _with_operand(compute: Callable[..., Any], is_reflected: bool) -> Callable[..., Any]:
-    def method(self: Extreme, other: Any) -> Any:
+def _with_operand(compute: Callable[..., object], is_reflected: bool) -> Callable[..., object]:
+    def method(self: Extreme, other: object) -> object:
         own = self.beside(other)
         return compute(other, own) if is_reflected else compute(own, other)
 
     return method
 
 
-def _settling(compute: Callable[..., Any], is_reflected: bool = False) -> Callable[..., Any]:
-    def method(self: Extreme, *others: Any) -> Any:
+def _settling(compute: Callable[..., object], is_reflected: bool = False) -> Callable[..., object]:
+    def method(self: Extreme, *others: object) -> object:
         own = self.settled()
         return compute(*others, own) if is_reflected else compute(own, *others)
 

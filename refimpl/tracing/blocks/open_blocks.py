@@ -61,7 +61,7 @@ class OpenBlocks:
         self.memory = BlockMemory(recorder, self.refuse)
         self.maybe_aliases = MaybeAliases(recorder, identities, self.refuse)
         self._open: list[OpenBlock] = []
-        self._replaced: list[tuple[list[Any], list[Any], Line]] = []
+        self._replaced: list[tuple[list[object], list[object], Line]] = []
         self.frames_with_totals: set[FrameType] = set()
         self.skipped: set[Line] = set()
         self.ran: set[Line] = set()
@@ -84,7 +84,7 @@ class OpenBlocks:
 
     @contextmanager
     def following(self) -> Iterator[None]:
-        def changing(change: Callable[..., None], tensor: Tensor, *args: Any) -> None:
+        def changing(change: Callable[..., None], tensor: Tensor, *args: object) -> None:
             self.changing(tensor)
             change(tensor, *args)
 
@@ -166,7 +166,7 @@ class OpenBlocks:
             if sys.getrefcount(entry[0]) > 2:
                 entry[0][:] = entry[1]
                 self.refuse(entry[2], "it appends to a list that has another name")
-        rebound: dict[str, Any] = {}
+        rebound: dict[str, object] = {}
         while self._open and self._open[-1].frame is frame and not self.abandoned:
             top = self._open[-1]
             if event == "exception" and not issubclass(value[0], StopIteration):

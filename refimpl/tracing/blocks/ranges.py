@@ -4,7 +4,6 @@ import math
 import operator
 from collections.abc import Callable
 from itertools import product
-from typing import Any
 
 import torch
 from torch.fx import Node
@@ -17,7 +16,7 @@ Range = tuple[float, float]
 
 _ANY: Range = (-math.inf, math.inf)
 # Their results hold nothing but elements of the operands at these places.
-_MOVES: dict[Any, tuple[int, ...]] = {
+_MOVES: dict[object, tuple[int, ...]] = {
     **dict.fromkeys([aten.alias, aten.clone, aten.detach, aten.view, aten.permute], (0,)),
     **dict.fromkeys([aten.expand, aten.squeeze, aten.unsqueeze, aten.select, aten.slice], (0,)),
     **dict.fromkeys([aten.index, aten.index_select, aten.gather, aten.flip, aten.cat], (0,)),
@@ -29,7 +28,7 @@ _MOVES: dict[Any, tuple[int, ...]] = {
     aten.where: (1, 2),
     operator.getitem: (0,),
 }
-_MONOTONIC: dict[Any, Callable[..., float]] = {
+_MONOTONIC: dict[object, Callable[..., float]] = {
     **{aten.add: operator.add, aten.sub: operator.sub, aten.neg: operator.neg},
     **{aten.mul: lambda a, b: a * b if a and b else 0, aten.maximum: max, aten.minimum: min},
 }
@@ -40,7 +39,7 @@ def range_of(node: Node, graphs: Graphs) -> Range:
     """Whole numbers that enclose it with room for rounding, unless it is NaN or has overflowed."""
     known: dict[Node, Range] = {}
 
-    def of(value: Any) -> Range:
+    def of(value: object) -> Range:
         if isinstance(value, list | tuple):
             return _hull(*(end for each in value for end in of(each)))
         if not isinstance(value, Node) or value in graphs.carries:
@@ -63,7 +62,7 @@ def _of_constant(node: Node, graphs: Graphs) -> Range | None:
     return graphs.evaluate(lambda x: (x.min().item(), x.max().item()), (node,), {})
 
 
-def _of_op(node: Node, of: Callable[[Any], Range]) -> Range:
+def _of_op(node: Node, of: Callable[[object], Range]) -> Range:
     op, args = getattr(node.target, "overloadpacket", node.target), node.args
     changes_meaning = node.target is aten.view.dtype or (op is aten.index_put and any(args[3:]))
     if changes_meaning or "alpha" in node.kwargs or "rounding_mode" in node.kwargs:

@@ -91,7 +91,7 @@ class Rolling:
         has_ended = not (self._is_next_step or self._merger.awaited)
         return has_ended and has_reached_join(self._block, event)
 
-    def end(self, variables: dict[str, Any], event: str, returned: Any) -> None:
+    def end(self, variables: dict[str, object], event: str, returned: object) -> None:
         found, block = self._blocks.differences(), self._block
         carried, appended = self._find_carried(found, variables), self._find_appended()
         if self._owner is not None:
@@ -124,7 +124,7 @@ class Rolling:
             self.give_up()
         self._has_called = flow.name(at) not in _BLIND
 
-    def arrived(self, items: Any) -> SomeOf:
+    def arrived(self, items: object) -> SomeOf:
         self._merger.awaited = None
         if type(items) is not list or len(items) != 1 or not isinstance(items[0], Tensor):
             self.give_up()
@@ -135,7 +135,7 @@ class Rolling:
         self._merger.awaited = None
         self._blocks.refuse(self._start.line, reason)
 
-    def _begin(self, carried: _Carried) -> dict[str, Any]:
+    def _begin(self, carried: _Carried) -> dict[str, object]:
         """Opens a block for the loop, and in it a cut for the step. Gives the step's variables."""
         recorder, count, start = self._recorder, self._count, self._start
         aliases, graphs = recorder.aliases, recorder.graphs

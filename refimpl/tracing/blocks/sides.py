@@ -27,7 +27,7 @@ class _Assignment:
     """A variable, or a part of an object, and what one side left there."""
 
     value: Any
-    put: Callable[[Any], object] | None
+    put: Callable[[object], object] | None
 
 
 class Sides:
@@ -42,10 +42,10 @@ class Sides:
         condition: SymBool,
     ) -> None:
         self._blocks, self._enter, self._start, self._fork = blocks, enter, start, fork
-        sides: tuple[Any, Any] = condition, torch.sym_not(condition)
+        sides: tuple[object, object] = condition, torch.sym_not(condition)
         runs, self._other_runs = sides if fork.first.runs_when else sides[::-1]
-        self._first: dict[Hashable, Any] | None = None
-        self._operands: dict[Hashable, Any] = {}
+        self._first: dict[Hashable, object] | None = None
+        self._operands: dict[Hashable, object] = {}
         self._block = enter(start, fork.first, runs, ending=self)
 
     def is_due(self, event: str) -> bool:
@@ -55,7 +55,7 @@ class Sides:
             self._fork.first.join is None and bool(returns_local)
         )
 
-    def end(self, variables: dict[str, Any], event: str, returned: Any) -> None:
+    def end(self, variables: dict[str, object], event: str, returned: object) -> None:
         found, places = self._blocks.differences(), self._places(variables, event, returned)
         if self._first is not None:
             self._blocks.close(found, self._joined(found, self._first, places))
@@ -65,8 +65,8 @@ class Sides:
             self._refuse("its sides meet in the middle of a line")
 
     def _places(
-        self, variables: dict[str, Any], event: str, returned: Any
-    ) -> dict[Any, _Assignment]:
+        self, variables: dict[str, object], event: str, returned: object
+    ) -> dict[object, _Assignment]:
         block, (flow, at) = self._block, flow_at(self._start.frame)
 
         def variable(name: str) -> _Assignment:
@@ -74,7 +74,7 @@ class Sides:
                 variables.get(name, UNBOUND), partial(block.rebound.__setitem__, name)
             )
 
-        places: dict[Any, _Assignment] = {name: variable(name) for name in block.variables}
+        places: dict[object, _Assignment] = {name: variable(name) for name in block.variables}
         if block.code.join is None:
             name = flow.returned_at_once(at) if event == "line" else None
             places[_RETURNED] = variable(name) if name else _Assignment(returned, None)
@@ -88,7 +88,7 @@ class Sides:
             places[id(holder.target), type(holder), change.key] = _Assignment(change.new, put)
         return places
 
-    def _go_to_other_side(self, found: Differences, places: dict[Any, _Assignment]) -> None:
+    def _go_to_other_side(self, found: Differences, places: dict[object, _Assignment]) -> None:
         block, start, first = self._block, self._start, dict[Hashable, Any].fromkeys(places)
         results = (
             result
@@ -115,7 +115,7 @@ class Sides:
             self._refuse("its other side doesn't start a line")
 
     def _joined(
-        self, found: Differences, first: dict[Hashable, Any], places: dict[Any, _Assignment]
+        self, found: Differences, first: dict[Hashable, object], places: dict[object, _Assignment]
     ) -> Iterator[CondResult]:
         if list(first) != list(places):
             self._refuse("its two sides change different Python objects")

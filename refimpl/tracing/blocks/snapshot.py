@@ -1,6 +1,6 @@
 """Notices whether a block of the model's Python changed any object that it could reach."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from types import FrameType
 from typing import Any
 
@@ -16,7 +16,7 @@ from refimpl.tracing.state.holders import Entries, Holder, holders_of
 class Snapshot:
     """What a frame and those that it calls can reach. Tensors' values are not its job."""
 
-    def __init__(self, frame: FrameType, variables: Mapping[str, Any]) -> None:
+    def __init__(self, frame: FrameType, variables: Mapping[str, object]) -> None:
         self._settings = _settings()
         self._heap = Heap(variables.items(), _open, Author.PACKAGE)
         self._heap.add_frame(frame)
@@ -37,7 +37,7 @@ class Snapshot:
         readings = dict.fromkeys(change.reading for change in self.changes())
         return [each.holder.target for each in readings] + [torch] * (not self.keeps_settings)
 
-    def before(self, items: list[Any]) -> list[Any]:
+    def before(self, items: list[Any]) -> list[object]:
         reading = next(each for each in self._heap.readings if each.holder.target is items)
         return list(reading.parts.values())
 
@@ -50,7 +50,7 @@ class _OfTensor(Holder):
     def read(self) -> dict[Any, Any]:
         return attributes_of(self.target)
 
-    def put(self, key: Any, value: Any) -> None:
+    def put(self, key: Hashable, value: object) -> None:
         Entries(vars(self.target)).put(key, value)
 
 
@@ -59,6 +59,6 @@ def _open(found: Found) -> Iterable[Holder]:
     return [_OfTensor(value)] if isinstance(value, Tensor) else holders_of(value)
 
 
-def _settings() -> tuple[Any, ...]:
+def _settings() -> tuple[object, ...]:
     autocast = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
     return torch.is_grad_enabled(), torch.get_default_dtype(), *autocast

@@ -13,7 +13,7 @@ import sympy
 import torch
 from torch import SymFloat, SymInt, Tensor
 
-from refimpl._torch_compat import FakeTensor, patches
+from refimpl._torch_compat import Args, FakeTensor, Kwargs, patches
 from refimpl.decomps.checks import known
 from refimpl.tracing.blocks import loops
 from refimpl.tracing.blocks.flow import flow_at
@@ -54,7 +54,7 @@ class MergingStandIns(StandIns):
         with patches.swapped(patches.FAKE_TOLIST, self._tolist), super().installed():
             yield
 
-    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _call(self, func: Any, args: Args, kwargs: Kwargs) -> object:
         if awaited := self.chooser.awaited:
             args = awaited.arrived(args[0] if func in _JOINS and args else None), *args[1:]
         if self.chooser.extremes:
@@ -75,7 +75,7 @@ class MergingStandIns(StandIns):
             self._bound(result, args[0])
         return result
 
-    def _bound(self, number: Any, source: Tensor) -> None:
+    def _bound(self, number: object, source: Tensor) -> None:
         """A size that each step makes anew can't be measured, so its capacity must fit any step."""
         if isinstance(number, SymInt | SymFloat):
             low, high = range_of(self.chooser.recorder.nodes(source), self.chooser.graphs)
@@ -85,7 +85,7 @@ class MergingStandIns(StandIns):
                         relation(number.node.expr, int(end)), "it is out of range"
                     )
 
-    def _look_beyond_values(self, func: Any, args: Any) -> None:
+    def _look_beyond_values(self, func: Callable[..., object], args: Args) -> None:
         blocks = self.chooser.blocks
         for tensor in (x for x in args if isinstance(x, Tensor) and not is_ragged(x)):
             if func in _CHANGE_THE_OBJECT:
@@ -95,11 +95,11 @@ class MergingStandIns(StandIns):
             elif tensor.requires_grad:
                 blocks.maybe_aliases.check_requires_grad(tensor)
 
-    def _id(self, value: Any, /) -> int:
+    def _id(self, value: object, /) -> int:
         self.chooser.blocks.maybe_aliases.told_apart(value)
         return id(value)
 
-    def _len(self, x: Any, /) -> Any:
+    def _len(self, x: object, /) -> object:
         return self._noted(x.length()) if type(x) is SomeOf else super()._len(x)
 
     def _unbind(self, x: Tensor) -> loops.LoopStandIn | None:
@@ -112,7 +112,7 @@ class MergingStandIns(StandIns):
             self.chooser, frame, partial(loops.rows_of, self.chooser, x), x.unbind
         )
 
-    def _tolist(self, original: Callable[[Tensor], Any], x: Tensor) -> Any:
+    def _tolist(self, original: Callable[[Tensor], Any], x: Tensor) -> object:
         frame = users_frame()
         flow, at = flow_at(frame)
         is_direct = frame is sys._getframe(2) and flow.only_iterates_result(at)
@@ -133,7 +133,7 @@ class MergingStandIns(StandIns):
                 return loops.LoopStandIn(self.chooser, frame, steps, partial(range, start, stop))
         return range(*args)
 
-    def _zip(self, *tensors: Any, **options: Any) -> Any:
+    def _zip(self, *tensors: Any, **options: object) -> object:
         frame, plainly = sys._getframe(1), partial(zip, *tensors, **options)
         if not (_have_run_time_rows(tensors) and _is_only_iterated(frame, once=True)):
             return plainly()
@@ -158,7 +158,7 @@ class MergingStandIns(StandIns):
         steps = partial(loops.counting, rows.count, lambda step: (start + step, rows.item(step)))
         return plainly() if rows.taken else loops.LoopStandIn(self.chooser, frame, steps, plainly)
 
-    def _extreme(self, name: str, *args: Any, **kwargs: Any) -> Any:
+    def _extreme(self, name: str, *args: object, **kwargs: object) -> object:
         """`max` or `min` of two numbers, of which one at least is a tensor."""
         plainly, line = getattr(builtins, name), Line.of(sys._getframe(1))
         if kwargs or not are_scalars(args):
@@ -177,7 +177,7 @@ class MergingStandIns(StandIns):
         merger.identities.watch(extreme, partial(merger.blocks.refuse, line, "`is` is applied"))
         return extreme
 
-    def _sum(self, items: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _sum(self, items: Any, /, *args: object, **kwargs: object) -> object:
         if awaited := self.chooser.awaited:
             with unwatched():
                 items = awaited.arrived(items)
@@ -185,7 +185,7 @@ class MergingStandIns(StandIns):
         return items.total() if is_some else sum(items, *args, **kwargs)
 
 
-def _is_run_time(size: Any) -> bool:
+def _is_run_time(size: object) -> bool:
     return isinstance(size, SymInt) and not size.node.expr.is_number
 
 
@@ -199,7 +199,7 @@ def _is_only_iterated(frame: FrameType, once: bool = False) -> bool:
     return flow.only_iterates_result(at, once)
 
 
-def _type(*args: Any, **kwargs: Any) -> type:
+def _type(*args: Any, **kwargs: object) -> type:
     kind = eagers_type(*args, **kwargs)
     if kind is Extreme:
         return eagers_type(args[0].settled())

@@ -26,23 +26,23 @@ class Total:
     def settled(self) -> Any:
         return self.tensor if self.additions > 0 else self.start
 
-    def __add__(self, other: Any) -> Any:
+    def __add__(self, other: Any) -> object:
         is_alike = layout_of(other) == layout_of(self.tensor)
         return (self.tensor if is_alike else self.settled()) + other
 
-    def __iadd__(self, other: Any) -> Any:
+    def __iadd__(self, other: Any) -> object:
         """No other name has `tensor`, so a new one serves as well as a write."""
         is_alike = layout_of(other) == layout_of(self.tensor)
         return self.tensor + other if is_alike else operator.iadd(self.settled(), other)
 
 
-def can_start_a_total(old: Any, new: Any) -> bool:
+def can_start_a_total(old: object, new: Any) -> bool:
     is_zero = type(old) in (int, float) and old == 0
     is_static = isinstance(new, Tensor) and all(isinstance(size, int) for size in new.shape)
     return is_zero and is_static and new.is_floating_point()
 
 
-def settle_totals_read_by(frame: FrameType, variables: dict[str, Any]) -> dict[str, Any]:
+def settle_totals_read_by(frame: FrameType, variables: dict[str, Any]) -> dict[str, object]:
     """Plain values for the totals that the next instruction reads, other than to add to them."""
     flow, at = flow_at(frame)
     totals = [name for name in flow.reads(at) if type(variables.get(name)) is Total]

@@ -29,7 +29,12 @@ def replacements(recorder: Recorder) -> list[patches.Swap]:
         finally:
             guide.checkpoints = outer
 
-    def reentrant(original: Any, function: Callable[..., Any], keeps_rng: bool, *args: Any) -> Any:
+    def reentrant(
+        original: Callable[..., object],
+        function: Callable[..., object],
+        keeps_rng: bool,
+        *args: object,
+    ) -> object:
         is_tracked = torch.is_grad_enabled()
         if recorder.knows_flags:
             # In this mode only an argument can ask for a gradient, and a weight can't.
@@ -39,7 +44,13 @@ def replacements(recorder: Recorder) -> list[patches.Swap]:
             return function(*args)
 
     def around(
-        original: Any, function: Any, keeps_rng: bool, contexts: Any, /, *_: Any, **__: Any
+        original: Callable[..., object],
+        function: object,
+        keeps_rng: bool,
+        contexts: Any,
+        /,
+        *_: object,
+        **__: object,
     ) -> Iterator[None]:
         context, _again = contexts()
         if not torch.is_grad_enabled():

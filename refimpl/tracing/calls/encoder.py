@@ -57,7 +57,7 @@ class _Unpacking:
     def __init__(self, encoder: nn.TransformerEncoder, dropped: Tensor) -> None:
         self._encoder, self._dropped = encoder, dropped
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._encoder, name)
 
     def norm(self, output: Tensor) -> Tensor:

@@ -56,14 +56,14 @@ def leaf_node(recorder: Recorder, x: Tensor) -> Node:
     return next((at for at, leaf in recorder.graphs.requiring_grad.items() if leaf is x), node)
 
 
-def is_leaf(recorder: Recorder, x: Tensor) -> Any:
+def is_leaf(recorder: Recorder, x: Tensor) -> bool:
     if not recorder.fakes.is_our_fake(x) or recorder.aliases.is_given(x):
         return NotImplemented
     leaves = recorder.graphs.requiring_grad
     return leaves.get(leaf_node(recorder, x)) is x or not requires_grad(recorder, x)
 
 
-def grad_fn(recorder: Recorder, x: Tensor) -> Any:
+def grad_fn(recorder: Recorder, x: Tensor) -> object:
     return _GradFn(recorder) if is_leaf(recorder, x) is False else NotImplemented
 
 
@@ -90,7 +90,7 @@ def retain_grad(recorder: Recorder, x: Tensor) -> None:
     recorder.tape.retained[leaf_node(recorder, x)] = x
 
 
-def switch(recorder: Recorder, x: Tensor, requires_grad: bool = True) -> Any:
+def switch(recorder: Recorder, x: Tensor, requires_grad: bool = True) -> Tensor:
     """An input or a weight has a gradient from the uses while its flag is on. Torch sets that."""
     aliases, graphs = recorder.aliases, recorder.graphs
     if not carries_gradient(x) or torch.func.debug_unwrap(x) is not x:

@@ -15,7 +15,7 @@ aten = torch.ops.aten
 _NO_NUMBER = (Tensor, list, tuple, slice, type(None), type(Ellipsis))
 
 
-def getitem(x: Tensor, key: Any) -> Any:
+def getitem(x: Tensor, key: object) -> object:
     items = _items(key)
     # Torch's own check of an int against a run-time size has neither a message nor a class.
     selects = int in map(type, items) and is_symbolic(x)
@@ -25,7 +25,7 @@ def getitem(x: Tensor, key: Any) -> Any:
     return x if selects and all(isinstance(item, slice) for item in rest) else x[rest]
 
 
-def setitem(x: Tensor, key: Any, value: Any) -> Any:
+def setitem(x: Tensor, key: object, value: Any) -> object:
     items = _items(key)
     if not (any(map(_is_run_time_number, items)) or is_symbolic((x, value, items))):
         return NotImplemented
@@ -49,14 +49,14 @@ def setitem(x: Tensor, key: Any, value: Any) -> Any:
     return None
 
 
-def _items(key: Any) -> tuple[Any, ...]:
+def _items(key: object) -> tuple[object, ...]:
     """As NumPy once did, torch takes a short list that holds more than numbers for a tuple."""
     if isinstance(key, list) and len(key) < 32 and any(isinstance(x, _NO_NUMBER) for x in key):
         return tuple(key)
     return key if isinstance(key, tuple) else (key,)
 
 
-def _is_run_time_number(item: Any) -> bool:
+def _is_run_time_number(item: object) -> bool:
     if isinstance(item, slice):
         return any(isinstance(end, SymInt | Tensor) for end in (item.start, item.stop, item.step))
     if isinstance(item, Tensor):
@@ -66,11 +66,11 @@ def _is_run_time_number(item: Any) -> bool:
     return isinstance(item, SymInt)
 
 
-def _is_mask(item: Any) -> bool:
+def _is_mask(item: object) -> bool:
     return isinstance(item, Tensor) and item.dtype in (torch.bool, torch.uint8)
 
 
-def _as_index(item: Any, x: Tensor) -> Tensor:
+def _as_index(item: object, x: Tensor) -> Tensor:
     if isinstance(item, Tensor):
         return item
     index = literals.tensor(item, device=x.device)
@@ -97,7 +97,7 @@ def _basic(x: Tensor, items: tuple[Any, ...]) -> tuple[Tensor, tuple[Any, ...]]:
     if unused < 0:
         raise IndexError(f"too many indices for tensor of dimension {x.ndim}")
     dim = 0
-    rest: list[Any] = []
+    rest: list[object] = []
     for item in items:
         if isinstance(item, Tensor) and item.ndim == 0 and not _is_mask(item):
             item = item.item()

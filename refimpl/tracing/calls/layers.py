@@ -10,12 +10,12 @@ from torch import SymFloat, Tensor
 from refimpl.tracing.recording.fakes import is_symbolic
 
 
-def count_as_float(count: Any) -> Any:
+def count_as_float(count: Any) -> object:
     """What `float` means to `BatchNorm(momentum=None)`, which divides by its count of calls."""
     return torch.sym_float(count.item()) if isinstance(count, Tensor) else float(count)
 
 
-def batch_norm(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+def batch_norm(original: Callable[..., Tensor], *args: Any, **kwargs: object) -> Tensor:
     """The op takes only a constant momentum, and with 1 it leaves the batch's own statistics."""
     if kwargs or not any(isinstance(each, SymFloat) for each in args[6:7]):
         return original(*args, **kwargs)
@@ -29,7 +29,9 @@ def batch_norm(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Te
     return y
 
 
-def validate_sample(original: Callable[..., None], distribution: Any, value: Any) -> None:
+def validate_sample(
+    original: Callable[..., None], distribution: torch.distributions.Distribution, value: object
+) -> None:
     """It asks of each batch size whether it is 1. The ops that then broadcast check the same."""
     if is_symbolic((value, distribution.batch_shape)):
         distribution = copy.copy(distribution)

@@ -6,11 +6,16 @@ from typing import Any
 import torch
 from torch import SymBool, SymInt, Tensor
 
-from refimpl._torch_compat import pytree
+from refimpl._torch_compat import OpOverload, pytree
 from refimpl.tracing.recording.fakes import SYMBOLIC
 
 
-def tensor(data: Any, dtype: Any = None, device: Any = None, **ignored: Any) -> Any:
+def tensor(
+    data: object,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
+    **ignored: object,
+) -> Any:
     data = list(data) if isinstance(data, torch.Size) else data
     leaves = pytree.tree_leaves(data)
     if isinstance(data, Tensor) or not any(isinstance(x, (Tensor, *SYMBOLIC)) for x in leaves):
@@ -27,18 +32,24 @@ def tensor(data: Any, dtype: Any = None, device: Any = None, **ignored: Any) -> 
     return build(data)
 
 
-def new_tensor(x: Tensor, data: Any, dtype: Any = None, device: Any = None, **ignored: Any) -> Any:
+def new_tensor(
+    x: Tensor,
+    data: object,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
+    **ignored: object,
+) -> Tensor:
     return tensor(data, dtype or x.dtype, device or x.device)
 
 
-def logical(op: Any, x: Tensor, other: Any) -> Any:
+def logical(op: OpOverload, x: Tensor, other: object) -> Tensor:
     """`going & (n < limit)`, where torch would ask for the value of the comparison."""
     if not isinstance(other, SymBool):
         return NotImplemented
     return op(x, tensor(torch.sym_ite(other, 1, 0), device=x.device) != 0)
 
 
-def _dtype(leaf: Any) -> torch.dtype:
+def _dtype(leaf: object) -> torch.dtype:
     if isinstance(leaf, Tensor):
         return leaf.dtype
     if isinstance(leaf, bool | SymBool):

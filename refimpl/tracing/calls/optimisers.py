@@ -59,19 +59,25 @@ def _reader() -> FrameType:
     return frame
 
 
-def _as_float64(original: Callable[[Any], Any], number: Any) -> Any:
+def _as_float64(
+    original: Callable[[Callable[..., object]], Callable[..., object]], number: object
+) -> object:
     """Eager has a Python float here. Adam's `1 - 0.999**step` would keep four digits in float32."""
     return number.double() if isinstance(number, Tensor) else number
 
 
-def _with_scalars_stacked(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _with_scalars_stacked(
+    original: Callable[..., object], *args: object, **kwargs: object
+) -> object:
     """Adamax passes a list of those tensors, where the op takes one tensor or a list of floats."""
     if len(args) == 4 and isinstance(args[3], list) and all(map(torch.is_tensor, args[3])):
         args = (*args[:3], torch.stack(args[3]))
     return original(*args, **kwargs)
 
 
-def _update(held: HeldGradients, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def _update(
+    held: HeldGradients, original: Callable[..., None], *args: Any, **kwargs: object
+) -> None:
     flags, (parameters, gradients, *others) = held.uncertain(), args
     lists = [x for x in (parameters, *others, *kwargs.values()) if isinstance(x, list) and x]
     before = [
@@ -91,8 +97,8 @@ def _total_norm(
     original: Callable[..., Tensor],
     tensors: Tensor | Iterable[Tensor],
     norm_type: float = 2.0,
-    *args: Any,
-    **kwargs: Any,
+    *args: object,
+    **kwargs: object,
 ) -> Tensor:
     """Zeros add nothing to a norm, unless its order is negative."""
     flags, tensors = held.uncertain(), [tensors] if isinstance(tensors, Tensor) else tensors

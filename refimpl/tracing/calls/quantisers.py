@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from refimpl._torch_compat import (
     has_forward_hooks,
@@ -76,13 +76,15 @@ class _Quantisers:
             ),
         }
 
-    def _observer(self, how: _Observing, original: Forward, module: Any, x_orig: Tensor) -> Tensor:
+    def _observer(
+        self, how: _Observing, original: Forward, module: nn.Module, x_orig: Tensor
+    ) -> Tensor:
         on = has_elements(x_orig)
         if not how.by_channel or self._has_ranges(module, x_orig, on):
             _observe(module, how, x_orig, on)
         return x_orig
 
-    def _histogram(self, original: Forward, module: Any, x_orig: Tensor) -> NoReturn:
+    def _histogram(self, original: Forward, module: nn.Module, x_orig: Tensor) -> NoReturn:
         raise self._recorder.refusal(
             "HistogramObserver searches its bins in Python, which needs their values",
             "Calibrate the model eagerly, or train with MovingAverageMinMaxObserver.",
@@ -161,7 +163,7 @@ class _Quantisers:
             self._resize(observer, _UNOBSERVED, int(x.shape[observer.ch_axis]))
         return True
 
-    def _resize(self, module: Any, fills: dict[str, Any], size: int) -> None:
+    def _resize(self, module: nn.Module, fills: dict[str, Any], size: int) -> None:
         """A pure function's state has one shape, so its graph takes buffers of the new one."""
         recorder = self._recorder
         for name, fill in fills.items():
@@ -210,7 +212,7 @@ def _observe(observer: Any, how: _Observing, x: Tensor, on: Tensor) -> None:
         running.copy_(torch.where(on, new, running))
 
 
-def _parameters(original: Forward, observer: Any, min_val: Tensor, max_val: Tensor) -> Any:
+def _parameters(original: Forward, observer: nn.Module, min_val: Tensor, max_val: Tensor) -> object:
     """Given vectors, torch's own formula asks for no value once the range counts as valid."""
     if not _count(min_val):
         return original(observer, min_val, max_val)

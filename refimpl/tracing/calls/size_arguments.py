@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from refimpl._torch_compat import FakeTensor, arguments_of
+from refimpl._torch_compat import Args, FakeTensor, Kwargs, arguments_of
 
 _INTS = {"int", "Optional[int]", "List[int]", "Optional[List[int]]"}
 
@@ -18,7 +18,7 @@ def is_integer_scalar(value: object) -> bool:
     return isinstance(value, FakeTensor) and value.ndim == 0 and value.dtype in integers
 
 
-def with_symbolic_sizes(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+def with_symbolic_sizes(name: str, args: Args, kwargs: Kwargs) -> tuple[Any, Any]:
     parameters = _size_parameters(name)
     if not parameters:
         return args, kwargs
@@ -29,7 +29,7 @@ def with_symbolic_sizes(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[A
     return args, {key: _read(x) if key in parameters else x for key, x in kwargs.items()}
 
 
-def _read(value: Any) -> Any:
+def _read(value: Any) -> object:
     if type(value) in (list, tuple):
         return type(value)(map(_read, value))
     return value.item() if is_integer_scalar(value) else value

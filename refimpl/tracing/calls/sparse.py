@@ -1,7 +1,7 @@
 """Answers the calls that make a sparse matrix or are given one."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,7 +14,9 @@ from refimpl._torch_compat import (
     SPARSE_NNZ,
     SPARSE_SET_COALESCED,
     SPARSE_VALUES,
+    Args,
     DisableTorchFunction,
+    Kwargs,
 )
 from refimpl.decomps.checks import check
 from refimpl.tracing.calls import gradients
@@ -40,7 +42,7 @@ class SparseCalls:
         self._recorder = recorder
         # By id, each real matrix that the model has used, and what the trace has for it.
         self._given: dict[int, tuple[Tensor, Matrix]] = {}
-        self._makers: dict[Any, Handler] = {
+        self._makers: dict[Callable[..., object], Handler] = {
             torch.sparse_coo_tensor: _coo,
             torch.sparse_csr_tensor: _csr,
             torch.sparse_csc_tensor: _csc,
@@ -51,10 +53,10 @@ class SparseCalls:
             Tensor.to_sparse_csc: partial(self._to_sparse, layout=CSC),
         }
 
-    def takes(self, func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    def takes(self, func: Callable[..., object], args: Args, kwargs: Kwargs) -> bool:
         return func in self._makers or _has_ragged(args) or _has_ragged(kwargs.values())
 
-    def answer(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def answer(self, func: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
         name = _name(func)
         with self._recorder.calling(name):
             given = {id(x): x for x in (*args, *kwargs.values())}
@@ -69,7 +71,7 @@ class SparseCalls:
         itself = (given[key] for key, matrix in matrices.items() if matrix is result)
         return next(itself, SparseStandIn.of(result))
 
-    def _result(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def _result(self, func: Callable[..., object], args: list[object], kwargs: Kwargs) -> object:
         if kwargs.pop("out", None) is not None:
             return NotImplemented
         if func in self._makers:
@@ -102,8 +104,13 @@ class SparseCalls:
         return self._given[id(x)][1]
 
     def _to_sparse(
-        self, x: Any, sparse_dim: int = 2, *, layout: Any = None, **of_blocks: Any
-    ) -> Any:
+        self,
+        x: Any,
+        sparse_dim: int = 2,
+        *,
+        layout: torch.layout | None = None,
+        **of_blocks: object,
+    ) -> object:
         layout, recorder = layout or COO, self._recorder
         if len(x.shape) != 2 or sparse_dim != 2 or layout not in LAYOUTS or any(of_blocks.values()):
             return NotImplemented
@@ -127,8 +134,13 @@ def _name(func: Any) -> str:
 
 
 def _coo(
-    indices: Any, values: Any, size: Any = None, *, is_coalesced: Any = None, **options: Any
-) -> Any:
+    indices: object,
+    values: Any,
+    size: Sequence[int] | None = None,
+    *,
+    is_coalesced: bool | None = None,
+    **options: Any,
+) -> object:
     values = _values(values, **options)
     indices = _tensor(indices).to(values.device, torch.int64)
     check(indices.ndim == 2, "the indices of a sparse tensor must have two dimensions")
@@ -139,12 +151,12 @@ def _coo(
 
 
 def _compressed(
-    compressed_indices: Any,
-    plain_indices: Any,
+    compressed_indices: object,
+    plain_indices: object,
     values: Any,
     size: Any = None,
     *,
-    layout: Any = None,
+    layout: torch.layout | None = None,
     **options: Any,
 ) -> Any:
     values = _values(values, **options)
@@ -157,19 +169,24 @@ def _compressed(
     return of_members(layout, [offsets, plain], values, size, True)
 
 
-def _csr(crow_indices: Any, col_indices: Any, *args: Any, **options: Any) -> Any:
+def _csr(crow_indices: Any, col_indices: Any, *args: Any, **options: Any) -> object:
     return _compressed(crow_indices, col_indices, *args, **options | {"layout": CSR})
 
 
-def _csc(ccol_indices: Any, row_indices: Any, *args: Any, **options: Any) -> Any:
+def _csc(ccol_indices: Any, row_indices: Any, *args: Any, **options: Any) -> object:
     return _compressed(ccol_indices, row_indices, *args, **options | {"layout": CSC})
 
 
-def _tensor(data: Any, dtype: Any = None) -> Tensor:
+def _tensor(data: object, dtype: torch.dtype | None = None) -> Tensor:
     return data if isinstance(data, Tensor) else torch.tensor(data, dtype=dtype)
 
 
-def _values(data: Any, dtype: Any = None, device: Any = None, **ignored: Any) -> Tensor:
+def _values(
+    data: object,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
+    **ignored: object,
+) -> Tensor:
     return _tensor(data, dtype).to(device=device, dtype=dtype)
 
 
@@ -206,7 +223,7 @@ def _transpose(x: Matrix, dim0: int, dim1: int) -> Matrix:
 
 
 def _on_values(method: Handler) -> Handler:
-    def apply(x: Matrix, *args: Any, **kwargs: Any) -> Any:
+    def apply(x: Matrix, *args: object, **kwargs: object) -> Any:
         if any(isinstance(each, Matrix) for each in args):
             return NotImplemented
         values = method(x.values, *args, **kwargs)
@@ -225,7 +242,7 @@ def _getter(name: str) -> Any:
 
 # The keywords for the operands of a product, in the order in which any of them takes those.
 _OPERANDS = ("input", "sparse", "mat", "mat1", "mat2", "vec", "other", "dense", "weight")
-_PRODUCTS: dict[Any, Handler] = {
+_PRODUCTS: dict[Callable[..., object], Handler] = {
     **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), products.matmul),
     **dict.fromkeys((torch.mm, Tensor.mm, torch.spmm, torch.dsmm), products.mm),
     **dict.fromkeys((torch.mv, Tensor.mv), products.mv),
@@ -238,7 +255,7 @@ _PRODUCTS: dict[Any, Handler] = {
 }
 _CONVERSIONS = "to type_as float double half bfloat16 cpu cuda clone detach"
 _OF_VALUES = "dtype device is_cpu is_cuda is_meta is_nested is_quantized requires_grad"
-_METHODS: dict[Any, Handler] = {
+_METHODS: dict[Callable[..., object], Handler] = {
     **{getattr(Tensor, x): _on_values(getattr(Tensor, x)) for x in _CONVERSIONS.split()},
     **{_getter(x): lambda m, x=x: getattr(m.values, x) for x in _OF_VALUES.split()},
     **dict.fromkeys((torch.t, Tensor.t, _getter("T"), _getter("mT")), Matrix.transposed),

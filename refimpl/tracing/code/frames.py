@@ -36,7 +36,7 @@ class Line(NamedTuple):
 class Listener(Protocol):
     def called(self, frame: FrameType) -> None: ...
 
-    def stepped(self, frame: FrameType, event: str, value: Any) -> None: ...
+    def stepped(self, frame: FrameType, event: str, value: object) -> None: ...
 
 
 class FrameWatcher:
@@ -47,10 +47,10 @@ class FrameWatcher:
     one instruction that loads the builtin in order to call it.
     """
 
-    def __init__(self, listener: Listener, stand_ins: Mapping[str, Callable[..., Any]]) -> None:
+    def __init__(self, listener: Listener, stand_ins: Mapping[str, Callable[..., object]]) -> None:
         self._listener = listener
         self._stand_ins = stand_ins
-        self._lent: tuple[dict[str, Any], str] | None = None
+        self._lent: tuple[dict[str, object], str] | None = None
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -69,7 +69,7 @@ class FrameWatcher:
         frame.f_trace_lines = False
         frame.f_trace_opcodes = True
 
-    def _on_call(self, frame: FrameType, event: str, value: Any) -> Any:
+    def _on_call(self, frame: FrameType, event: str, value: object) -> Any:
         if is_library(frame.f_code.co_filename):
             return None
         self._listener.called(frame)
@@ -78,7 +78,7 @@ class FrameWatcher:
         self.follow(frame)
         return self._on_step
 
-    def _on_step(self, frame: FrameType, event: str, value: Any) -> Any:
+    def _on_step(self, frame: FrameType, event: str, value: object) -> object:
         self._take_back()
         self._listener.stepped(frame, event, value)
         if event == "opcode":

@@ -4,7 +4,6 @@ import dis
 import sys
 from functools import lru_cache
 from types import CodeType, FrameType
-from typing import Any
 
 from refimpl.tracing.origin import is_library
 
@@ -30,14 +29,14 @@ def is_handled(outermost: FrameType | None, must_go_on: bool) -> bool:
     return False
 
 
-def _look_up(name: Name, frame: FrameType) -> Any:
+def _look_up(name: Name, frame: FrameType) -> object:
     found = frame.f_globals.get(name[0], frame.f_builtins.get(name[0]))
     for attribute in name[1:]:
         found = getattr(found, attribute, None)
     return found
 
 
-def _may_be_raised_at_run_time(kind: Any) -> bool:
+def _may_be_raised_at_run_time(kind: object) -> bool:
     """True of what isn't a class, such as a local's tuple of them, since there is no telling."""
     if not isinstance(kind, type):
         return True

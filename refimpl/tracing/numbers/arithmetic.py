@@ -16,6 +16,7 @@ import sympy
 import torch
 from torch import SymBool, SymFloat, SymInt, Tensor
 
+from refimpl._torch_compat import SymNumber
 from refimpl.tracing.recording.size_expressions import sealed
 from refimpl.tracing.recording.sizes import Sizes
 
@@ -41,16 +42,16 @@ _TESTS = ("isnan", "isinf", "isfinite")
 MATH = (*_DOMAINS, *_PERIODIC, *_TESTS, "exp", "tanh")
 
 
-def is_number(x: Any) -> bool:
+def is_number(x: object) -> bool:
     return type(x) in PLAIN_TYPES or isinstance(x, int | float)
 
 
-def plain(x: Any) -> Any:
+def plain(x: object) -> Any:
     """The value of a run-time number, which is a path."""
     return PLAIN_TYPES[type(x)](x) if type(x) in PLAIN_TYPES else x
 
 
-def binary(op: Operator, a: Any, b: Any) -> Any:
+def binary(op: Operator, a: Any, b: Any) -> object:
     if _is_bool(a) and _is_bool(b) and op in (*_BITWISE, operator.eq, operator.ne):
         if op in (operator.and_, operator.or_):
             return op(a, b)
@@ -76,18 +77,18 @@ def binary(op: Operator, a: Any, b: Any) -> Any:
     return op(a, b) if op is operator.truediv else _int_arithmetic(op, a, b)
 
 
-def unary(op: Operator, x: Any) -> Any:
+def unary(op: Operator, x: SymNumber | int | float) -> Any:
     x = _simplest(x)
     if op is operator.pos:
         return x
     return -x - 1 if op is operator.invert and type(x) is SymInt else op(x)
 
 
-def truth(x: Any) -> bool:
+def truth(x: SymNumber | int | float) -> bool:
     return bool(binary(operator.ne, x, 0))
 
 
-def to_int(rounding: Operator, x: Any) -> Any:
+def to_int(rounding: Operator, x: SymNumber | int | float) -> Any:
     x = _simplest(x)
     if type(x) is not SymFloat:
         return x if type(x) is SymInt else rounding(x)
@@ -104,7 +105,7 @@ def to_int(rounding: Operator, x: Any) -> Any:
     return rounding(x)
 
 
-def rounded(x: Any, digits: Any = None) -> Any:
+def rounded(x: SymNumber | int | float, digits: Any = None) -> object:
     if digits is None:
         return to_int(round, x)
     x, digits = _simplest(x), operator.index(digits)
@@ -117,7 +118,7 @@ def rounded(x: Any, digits: Any = None) -> Any:
     return round(x if abs(digits) <= _LARGEST_EXACT_POWER_OF_TEN else plain(x), digits)
 
 
-def extreme(is_max: bool, a: Any, b: Any) -> Any:
+def extreme(is_max: bool, a: Any, b: Any) -> object:
     """`max(a, b)` is `a` unless `b > a`, so it keeps a NaN only if that comes first."""
     beats, symbolic = (operator.gt, torch.sym_max) if is_max else (operator.lt, torch.sym_min)
     if not _is_symbolic(a, b):
@@ -136,7 +137,7 @@ def extreme(is_max: bool, a: Any, b: Any) -> Any:
     return symbolic(a, b)
 
 
-def function(original: Operator, x: Any, *base: Any) -> Any:
+def function(original: Operator, x: SymNumber | int | float, *base: Any) -> Any:
     """One of `MATH`. A graph has no operator for most on numbers, but it has on tensors."""
     name, x = original.__name__, _simplest(x)
     if base:
@@ -162,12 +163,12 @@ def function(original: Operator, x: Any, *base: Any) -> Any:
     return torch.sym_sqrt(x) if name == "sqrt" else getattr(torch, name)(_tensor(x)).item()
 
 
-def float_power(a: Any, b: Any) -> Any:
+def float_power(a: SymNumber | int | float, b: SymNumber | int | float) -> Any:
     """`math.pow`, which raises where `**` would give a complex number or divide by zero."""
     return _power(torch.sym_float(_simplest(a)), _simplest(b), math.pow)
 
 
-def _compare(op: Operator, a: Any, b: Any) -> Any:
+def _compare(op: Operator, a: Any, b: Any) -> object:
     if not (_is_data(a) or _is_data(b)):
         if _is_special(a) or _is_special(b) or _is_wide(a) or _is_wide(b):
             return op(*(0 if _is_symbolic(x) else x for x in (a, b)))
@@ -178,7 +179,7 @@ def _compare(op: Operator, a: Any, b: Any) -> Any:
     return _on_tensors(op, a, b)
 
 
-def _int_arithmetic(op: Operator, a: Any, b: Any) -> Any:
+def _int_arithmetic(op: Operator, a: Any, b: Any) -> object:
     if _is_wide(a) or _is_wide(b) or not _fits(op, a, b):
         return op(plain(a), plain(b))
     if op in _SHIFTS:
@@ -190,7 +191,7 @@ def _int_arithmetic(op: Operator, a: Any, b: Any) -> Any:
     return op(plain(a), plain(b)) if any(_is_wide(int(x)) for x in constants) else result
 
 
-def _fits(op: Operator, a: Any, b: Any) -> bool:
+def _fits(op: Operator, a: SymNumber | int | float, b: SymNumber | int | float) -> bool:
     """The runtime checks for overflow, so this is asked only of a model that has overflowed."""
     if op is operator.lshift:
         return _fits(operator.mul, a, 2 ** torch.sym_min(b, 62))
@@ -200,7 +201,7 @@ def _fits(op: Operator, a: Any, b: Any) -> bool:
     return bool((op(_tensor(a), _tensor(b)).abs() < _INT64_END - 4096).item())
 
 
-def _float_arithmetic(op: Operator, a: Any, b: Any) -> Any:
+def _float_arithmetic(op: Operator, a: SymNumber | int | float, b: Any) -> object:
     if op in (operator.floordiv, operator.mod):
         # torch takes the floor of the rounded quotient, by which `1 // 0.1` would be 10.
         is_exact = not _is_symbolic(b) and (
@@ -219,7 +220,7 @@ def _float_arithmetic(op: Operator, a: Any, b: Any) -> Any:
     return sealed(op(a, b))
 
 
-def _power(a: Any, b: Any, python: Operator = operator.pow) -> Any:
+def _power(a: SymNumber | int | float, b: Any, python: Operator = operator.pow) -> object:
     of_ints = not (_is_float(a) or _is_float(b))
     if of_ints and _never(operator.lt, b, 0, "an int's power is negative, and so a float"):
         return _int_arithmetic(operator.pow, a, b)
@@ -248,7 +249,7 @@ def _remainder(a: Tensor, b: Tensor) -> Tensor:
     return (a % b).copysign(b)
 
 
-def _is_negative(x: Any) -> Any:
+def _is_negative(x: SymNumber | int | float) -> object:
     return _compare(operator.lt, x, 0)
 
 
@@ -261,11 +262,11 @@ def _is_positive(x: Any) -> bool:
 
 def _never(
     op: Operator,
-    a: Any,
-    b: Any,
+    a: SymNumber | int | float,
+    b: SymNumber | int | float,
     message: str,
     error: type[Exception] | None = None,
-    given: Any = True,
+    given: object = True,
 ) -> bool:
     """False only on a path where `given` and `op(a, b)` hold. Elsewhere the graph checks that."""
     if given is False:
@@ -281,7 +282,7 @@ def _never(
     )
 
 
-def _on_tensors(op: Operator, a: Any, b: Any, negated: bool = False) -> Any:
+def _on_tensors(op: Operator, a: Any, b: Any, negated: bool = False) -> object:
     """Asked twice, it gives one symbol, so that what is checked of the first holds for both."""
     known = sizes_of(a, b).derived_sizes
     key = op, negated, *(x.node.expr if _is_symbolic(x) else repr(x) for x in (a, b))
@@ -304,7 +305,7 @@ def _simplest(x: Any) -> Any:
     return float(x) if isinstance(x, float) else int(x)
 
 
-def _example(x: Any) -> int | float:
+def _example(x: SymNumber | int | float) -> int | float:
     return 1.0 if _is_float(x) else 1
 
 
@@ -316,32 +317,32 @@ def _share_a_symbol(a: Any, b: Any) -> bool:
     return not a.node.expr.free_symbols.isdisjoint(b.node.expr.free_symbols)
 
 
-def _is_symbolic(*numbers: Any) -> bool:
+def _is_symbolic(*numbers: SymNumber | int | float) -> bool:
     return any(type(x) in PLAIN_TYPES for x in numbers)
 
 
-def _is_bool(x: Any) -> bool:
+def _is_bool(x: SymNumber | int | float) -> bool:
     return type(x) in (bool, SymBool)
 
 
-def _is_float(x: Any) -> bool:
+def _is_float(x: SymNumber | int | float) -> bool:
     return type(x) in (float, SymFloat)
 
 
-def _is_data(x: Any) -> bool:
+def _is_data(x: SymNumber | int | float) -> bool:
     """Whether `x` comes from a tensor's floats, and so may be NaN or infinite."""
     return type(x) is SymFloat and not all(s.is_integer for s in x.node.expr.free_symbols)
 
 
-def _is_special(x: Any) -> bool:
+def _is_special(x: SymNumber | int | float) -> bool:
     return type(x) is float and not math.isfinite(x)
 
 
-def _is_wide(x: Any) -> bool:
+def _is_wide(x: SymNumber | int | float) -> bool:
     return type(x) is int and not -_INT64_END <= x < _INT64_END
 
 
-def _reflected(op: Operator, a: Any, b: Any) -> Any:
+def _reflected(op: Operator, a: object, b: object) -> object:
     return binary(op, b, a)
 
 

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from types import FrameType
@@ -12,7 +12,7 @@ import sympy
 from torch import SymBool, Tensor
 from torch.overrides import TorchFunctionMode
 
-from refimpl._torch_compat import FakeTensor, HigherOrderOperator, patches, pytree
+from refimpl._torch_compat import Args, FakeTensor, HigherOrderOperator, SymNumber, patches, pytree
 from refimpl.errors import TraceError
 from refimpl.tracing.code.bytecode import position_of
 from refimpl.tracing.code.frames import FrameWatcher, Line, unwatched, users_frame
@@ -38,7 +38,7 @@ class NumberGuide(OnePath):
         self._unreturnable: TraceError | None = None
 
     @contextmanager
-    def watching(self, builtins: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    def watching(self, builtins: Mapping[str, Callable[..., object]]) -> Iterator[None]:
         self.watcher = FrameWatcher(self, {"type": eagers_type, **builtins})
         with ExitStack() as stack:
             for kind in PLAIN_TYPES:
@@ -76,11 +76,11 @@ class NumberGuide(OnePath):
             "Use refimpl.compile, which traces a path for each value.",
         )
 
-    def computed(self, compute: Callable[[], Any]) -> Any:
+    def computed(self, compute: Callable[[], object]) -> object:
         with unwatched():
             return self.given(compute())
 
-    def given(self, result: Any) -> Any:
+    def given(self, result: object) -> Any:
         """`result`, as the model gets it."""
         if type(result) is list:
             return [self.given(item) for item in result]
@@ -104,7 +104,7 @@ class NumberGuide(OnePath):
             "Use refimpl.compile, which traces a path for each value.",
         )
 
-    def reject_placeholders(self, outputs: Any) -> None:
+    def reject_placeholders(self, outputs: object) -> None:
         if self._unreturnable is not None:
             raise self._unreturnable
         if any(isinstance(x, str) and UNKNOWN_TEXT in x for x in pytree.tree_leaves(outputs)):
@@ -125,7 +125,7 @@ class NumberGuide(OnePath):
         """A message that is built in case of need, or only logged, isn't worth a path."""
         return words_an_error(frame) or is_only_reported(*position_of(frame))
 
-    def text(self, frame: FrameType, number: Any, method: str, *args: Any) -> str:
+    def text(self, frame: FrameType, number: Any, method: str, *args: object) -> str:
         if type(number) in PLAIN_TYPES and not number.node.expr.is_Number:
             if self._is_wording:
                 return str(number.node.expr)
@@ -145,10 +145,10 @@ class NumberGuide(OnePath):
             )
         return None
 
-    def _text_method(self, kind: type, name: str) -> Callable[..., Any]:
+    def _text_method(self, kind: type, name: str) -> Callable[..., object]:
         original = getattr(kind, name)
 
-        def method(number: Any, *args: Any) -> Any:
+        def method(number: SymNumber, *args: object) -> object:
             if is_symbol_of(self.sizes, number) and is_model(sys._getframe(1)):
                 return self.text(users_frame(), number, name, *args)
             return original(number, *args)
@@ -163,7 +163,13 @@ class _Results(TorchFunctionMode):
         super().__init__()
         self._guide = guide
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: Sequence[type],
+        args: Args = (),
+        kwargs: Any = None,
+    ) -> object:
         guide = self._guide
         # The body of a `cond` is the model's Python, and all else from here on is a library's.
         with nullcontext() if isinstance(func, HigherOrderOperator) else unwatched():
@@ -179,6 +185,6 @@ class _Results(TorchFunctionMode):
 _GIVE_NUMBERS = (Tensor.item, Tensor.tolist, Tensor.size, Tensor.numel, Tensor.shape.__get__)  # type: ignore[attr-defined]
 
 
-def eagers_type(*args: Any, **kwargs: Any) -> type:
+def eagers_type(*args: object, **kwargs: object) -> type:
     kind = type(*args, **kwargs)
     return _EAGERS_TYPES.get(kind, kind) if len(args) == 1 else kind

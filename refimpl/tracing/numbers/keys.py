@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from refimpl._torch_compat import SymNumber
 from refimpl.tracing.state.holders import Entries, Members
 
 
@@ -12,16 +13,16 @@ class Keys:
     """The symbols that the model has hashed. On its path, each has one value."""
 
     def __init__(self) -> None:
-        self._symbols: list[Any] = []
-        self._values: dict[int, Any] = {}
+        self._symbols: list[object] = []
+        self._values: dict[int, object] = {}
 
-    def add(self, symbol: Any, value: Any) -> None:
+    def add(self, symbol: SymNumber, value: object) -> None:
         self._symbols.append(symbol)
         self._values[id(symbol)] = value
 
     def make_plain(self) -> None:
         """Asks the collector for their containers, since a walk would hash each key."""
-        keys: dict[int, Any] = {}
+        keys: dict[int, object] = {}
         containers: dict[int, Any] = {}
         level = tuple(self._symbols)
         while level:

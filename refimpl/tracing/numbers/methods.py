@@ -16,7 +16,7 @@ import torch
 from torch import SymBool, SymFloat, SymInt
 from torch.fx.experimental.sym_node import SymNode
 
-from refimpl._torch_compat import patches
+from refimpl._torch_compat import SymNumber, patches
 from refimpl.tracing.numbers import arithmetic
 from refimpl.tracing.numbers.arithmetic import PLAIN_TYPES, is_number, plain
 from refimpl.tracing.recording.sizes import Sizes
@@ -50,7 +50,7 @@ def as_pythons(sizes: Sizes) -> Iterator[None]:
         yield
 
 
-def _methods(sizes: Sizes) -> Iterator[tuple[patches.Place, Any]]:
+def _methods(sizes: Sizes) -> Iterator[tuple[patches.Place, object]]:
     for kind in PLAIN_TYPES:
         methods: dict[str, Any] = {
             "__getattribute__": _attributes(sizes),
@@ -83,7 +83,7 @@ def function(original: Callable[..., Any], x: Any, *others: Any) -> Any:
     return arithmetic.sizes_of(*operands).guide.computed(partial(compute, *operands))
 
 
-def extreme(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def extreme(original: Callable[..., object], *args: Any, **kwargs: object) -> object:
     """Stands in for `max` or `min`."""
     if kwargs.keys() <= {"default"} and args:
         values = list(args[0]) if len(args) == 1 else args
@@ -98,7 +98,9 @@ def extreme(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
-def extreme_for_the_model(swapped: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def extreme_for_the_model(
+    swapped: Callable[..., object], *args: object, **kwargs: object
+) -> object:
     """Calls `max` or `min` from a stand-in, as if the model had."""
     return swapped(*args, **kwargs)
 
@@ -119,7 +121,7 @@ def _is_standard(file: str) -> bool:
     return file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
 
 
-def is_symbol_of(sizes: Sizes, number: Any) -> bool:
+def is_symbol_of(sizes: Sizes, number: object) -> bool:
     return getattr(vars(number).get("node"), "shape_env", None) is sizes
 
 
@@ -127,7 +129,7 @@ def _constructor(kind: Any) -> Callable[[Any, Any], None]:
     """`type(n)(value)`, as in `statistics.mean`, would wrap a number where a symbol belongs."""
     original = kind.__init__
 
-    def construct(number: Any, node: Any) -> None:
+    def construct(number: SymNumber, node: object) -> None:
         if type(node) is not SymNode and isinstance(node, Number):
             raise TypeError(f"a {kind.__name__} can't be made from a number")
         original(number, node)
@@ -135,11 +137,13 @@ def _constructor(kind: Any) -> Callable[[Any, Any], None]:
     return construct
 
 
-def _as_array(number: Any, dtype: Any = None, copy: Any = None) -> np.ndarray:
+def _as_array(number: SymNumber, dtype: Any = None, copy: object = None) -> np.ndarray:
     return np.array(plain(number), dtype)
 
 
-def _ufunc(number: Any, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+def _ufunc(
+    number: SymNumber, ufunc: np.ufunc, method: str, *operands: Any, **options: object
+) -> object:
     """NumPy gets Python's numbers, which unlike arrays leave the other operand's dtype as it is."""
     if (
         ufunc in _OPERATORS
@@ -163,11 +167,13 @@ def _whole(x: SymFloat) -> int:
     return plain(arithmetic.to_int(math.trunc, x))
 
 
-def _switch(sizes: Sizes, kind: type, name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
+def _switch(
+    sizes: Sizes, kind: type, name: str, ours: Callable[..., object]
+) -> Callable[..., object]:
     original = getattr(kind, name, None)
     is_binary = name in arithmetic.BINARY_METHODS
 
-    def method(number: Any, *others: Any) -> Any:
+    def method(number: SymNumber, *others: Any) -> object:
         if is_binary and _is_wide(others[0]):
             others = (others[0].item(), *others[1:])
         if is_binary and isinstance(others[0], np.ndarray | np.generic):
@@ -185,7 +191,7 @@ def _switch(sizes: Sizes, kind: type, name: str, ours: Callable[..., Any]) -> Ca
 def _attributes(sizes: Sizes) -> Callable[[Any, str], Any]:
     """`isinstance` and `match` fall back on `__class__`, wherever they are called from."""
 
-    def get_attribute(number: Any, name: str) -> Any:
+    def get_attribute(number: SymNumber, name: str) -> object:
         if name in ("node", "__dict__"):
             return _get_attribute(number, name)
         kind = type(number)

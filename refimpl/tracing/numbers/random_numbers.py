@@ -6,11 +6,11 @@ anything, as in `random.random() < rate` at a rate of 0.
 
 import gc
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from refimpl._torch_compat import pytree
+from refimpl._torch_compat import Args, Kwargs, pytree
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "divmod", "pow")
 _READS = (
@@ -37,7 +37,7 @@ class Undrawn:
     def __init__(self, low: float, high: float, refusal: Callable[[], Exception]) -> None:
         self._low, self._high, self.refusal = low, high, refusal
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise self.refusal()
 
     def _is_below(self, other: float) -> bool:
@@ -52,7 +52,13 @@ class Undrawn:
     __gt__ = __ge__ = _is_above
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls,
+        func: Callable[..., object],
+        types: Sequence[type],
+        args: Args = (),
+        kwargs: Kwargs | None = None,
+    ) -> object:
         leaves = pytree.tree_leaves((args, kwargs))
         next(leaf for leaf in leaves if type(leaf) is cls)._refuse()
 

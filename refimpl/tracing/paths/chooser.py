@@ -16,7 +16,14 @@ from torch import SymBool, SymInt, Tensor
 from torch.fx import Node
 from torch.fx.experimental.sym_node import SymNode
 
-from refimpl._torch_compat import FakeTensor, OpOverload, pytree, without_dispatch_modes
+from refimpl._torch_compat import (
+    Args,
+    FakeTensor,
+    Kwargs,
+    OpOverload,
+    pytree,
+    without_dispatch_modes,
+)
 from refimpl.errors import RefimplError
 from refimpl.tracing.code.bytecode import listing_of
 from refimpl.tracing.code.frames import Line, unwatched, users_frame
@@ -66,7 +73,7 @@ class Chooser(NumberGuide):
         self,
         recorder: Recorder,
         forced: Answers,
-        inputs: Sequence[Any] | None,
+        inputs: Sequence[object] | None,
         profile: BranchProfile,
         symbols: Symbols,
     ) -> None:
@@ -92,7 +99,7 @@ class Chooser(NumberGuide):
         yield
         self.sizes.var_to_range |= self.sizes.ranges_when_pinned
 
-    def returned(self, outputs: Any) -> Any:
+    def returned(self, outputs: object) -> object:
         """What the model returned, as the path's outputs."""
         self.reject_placeholders(outputs)
         return outputs
@@ -155,14 +162,14 @@ class Chooser(NumberGuide):
             self.profile.differentiates = True
             self._abandon(Retrace())
 
-    def notes(self) -> dict[str, Any]:
+    def notes(self) -> dict[str, object]:
         return super().notes() | (self.doubt() if self.has_inputs and self._is_handled() else {})
 
-    def doubt(self) -> dict[str, Any]:
+    def doubt(self) -> dict[str, object]:
         line = Line.of(users_frame())
         return {} if line in self.profile.failing else {"doubt": line}
 
-    def attempt(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def attempt(self, func: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
         """Calls one of torch's functions for the model, which may be ready to catch its error."""
         outer, self._catches = self._catches, self._may_fail() and self._is_handled()
         try:
@@ -172,7 +179,7 @@ class Chooser(NumberGuide):
         finally:
             self._catches = outer
 
-    def check_operands(self, op: OpOverload, args: Any, kwargs: Any) -> None:
+    def check_operands(self, op: OpOverload, args: Args, kwargs: Kwargs) -> None:
         if self._catches and self._may_fail():
             with self.recorder:
                 for condition, rejected in op_errors.preconditions(op, args, kwargs):
@@ -197,12 +204,14 @@ class Chooser(NumberGuide):
         else:
             super().fails(condition)
 
-    def usually(self, condition: Any, message: str, error: type[Exception] | None) -> bool:
+    def usually(
+        self, condition: bool | SymBool, message: str, error: type[Exception] | None
+    ) -> bool:
         if self._may_fail() and (self._is_handled() if error else self.has_inputs):
             return self._passes(condition)
         return super().usually(condition, message, error)
 
-    def given(self, result: Any) -> Any:
+    def given(self, result: object) -> Any:
         if type(result) is torch.Size and self.symbols is Symbols.NONE:
             return torch.Size(map(plain, result))
         self._gave_symbol |= is_symbolic(result)
@@ -240,7 +249,7 @@ class Chooser(NumberGuide):
         values = self.oracle.value(self.recorder.nodes(x)) if self.has_inputs else None
         return None if values is None else eagerly(repr, values)
 
-    def _quoted(self, value: Any) -> Any:
+    def _quoted(self, value: object) -> object:
         """What an error carries out of the trace: this call's value, if there is any telling."""
         if not isinstance(value, (FakeTensor, *SYMBOLIC)):
             return value

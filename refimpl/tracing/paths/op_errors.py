@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import SymBool, SymFloat, SymInt, Tensor
 
-from refimpl._torch_compat import OpOverload, pytree
+from refimpl._torch_compat import Args, Kwargs, OpOverload, pytree
 from refimpl.decomps.checks import known
 from refimpl.tracing.paths.oracle import eagerly
 from refimpl.tracing.recording.functional import by_name
@@ -34,7 +34,7 @@ class OutOfRange(Rejected, IndexError):
     filling = _OUT_OF_RANGE
 
 
-def preconditions(op: OpOverload, args: Any, kwargs: Any) -> Iterator[tuple[Any, Rejected]]:
+def preconditions(op: OpOverload, args: Args, kwargs: Kwargs) -> Iterator[tuple[Any, Rejected]]:
     """What `op` demands that the graph otherwise leaves to its lowering to check."""
     packet, given = op.overloadpacket, by_name(op, args, kwargs)
     if op is aten._assert_async.default or op is aten._assert_async.msg:
@@ -64,20 +64,22 @@ def preconditions(op: OpOverload, args: Any, kwargs: Any) -> Iterator[tuple[Any,
         yield (index >= -size) & (index < size), OutOfRange("an index is out of range")
 
 
-def _is_float(x: Any) -> bool:
+def _is_float(x: object) -> bool:
     if isinstance(x, Tensor):
         return x.is_floating_point() or x.is_complex()
     return isinstance(x, float | SymFloat)
 
 
-def _inside(index: Tensor, start: Any, end: Any) -> tuple[Any, Rejected]:
+def _inside(index: Tensor, start: Any, end: Any) -> tuple[object, Rejected]:
     return ((index >= start) & (index < end)).all().item(), OutOfRange("an index is out of range")
 
 
-def eagers_error(rejected: Rejected, sizes: Sizes, op: Any, args: Any, kwargs: Any) -> Exception:
+def eagers_error(
+    rejected: Rejected, sizes: Sizes, op: Callable[..., object], args: Args, kwargs: Kwargs
+) -> Exception:
     """The class decides which handler runs, so eager is given operands that fail in that way."""
 
-    def number(x: Any) -> Any:
+    def number(x: object) -> Any:
         if isinstance(x, slice):
             return slice(*map(number, (x.start, x.stop, x.step)))
         if isinstance(x, torch.Size):
@@ -91,7 +93,7 @@ def eagers_error(rejected: Rejected, sizes: Sizes, op: Any, args: Any, kwargs: A
         bounds = sizes.bound_sympy(x.node.expr)
         return int(min(max(bounds.lower, 1), bounds.upper))
 
-    def described(x: Any) -> Callable[[], Any]:
+    def described(x: object) -> Callable[[], object]:
         if not isinstance(x, Tensor):
             value = number(x)
             return lambda: value

@@ -73,7 +73,7 @@ class Oracle:
             if sum(spent.values()) > _MOST_TO_KEEP:
                 del spent[oldest], values[oldest]
 
-    def _run(self, node: Node) -> Any:
+    def _run(self, node: Node) -> object:
         if node.op == "get_attr":
             return self._recorder.graphs.root.children[str(node.target)]
         args: Any = map_arg(node.args, self._values.get)
@@ -81,12 +81,12 @@ class Oracle:
         return node.target(*args, **map_arg(node.kwargs, self._values.get))
 
 
-def eagerly(function: Callable[..., Any], *args: Any) -> Any:
+def eagerly(function: Callable[..., object], *args: object) -> Any:
     """Calls `function` on a new thread, which has none of the trace's modes and dispatch keys."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(function, *args).result()
 
 
-def as_plain(value: Any) -> Any:
+def as_plain(value: object) -> object:
     """A tensor without its subclass, whose own ops might start a trace inside this one."""
     return value.as_subclass(torch.Tensor) if isinstance(value, torch.Tensor) else value

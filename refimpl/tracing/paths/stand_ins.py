@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 from torch import SymBool, SymFloat, SymInt, Tensor
 from torch.overrides import TorchFunctionMode
 
-from refimpl._torch_compat import HigherOrderOperator, patches
+from refimpl._torch_compat import Args, HigherOrderOperator, Kwargs, SymNumber, patches
 from refimpl.decomps.checks import check
 from refimpl.decomps.recurrent import sequences_in
 from refimpl.tracing.code.frames import unwatched
@@ -25,7 +25,7 @@ class StandIns(TorchFunctionMode):
     def __init__(self, chooser: Chooser) -> None:
         super().__init__()
         self.chooser, self._keys = chooser, Keys()
-        self.builtins: dict[str, Callable[..., Any]] = {}
+        self.builtins: dict[str, Callable[..., object]] = {}
         if chooser.symbols is Symbols.ALL:
             self.builtins = {"len": self._len, "int": self._int, "float": self._float}
 
@@ -38,12 +38,18 @@ class StandIns(TorchFunctionMode):
             stack.enter_context(self)
             yield
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: Sequence[type],
+        args: Args = (),
+        kwargs: Any = None,
+    ) -> object:
         # The body of a `cond` is the model's Python, and all else from here on is a library's.
         with nullcontext() if isinstance(func, HigherOrderOperator) else unwatched():
             return self._call(func, args, kwargs or {})
 
-    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _call(self, func: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
         if isinstance(func, HigherOrderOperator):
             return func(*args, **kwargs)
         if func is Tensor.__bool__:
@@ -57,10 +63,10 @@ class StandIns(TorchFunctionMode):
                 return torch.full((), count)
         return self.chooser.attempt(func, args, kwargs)
 
-    def _len(self, x: Any, /) -> Any:
+    def _len(self, x: Any, /) -> object:
         return self._noted(x.shape[0]) if isinstance(x, Tensor) and x.ndim else len(x)
 
-    def _int(self, *args: Any, **kwargs: Any) -> Any:
+    def _int(self, *args: Any, **kwargs: Any) -> object:
         number = _number(args, kwargs)
         if isinstance(number, SymBool):
             return self._noted(torch.sym_ite(number, 1, 0))
@@ -70,13 +76,13 @@ class StandIns(TorchFunctionMode):
             else self._noted(self.chooser.computed(partial(to_int, math.trunc, number)))
         )
 
-    def _float(self, *args: Any, **kwargs: Any) -> Any:
+    def _float(self, *args: Any, **kwargs: object) -> object:
         number = _number(args, kwargs)
         if isinstance(number, SymBool):
             number = torch.sym_ite(number, 1, 0)
         return float(*args, **kwargs) if number is None else self._noted(torch.sym_float(number))
 
-    def _noted(self, number: Any) -> Any:
+    def _noted(self, number: object) -> Any:
         self.chooser.gave_stand_in |= type(number) in PLAIN_TYPES
         return number
 
@@ -84,7 +90,7 @@ class StandIns(TorchFunctionMode):
         """A hash of the symbol itself would be quietly wrong in the model's hands."""
         original: Any = kind.__hash__
 
-        def hashed(number: Any) -> int:
+        def hashed(number: SymNumber) -> int:
             if not (is_symbol_of(self.chooser.sizes, number) and is_model(sys._getframe(1))):
                 return original(number)
             self._keys.add(number, value := plain(number))
@@ -93,12 +99,12 @@ class StandIns(TorchFunctionMode):
         return hashed
 
 
-def _truth(x: Tensor) -> Any:
+def _truth(x: Tensor) -> object:
     check(x.numel() == 1, "the Boolean value of a tensor with other than one element is ambiguous")
     return (x if x.dtype is torch.bool else x != 0).item()
 
 
-def _number(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _number(args: tuple[object, ...], kwargs: Kwargs) -> Any:
     """The one argument of `int` or `float`, if it is a tensor's or a trace's number."""
     if len(args) != 1 or kwargs:
         return None

@@ -30,7 +30,7 @@ class BackwardOperands(NamedTuple):
 
 
 class _CustomBackward(HigherOrderOperator):
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: object) -> object:
         return super().__call__(*args)
 
 

@@ -38,7 +38,7 @@ class CarriedSizes:
 
     def shapes(self, sizes: Sizes) -> list[list[Any] | None]:
         """Those of the carry at any step, in new symbols."""
-        changing: dict[Place, Any] = {}
+        changing: dict[Place, object] = {}
         for group in self._groups:
             symbol, least = sizes.any_size(), min(self._starts[place][0] for place in group)
             changing |= {place: symbol + int(self._starts[place][0] - least) for place in group}
@@ -49,7 +49,7 @@ class CarriedSizes:
             for position, x in enumerate(self._initial)
         ]
 
-    def note_step(self, before: Sequence[Any], after: Sequence[Any]) -> None:
+    def note_step(self, before: Sequence[object], after: Sequence[Any]) -> None:
         """Call it inside the body, where what that has checked still holds."""
         check(len(after) == len(before), "the body of while_loop must return what it carries")
         for pair in zip(before, after, strict=True):
@@ -65,7 +65,7 @@ class CarriedSizes:
         self._groups = list(groups.values())
 
 
-def _sizes(carry: Sequence[Any]) -> dict[Place, Any]:
+def _sizes(carry: Sequence[object]) -> dict[Place, Any]:
     tensors = ((position, x) for position, x in enumerate(carry) if isinstance(x, Tensor))
     return {(position, dim): size for position, x in tensors for dim, size in enumerate(x.shape)}
 

@@ -9,23 +9,26 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import SymInt, Tensor
+from torch import SymBool, SymInt, Tensor
 from torch.fx import GraphModule, Node
 
 from refimpl._torch_compat import (
+    Args,
     HigherOrderOperator,
+    Kwargs,
     pytree,
 )
 from refimpl.decomps.checks import check, known
 from refimpl.tracing.recording.aliases import Slot
 from refimpl.tracing.recording.carries import CarriedSizes, check_kind
+from refimpl.tracing.recording.fakes import FakeValue
 from refimpl.tracing.recording.graphs import Body, carries_gradient, finish
 from refimpl.tracing.recording.recorder import Recorder
 
 higher_order = torch.ops.higher_order
 
 
-def record(recorder: Recorder, op: HigherOrderOperator, args: Any, kwargs: Any) -> Any:
+def record(recorder: Recorder, op: HigherOrderOperator, args: Args, kwargs: Kwargs) -> object:
     if op.name() not in HANDLERS:
         raise recorder.refusal(
             f"the higher-order op {op.name()} can't be traced",
@@ -42,8 +45,8 @@ class Subgraph:
     def __init__(
         self,
         recorder: Recorder,
-        function: Callable[..., Any],
-        inputs: Sequence[Any],
+        function: Callable[..., object],
+        inputs: Sequence[object],
         closed_over: Sequence[Any],
         carried: int = 0,
     ) -> None:
@@ -63,7 +66,7 @@ class Subgraph:
             recorder.attach_hooks(is_last=True)
         finish(self.body.graph)
 
-    def _input(self, like: Any) -> Any:
+    def _input(self, like: object) -> object:
         recorder = self._recorder
         val = _fresh(recorder, like)
         node = self.body.placeholder("arg", val)
@@ -75,7 +78,7 @@ class Subgraph:
             recorder.graphs.differentiable.add(node)
         return recorder.aliases.assign(val, Slot(node, None))
 
-    def _output(self, result: Any, earlier: list[Any]) -> Any:
+    def _output(self, result: object, earlier: list[object]) -> object:
         """torch wants results that share no memory, and the same strides from every body."""
         if isinstance(result, Tensor):
             slot = self._recorder.aliases.slot(result)
@@ -103,7 +106,7 @@ def _install(**subgraphs: Subgraph) -> tuple[list[Node], tuple[Node, ...]]:
     return [each.install(name, operands) for name, each in subgraphs.items()], tuple(operands)
 
 
-def _fresh(recorder: Recorder, like: Any, shape: Sequence[Any] | None = None) -> Any:
+def _fresh(recorder: Recorder, like: object, shape: Sequence[int | SymInt] | None = None) -> Any:
     if not isinstance(like, Tensor):
         return None if like is None else recorder.sizes.create_unbacked_symint()
     shape = like.shape if shape is None else shape
@@ -118,17 +121,25 @@ def _check_carry(before: Any, after: Any) -> None:
             check(old == new, message)
 
 
-def _results(recorder: Recorder, op: Any, args: Any, vals: Sequence[Any], spec: Any) -> Any:
+def _results(
+    recorder: Recorder, op: Any, args: Args, vals: Sequence[FakeValue], spec: pytree.TreeSpec
+) -> object:
     with recorder.calling(op.name()):
         results = recorder.values(recorder.graphs.add(op, recorder.nodes(args), {}, tuple(vals)))
     return pytree.tree_unflatten(results, spec)
 
 
-def _is_visible(recorder: Recorder, size: Any) -> bool:
+def _is_visible(recorder: Recorder, size: int | SymInt) -> bool:
     return not isinstance(size, SymInt) or recorder.graphs.can_name(size.node.expr)
 
 
-def cond(recorder: Recorder, pred: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
+def cond(
+    recorder: Recorder,
+    pred: Tensor | bool | SymBool,
+    if_true: Callable[..., object],
+    if_false: Callable[..., object],
+    operands: Any,
+) -> object:
     if isinstance(pred, bool | int):
         return (if_true if pred else if_false)(*operands)
     true, false = (Subgraph(recorder, branch, (), operands) for branch in (if_true, if_false))
@@ -141,10 +152,12 @@ def cond(recorder: Recorder, pred: Any, if_true: Any, if_false: Any, operands: A
     return _results(recorder, higher_order.cond, (pred, *bodies, lifted), vals, true.spec)
 
 
-def switch(recorder: Recorder, index: Any, branches: Any, operands: Any) -> Any:
+def switch(
+    recorder: Recorder, index: object, branches: Sequence[Callable[..., object]], operands: Any
+) -> object:
     """A chain of `cond`s. torch has clamped the index already."""
 
-    def from_branch(number: int) -> Any:
+    def from_branch(number: int) -> object:
         if number == len(branches) - 1:
             return branches[number](*operands)
         this = partial(branches[number], *operands)
@@ -153,7 +166,7 @@ def switch(recorder: Recorder, index: Any, branches: Any, operands: Any) -> Any:
     return from_branch(0)
 
 
-def _either(recorder: Recorder, a: Any, b: Any) -> Any:
+def _either(recorder: Recorder, a: object, b: object) -> Any:
     """A value that stands for both `a` and `b`, with a new size wherever they may differ."""
     if isinstance(a, Tensor) and isinstance(b, Tensor) and (a.ndim, a.dtype) == (b.ndim, b.dtype):
         shape = [_either(recorder, *sizes) for sizes in zip(a.shape, b.shape, strict=True)]
@@ -170,7 +183,13 @@ def _either(recorder: Recorder, a: Any, b: Any) -> Any:
     return recorder.sizes.either(a, b)
 
 
-def while_loop(recorder: Recorder, goes_on: Any, step: Any, carry: Any, extra: Any) -> Any:
+def while_loop(
+    recorder: Recorder,
+    goes_on: Callable[..., object],
+    step: Callable[..., object],
+    carry: Any,
+    extra: Any,
+) -> object:
     carry = tuple(x.contiguous() if isinstance(x, Tensor) else x for x in carry)
     sizes = CarriedSizes(carry)
 
@@ -178,7 +197,7 @@ def while_loop(recorder: Recorder, goes_on: Any, step: Any, carry: Any, extra: A
         shapes = sizes.shapes(recorder.sizes)
         return [_fresh(recorder, *pair) for pair in zip(carry, shapes, strict=True)]
 
-    def noted_step(*operands: Any) -> Any:
+    def noted_step(*operands: object) -> object:
         results = step(*operands)
         sizes.note_step(operands[: len(carry)], pytree.tree_leaves(results))
         return results
@@ -201,7 +220,7 @@ def _rows(recorder: Recorder, xs: Sequence[Tensor]) -> tuple[list[Tensor], list[
     return [x.contiguous() for x in xs], [_fresh(recorder, x, x.shape[1:]) for x in xs]
 
 
-def _stacked(recorder: Recorder, rows: Sequence[Any], count: Any) -> list[Tensor]:
+def _stacked(recorder: Recorder, rows: Sequence[Any], count: int | SymInt) -> list[Tensor]:
     for row in rows:
         if not isinstance(row, Tensor) or not all(_is_visible(recorder, n) for n in row.shape):
             raise recorder.refusal(
@@ -211,7 +230,7 @@ def _stacked(recorder: Recorder, rows: Sequence[Any], count: Any) -> list[Tensor
     return [_fresh(recorder, row, (count, *row.shape)) for row in rows]
 
 
-def map_rows(recorder: Recorder, step: Any, xs: Any, extra: Any) -> Any:
+def map_rows(recorder: Recorder, step: Callable[..., object], xs: Any, extra: Any) -> object:
     xs, rows = _rows(recorder, xs)
     body = Subgraph(recorder, step, rows, extra)
     vals = _stacked(recorder, body.results, xs[0].shape[0])
@@ -219,7 +238,9 @@ def map_rows(recorder: Recorder, step: Any, xs: Any, extra: Any) -> Any:
     return _results(recorder, higher_order.map_impl, (*bodies, xs, list(lifted)), vals, body.spec)
 
 
-def scan(recorder: Recorder, step: Any, init: Any, xs: Any, additional_inputs: Any) -> Any:
+def scan(
+    recorder: Recorder, step: Callable[..., object], init: Any, xs: Any, additional_inputs: Any
+) -> Any:
     init, (xs, rows) = [x.contiguous() for x in init], _rows(recorder, xs)
     body = Subgraph(recorder, step, [*init, *rows], additional_inputs, carried=len(init))
     vals = [_fresh(recorder, x) for x in init]
@@ -228,7 +249,9 @@ def scan(recorder: Recorder, step: Any, init: Any, xs: Any, additional_inputs: A
     return _results(recorder, higher_order.scan, (*bodies, init, xs, lifted), vals, body.spec)
 
 
-def associative_scan(recorder: Recorder, combine: Any, xs: Any, additional_inputs: Any) -> Any:
+def associative_scan(
+    recorder: Recorder, combine: Callable[..., object], xs: Any, additional_inputs: Any
+) -> object:
     xs, rows = _rows(recorder, xs)
     body = Subgraph(recorder, combine, rows * 2, additional_inputs, carried=len(xs))
     if len({x.ndim for x in xs}) > 1 or not all(map(_is_pointwise, body.body.graph.nodes)):
@@ -244,7 +267,9 @@ def _is_pointwise(node: Node) -> bool:
     return node.op != "call_function" or torch.Tag.pointwise in tags
 
 
-def _scan_in_order(recorder: Recorder, combine: Any, xs: Any, extra: Any) -> Any:
+def _scan_in_order(
+    recorder: Recorder, combine: Callable[..., object], xs: Any, extra: Any
+) -> object:
     def step(*carried: Tensor) -> list[Tensor]:
         *totals, is_first = carried[: len(xs) + 1]
         rows = carried[len(xs) + 1 :]
@@ -256,26 +281,36 @@ def _scan_in_order(recorder: Recorder, combine: Any, xs: Any, extra: Any) -> Any
     return scan(recorder, step, init, xs, ())[len(init) :]
 
 
-def generic_associative_scan(original: Any, combine: Any, xs: Any, additional_inputs: Any) -> Any:
+def generic_associative_scan(
+    original: Callable[..., object], combine: Any, xs: object, additional_inputs: object
+) -> object:
     """Stands in for torch's recursion on the length, which would have to know that length."""
     one_row = inspect.getclosurevars(combine.keywords["combine_fn"]).nonlocals["func"]  # Unvmapped.
     combine = partial(combine, combine_fn=one_row)
     return pytree.tree_leaves(higher_order.associative_scan(combine, xs, additional_inputs))
 
 
-def _with_grad(recorder: Recorder, enabled: bool, body: Any, *args: Any) -> Any:
+def _with_grad(
+    recorder: Recorder, enabled: bool, body: Callable[..., object], *args: object
+) -> object:
     with torch.set_grad_enabled(enabled):
         return body(*args)
 
 
 def _with_autocast(
-    recorder: Recorder, device: str, dtype: Any, enabled: bool, cache: Any, body: Any, *args: Any
-) -> Any:
+    recorder: Recorder,
+    device: str,
+    dtype: torch.dtype | None,
+    enabled: bool,
+    cache: object,
+    body: Callable[..., object],
+    *args: object,
+) -> object:
     with torch.autocast(device, dtype, enabled, cache_enabled=False):
         return body(*args)
 
 
-HANDLERS: dict[str, Callable[..., Any]] = {
+HANDLERS: dict[str, Callable[..., object]] = {
     "associative_scan": associative_scan,
     "cond": cond,
     "map_impl": map_rows,

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.node import Target
 
 from refimpl.tracing.recording.backward_op import custom_backward
 from refimpl.tracing.recording.derivative_ops import derivatives, tap, tracked
@@ -99,7 +99,7 @@ def _reject_reverse_only(recorder: Recorder, outputs: list[Node], sources: list[
         )
 
 
-HANDLERS: dict[Any, Callable[..., Any]] = {
+HANDLERS: dict[Target, Callable[..., object]] = {
     tracked: lambda recorder, x: recorder.values(recorder.new_leaf(recorder.nodes(x))),
     tap: _record_tap,
     derivatives: _record_derivatives,

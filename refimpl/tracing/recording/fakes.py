@@ -7,6 +7,7 @@ import torch
 from torch import SymBool, SymFloat, SymInt, Tensor
 
 from refimpl._torch_compat import (
+    Args,
     DisableTorchFunction,
     FakeImplCtx,
     FakeTensor,
@@ -40,7 +41,7 @@ class Fakes(FakeTensorMode):
         super().__init__(shape_env=sizes, allow_non_fake_inputs=True, export=True)
         self._running: list[tuple[Rule, OpOverload]] = []
 
-    def run(self, op: Any, *args: Any, **kwargs: Any) -> Any:
+    def run(self, op: Any, *args: object, **kwargs: object) -> Any:
         """Runs `op` on fakes, unseen by the recorder."""
         with without_dispatch_modes(), DisableTorchFunction(), self, enable_python_dispatcher():
             return op(*args, **kwargs)
@@ -56,8 +57,8 @@ class Fakes(FakeTensorMode):
         self,
         func: OpOverload,
         types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
+        args: Args = (),
+        kwargs: Mapping[str, object] | None = None,
     ) -> object:
         kwargs = kwargs or {}
         if func is torch.ops.prim.device.default or not isinstance(func, OpOverload):
@@ -79,8 +80,8 @@ class Fakes(FakeTensorMode):
         return super().dispatch(func, types, args, kwargs)
 
     def _apply(
-        self, rule: Rule, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> Any:
+        self, rule: Rule, op: OpOverload, args: Args, kwargs: Mapping[str, object]
+    ) -> FakeValue:
         self._running.append((rule, op))
         try:
             with self, set_ctx_getter(lambda: FakeImplCtx(self, op)):

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from refimpl._torch_compat import OpOverload, arguments_of, is_mutable
+from refimpl._torch_compat import Args, Kwargs, OpOverload, arguments_of, is_mutable
 
 _FACTORY_OPTIONS = ("dtype", "layout", "device", "pin_memory")
 
@@ -14,7 +14,7 @@ def writes(argument: torch.Argument) -> bool:
     return argument.alias_info is not None and argument.alias_info.is_write
 
 
-def by_name(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+def by_name(op: OpOverload, args: Args, kwargs: Kwargs) -> dict[str, Any]:
     names = (argument.name for argument in arguments_of(op))
     return dict(zip(names, args, strict=False)) | kwargs
 

@@ -12,10 +12,12 @@ import torch
 from torch import SymBool, Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings
-from torch.fx.node import map_aggregate, map_arg
+from torch.fx.node import Target, map_aggregate, map_arg
 
 from refimpl._torch_compat import (
+    Args,
     HigherOrderOperator,
+    Kwargs,
     OpOverload,
     first_expr_of,
     pytree,
@@ -29,7 +31,7 @@ from refimpl.tracing.recording import size_expressions
 from refimpl.tracing.recording.backward_op import custom_backward
 from refimpl.tracing.recording.derivative_ops import tracked
 from refimpl.tracing.recording.edges import Edges, mark_sources
-from refimpl.tracing.recording.fakes import SYMBOLIC, Fakes, is_symbolic
+from refimpl.tracing.recording.fakes import SYMBOLIC, Fakes, FakeValue, is_symbolic
 from refimpl.tracing.recording.refusals import Refusals
 from refimpl.tracing.recording.sizes import Sizes
 
@@ -43,7 +45,7 @@ class Body:
     parent: "Body | None" = None
     graph: Graph = field(default_factory=Graph)
     lifted: dict[Node, Node] = field(default_factory=dict)
-    scalars: dict[sympy.Basic, Any] = field(default_factory=dict)
+    scalars: dict[sympy.Basic, Node | int | float] = field(default_factory=dict)
     detached: dict[Node, Node] = field(default_factory=dict)
     children: dict[str, GraphModule] = field(default_factory=dict)
     # For a body that can't branch: the outer copy of each node that has been asked for, or None.
@@ -62,7 +64,11 @@ class Body:
 
 class Graphs:
     def __init__(
-        self, sizes: Sizes, fakes: Fakes, refusals: Refusals, source: Callable[[], dict[str, Any]]
+        self,
+        sizes: Sizes,
+        fakes: Fakes,
+        refusals: Refusals,
+        source: Callable[[], dict[str, object]],
     ) -> None:
         self.sizes, self.fakes, self._refusals, self._source = sizes, fakes, refusals, source
         self.root = self.body = Body()
@@ -79,7 +85,7 @@ class Graphs:
         self.literals: dict[Node, Tensor] = {}
         self._constant: set[Node] = set()
         self._makers: dict[sympy.Symbol, tuple[Node, int | None]] = {}
-        self._waiting: list[tuple[sympy.Basic, str, dict[str, Any]]] = []
+        self._waiting: list[tuple[sympy.Basic, str, dict[str, object]]] = []
 
     @contextmanager
     def inside(self, body: Body) -> Iterator[Body]:
@@ -89,7 +95,9 @@ class Graphs:
         finally:
             self.body = outer
 
-    def call(self, op: Any, args: Any, kwargs: Any, *, detach: bool = False) -> Any:
+    def call(
+        self, op: Callable[..., object], args: Args, kwargs: Kwargs, *, detach: bool = False
+    ) -> Any:
         """Adds `op` of nodes and numbers. Returns a node for each of its results."""
         args, kwargs = map_arg((args, kwargs), self._unrecorded if detach else self.local)
         fake_args, fake_kwargs = map_arg((args, kwargs), lambda node: node.meta["val"])
@@ -107,7 +115,7 @@ class Graphs:
                 node = self.call(aten.slice.Tensor, (node, len(shape) + dim, 0, 1), {})
         return node
 
-    def add(self, op: Any, args: Any, kwargs: Any, val: Any) -> Any:
+    def add(self, op: Callable[..., object], args: Args, kwargs: Kwargs, val: FakeValue) -> Any:
         """As `call`, given the fake result."""
         args, kwargs = map_aggregate((args, kwargs), self.operand)
         node = self._node(op, args, kwargs, val)
@@ -115,7 +123,7 @@ class Graphs:
         self._bind(node, pytree.tree_leaves(results))
         return results
 
-    def operand(self, value: Any) -> Any:
+    def operand(self, value: object) -> Any:
         if isinstance(value, SYMBOLIC):
             number = self._scalar(value.node.expr)
             return number if isinstance(number, Node) else value.node.pytype(number)
@@ -157,7 +165,7 @@ class Graphs:
                     copies[each] = self.repeated(each, copies.get)
         return copies[node]
 
-    def repeated(self, node: Node, operand: Callable[[Node], Any]) -> Node:
+    def repeated(self, node: Node, operand: Callable[[Node], Node | None]) -> Node:
         """The same op again, in the current body, with `operand(x)` for each of its operands."""
         val, (args, kwargs) = node.meta["val"], map_arg((node.args, node.kwargs), operand)
         val = self.fakes.like(val) if isinstance(val, Tensor) else val
@@ -196,7 +204,7 @@ class Graphs:
             bare.meta["no_grad"] = True
         return bare
 
-    def check(self, expr: sympy.Basic, message: str, custom: dict[str, Any]) -> Node | None:
+    def check(self, expr: sympy.Basic, message: str, custom: dict[str, object]) -> Node | None:
         if not expr.free_symbols <= self._makers.keys():
             self._waiting.append((expr, message, custom))
             return None
@@ -242,13 +250,13 @@ class Graphs:
     def is_constant(self, node: Node) -> bool:
         return node in self._constant
 
-    def evaluate(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def evaluate(self, op: Callable[..., object], args: Args, kwargs: Kwargs) -> Any:
         """Really runs `op` on nodes that depend on no input."""
         values: dict[Node, Any] = dict(self.literals)
         operands = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Node)]
         needed = ancestors(operands, short_of=values)
 
-        def run(target: Any, args: Any, kwargs: Any) -> Any:
+        def run(target: Any, args: Args, kwargs: Kwargs) -> Any:
             return target(*map_arg(args, values.get), **map_arg(kwargs, values.get))
 
         with without_dispatch_modes():
@@ -285,7 +293,7 @@ class Graphs:
         name = node.name if node.op == "placeholder" else f"{origin_of(node).op}(...)"
         return name if dim is None else f"{name}.size({dim})"
 
-    def _node(self, op: Any, args: Any, kwargs: Any, val: Any) -> Node:
+    def _node(self, op: Target, args: Args, kwargs: Kwargs, val: FakeValue) -> Node:
         name = op.overloadpacket.__name__ if isinstance(op, OpOverload) else None
         node = self.body.graph.create_node("call_function", op, tuple(args), kwargs, name)
         node.meta.update(self._source(), val=val)
@@ -296,7 +304,7 @@ class Graphs:
             self._constant.add(node)
         return node
 
-    def _unpack(self, node: Node) -> Any:
+    def _unpack(self, node: Node) -> object:
         val = node.meta["val"]
         if not isinstance(val, list | tuple):
             return node
@@ -329,7 +337,7 @@ class Graphs:
             cache[expr] = spelt
         return cache[expr]
 
-    def _apply(self, function: Callable[..., Any], *operands: Any) -> Any:
+    def _apply(self, function: Callable[..., Any], *operands: object) -> Any:
         vals = [x.meta["val"] if isinstance(x, Node) else x for x in operands]
         return self._node(function, operands, {}, function(*vals))
 
@@ -387,7 +395,7 @@ def carries_gradient(val: object) -> bool:
     return isinstance(val, Tensor) and (val.dtype.is_floating_point or val.dtype.is_complex)
 
 
-def broadcasts(op: Any) -> bool:
+def broadcasts(op: Target) -> bool:
     pointwise = torch.Tag.pointwise in getattr(op, "tags", ())
     return pointwise or op in (aten.expand.default, aten.copy.default)
 
@@ -397,7 +405,7 @@ def can_repeat(node: Node) -> bool:
     return is_plain and "unbacked_bindings" not in node.meta
 
 
-def _is_deterministic(op: Any) -> bool:
+def _is_deterministic(op: Target) -> bool:
     if not isinstance(op, OpOverload):
         return op is operator.getitem
     is_known = op.namespace == "aten" or op in INNER_OPS

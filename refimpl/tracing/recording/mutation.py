@@ -1,14 +1,17 @@
 """Records an op that writes to its arguments as a functional op, and stores its results."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.fx.node import map_arg
 
 from refimpl._torch_compat import (
+    Args,
     FakeTensor,
+    Kwargs,
+    Op,
     OpOverload,
     arguments_of,
     auto_functionalized,
@@ -26,7 +29,7 @@ from refimpl.tracing.recording.views import Footprint
 aten = torch.ops.aten
 
 # Eager lets these write to an expanded tensor. Beside each: how many arguments say where.
-_FILLS: dict[Any, int] = {
+_FILLS: dict[Op, int] = {
     aten.fill_.Scalar: 0,
     aten.zero_: 0,
     aten.masked_fill_: 1,
@@ -35,7 +38,7 @@ _FILLS: dict[Any, int] = {
 }
 
 
-def record(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
+def record(recorder: Recorder, op: OpOverload, args: Args, kwargs: Kwargs) -> object:
     if op is aten.resize_.default or op is aten.resize_as_.default:
         return _resize(recorder, args[0], args[1] if op is aten.resize_.default else args[1].shape)
     if op is aten.set_.source_Tensor and not _is_tracked(recorder):
@@ -137,7 +140,7 @@ def _is_tracked(recorder: Recorder) -> bool:
     return torch.is_grad_enabled() or not recorder.grad
 
 
-def _footprint(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Footprint | None:
+def _footprint(recorder: Recorder, op: OpOverload, args: Args, kwargs: Kwargs) -> Footprint | None:
     """The elements that `op` sets, if it may write to a tensor whose elements share memory."""
     leading = _FILLS.get(op, _FILLS.get(op.overloadpacket))
     if leading is None and op not in (aten.copy_.default, aten.fill_.Tensor):
@@ -193,7 +196,7 @@ def _reshape_in_place(recorder: Recorder, target: Tensor, view: Tensor) -> Tenso
     return target
 
 
-def _resize(recorder: Recorder, target: Tensor, shape: Any) -> Tensor:
+def _resize(recorder: Recorder, target: Tensor, shape: Sequence[int]) -> Tensor:
     count = math.prod(shape)
     flat = target.reshape(-1)
     if not known(count <= flat.numel()):
@@ -201,7 +204,7 @@ def _resize(recorder: Recorder, target: Tensor, shape: Any) -> Tensor:
     return _reshape_in_place(recorder, target, flat.narrow(0, 0, count).view(shape))
 
 
-def _without_variant(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
+def _without_variant(recorder: Recorder, op: OpOverload, args: Args, kwargs: Kwargs) -> object:
     result = recorder.table.get(op, Decomposition(op))(*args, **kwargs)
     if result is not NotImplemented:
         return result

@@ -9,7 +9,7 @@ from torch import SymBool, Tensor
 from torch.fx import Node
 from torch.fx.experimental.sym_node import SymNode
 
-from refimpl._torch_compat import OpOverload
+from refimpl._torch_compat import Args, Kwargs, OpOverload
 from refimpl.tracing.code.raising import is_asserted, side_that_does_not_raise, side_that_is_valid
 from refimpl.tracing.origin import noting_checkpoints
 from refimpl.tracing.recording.recorder import Recorder
@@ -102,7 +102,7 @@ class OnePath:
                 node.meta.update({"raises": error} if error else self.doubt())
         return True
 
-    def require(self, expr: sympy.Basic, message: str = "", **custom: Any) -> Node | None:
+    def require(self, expr: sympy.Basic, message: str = "", **custom: object) -> Node | None:
         """Checks `expr` at this point of the graph, and relies on it from here on.
 
         Returns the check, or None if it must wait for the op that makes one of its sizes.
@@ -120,13 +120,13 @@ class OnePath:
             message,
         )
 
-    def computed(self, compute: Callable[[], Any]) -> Any:
+    def computed(self, compute: Callable[[], object]) -> object:
         return compute()
 
     def may_alias(self, copied: Tensor, source: Tensor, aliases: Callable[[], bool]) -> None:
         self.recorder.aliases.pair(copied, source, aliases)
 
-    def check_operands(self, op: OpOverload, args: Any, kwargs: Any) -> None:
+    def check_operands(self, op: OpOverload, args: Args, kwargs: Kwargs) -> None:
         """The op's lowering checks them."""
 
     def serves_backward(self) -> bool:
@@ -141,10 +141,10 @@ class OnePath:
     def _may_be_skipped(self) -> bool:
         return self.graphs.body is not self.graphs.root
 
-    def notes(self) -> dict[str, Any]:
+    def notes(self) -> dict[str, object]:
         return noting_checkpoints(self.checkpoints)
 
-    def doubt(self) -> dict[str, Any]:
+    def doubt(self) -> dict[str, object]:
         """Metadata for a check whose failure another path could serve."""
         return {}
 

@@ -26,7 +26,7 @@ def opaque_backward(value: Tensor, inputs: Sequence[Tensor], name: str) -> Tenso
     return value.clone()
 
 
-def _remember_name(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _remember_name(ctx: Any, inputs: tuple[object, ...], output: Tensor) -> None:
     ctx.name = inputs[2]
 
 
@@ -51,7 +51,7 @@ def opaque_gradients(graph: GraphModule) -> list[str]:
     return [str(x.args[2]) for each in graphs for x in each.nodes if x.target in ops]
 
 
-def marked(recorder: Recorder, outputs: Any, inputs: Any, name: str) -> Any:
+def marked(recorder: Recorder, outputs: object, inputs: object, name: str) -> Any:
     """`outputs`, passed through `opaque_backward` if a gradient can flow to `inputs`."""
     tensors = [x for x in pytree.tree_leaves(inputs) if isinstance(x, Tensor)]
     sources = [x for x in tensors if recorder.aliases.node(x) in recorder.graphs.differentiable]

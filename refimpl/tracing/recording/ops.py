@@ -4,6 +4,7 @@ It runs below autograd. Composite ops such as `reshape` and `matmul` are otherwi
 the autograd key, guards and all, before any mode sees them.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,9 +12,11 @@ from torch import Tensor
 from torch.fx import Node
 
 from refimpl._torch_compat import (
+    Args,
     DataDependentOutputException,
     DynamicOutputShapeException,
     HigherOrderOperator,
+    Kwargs,
     OpOverload,
     UnsupportedOperatorException,
     is_alias_of,
@@ -67,8 +70,8 @@ class OpRecorder(Recorder):
     supports_higher_order_operators = True
 
     def __torch_dispatch__(
-        self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self, func: OpOverload, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         kwargs = kwargs or {}
         if isinstance(func, HigherOrderOperator):
             # Called by a transcription. The function mode takes those that the model calls.
@@ -84,7 +87,7 @@ class OpRecorder(Recorder):
         with self:
             return self.custom_op(func, args, kwargs, result)
 
-    def _located(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
+    def _located(self, func: OpOverload, args: Args, kwargs: Kwargs) -> object:
         if self._source is not None:
             return self._record(func, args, kwargs)
         with self.calling(func.overloadpacket.__name__):
@@ -101,7 +104,7 @@ class OpRecorder(Recorder):
             finally:
                 self._source = None
 
-    def _record(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    def _record(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         if ragged := refusals.of_op(op, kwargs):
             raise self.refusal(*ragged)
         if op in derivatives.HANDLERS:
@@ -132,7 +135,7 @@ class OpRecorder(Recorder):
                 return self._as_views(result, op, args, kwargs)
             return result if whole else self._unaliased(result, args)
 
-    def _decompose(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    def _decompose(self, op: OpOverload, args: Args, kwargs: Kwargs) -> object:
         """Records `op` as other ops, or returns NotImplemented if it stays whole."""
         rule = self.table.get(op)
         autocast = is_composite(op) and _autocast_reaches_inside(op)
@@ -156,7 +159,7 @@ class OpRecorder(Recorder):
         finally:
             self.depth -= 1
 
-    def _emit(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    def _emit(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         if torch.Tag.nondeterministic_seeded in op.tags:
             self._check_random(by_name(op, args, kwargs))
         if broadcasts(op) and is_symbolic(args):
@@ -172,7 +175,7 @@ class OpRecorder(Recorder):
                 return self._call(op, (x,), kwargs)
         return self._call(op, args, kwargs)
 
-    def _call(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    def _call(self, op: OpOverload, args: Args, kwargs: Kwargs) -> object:
         if not _READS_DATA.isdisjoint(op.tags) and self._are_constant(op, args, kwargs):
             result = self.graphs.evaluate(op, args, kwargs)
             return pytree.tree_map_only(Tensor, self._literal, result)
@@ -180,7 +183,7 @@ class OpRecorder(Recorder):
         result = self.values(self.graphs.call(op, args, kwargs, detach=detach))
         return tuple(result) if len(results_of(op)) > 1 else result
 
-    def _addressing_memory(self, op: OpOverload, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def _addressing_memory(self, op: OpOverload, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         """`as_strided` may read outside a view, so it is given the whole tensor behind it."""
         x, slot = args[0], self.aliases.slot(args[0])
         if slot.root in self.oddly_laid_out or not (
@@ -199,7 +202,7 @@ class OpRecorder(Recorder):
         offset = given.get("storage_offset")
         return (whole, *args[1:3], x.storage_offset() if offset is None else offset), {}
 
-    def _check_random(self, arguments: dict[str, Any]) -> None:
+    def _check_random(self, arguments: dict[str, object]) -> None:
         if arguments.get("generator") is not None:
             raise self.refusal(
                 f"{self.origin().place} uses its own torch.Generator, which a graph can't hold",
@@ -212,7 +215,7 @@ class OpRecorder(Recorder):
                 "Call torch.manual_seed outside the model.",
             )
 
-    def _are_constant(self, op: OpOverload, args: Any, kwargs: Any) -> bool:
+    def _are_constant(self, op: OpOverload, args: Args, kwargs: Kwargs) -> bool:
         leaves = pytree.tree_leaves((args, kwargs))
         if op is aten.index.Tensor and all(
             index is None or index.meta["val"].dtype != torch.bool for index in args[1]
@@ -241,7 +244,7 @@ class OpRecorder(Recorder):
             self.graphs.call(aten.clone.default, (self.graphs.add_literal(value),), {})
         )
 
-    def _as_views(self, result: Any, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    def _as_views(self, result: Any, op: OpOverload, args: Args, kwargs: Kwargs) -> object:
         def link(tensor: Tensor, index: int | None) -> Tensor:
             grad_enabled = torch.is_grad_enabled() or not self.grad
             grad_enabled &= self.flags.get(id(args[0]), True)
@@ -254,11 +257,11 @@ class OpRecorder(Recorder):
             return link(result, None)
         return [link(tensor, index) for index, tensor in enumerate(result)]
 
-    def _shares_memory(self, result: Any, base: Tensor) -> bool:
+    def _shares_memory(self, result: object, base: Tensor) -> bool:
         val = self.graphs.local(self.aliases.node(base)).meta["val"]
         return all(is_alias_of(x, val) for x in pytree.tree_leaves(result))
 
-    def _unaliased(self, result: Any, args: Any) -> Any:
+    def _unaliased(self, result: object, args: Args) -> object:
         """The op makes new tensors, so its decomposition may not hand back one of its inputs."""
         slot = self.aliases.slot
         taken = [slot(x).root for x in pytree.tree_leaves(args) if isinstance(x, Tensor)]

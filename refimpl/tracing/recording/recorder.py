@@ -55,12 +55,12 @@ class Recorder(DispatchMode):
         self.examples: dict[int, Tensor] = {}
         self.tape = Tape()
         # `custom_op(op, args, kwargs, result)` gives the result its registered backward pass.
-        self.custom_op: Callable[..., Any] = lambda op, args, kwargs, result: result
+        self.custom_op: Callable[..., object] = lambda op, args, kwargs, result: result
         # Whether the graph serves only calls with this one's `requires_grad` flags.
         self.knows_flags = False
         # What the graph has for a part of a sparse matrix: a stand-in, if its sizes vary.
-        self.held: Callable[[Any], Any] = weights.as_weight
-        self._source: dict[str, Any] | None = None
+        self.held: Callable[[object], object] = weights.as_weight
+        self._source: dict[str, object] | None = None
 
     @property
     def layouts_show(self) -> bool:
@@ -93,7 +93,7 @@ class Recorder(DispatchMode):
             self.called = outer
 
     @contextmanager
-    def as_if_at(self, source: dict[str, Any] | None) -> Iterator[None]:
+    def as_if_at(self, source: dict[str, object] | None) -> Iterator[None]:
         """Gives the nodes made inside that metadata, or with None, that of their own lines."""
         outer, self._source = self._source, source
         try:

@@ -1,7 +1,6 @@
 """The errors that end a trace even if the model catches them."""
 
 from collections.abc import Callable
-from typing import Any
 
 import sympy
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
@@ -33,7 +32,7 @@ class Refusals:
         self._made.append(self.undecided)
         return self.undecided
 
-    def despite_handlers(self, call: Callable[[], Any]) -> Any:
+    def despite_handlers(self, call: Callable[[], object]) -> object:
         """Calls the model, and raises any refusal that it swallowed."""
         try:
             return call()

@@ -13,7 +13,7 @@ from torch.fx.experimental.sym_node import SymNode
 from refimpl.errors import TraceError
 
 # By class name, since torch has its own Max, Min and Mod beside sympy's.
-_OPERATORS: dict[str, Callable[..., Any]] = {
+_OPERATORS: dict[str, Callable[..., object]] = {
     "Add": operator.add,
     "Mul": operator.mul,
     "And": operator.and_,
@@ -69,7 +69,7 @@ class Identity(sympy.Function):
         return f"({printer.doprint(self.args[0])})"
 
 
-def sealed(x: Any) -> Any:
+def sealed(x: object) -> object:
     if not isinstance(x, torch.SymFloat):
         return x
     return torch.SymFloat(SymNode(Identity(x.node.expr), x.node.shape_env, float, x.node.hint))
@@ -83,7 +83,7 @@ def constant(expr: sympy.Basic) -> bool | int | float | None:
     return int(expr) if expr.is_Integer else float(expr)
 
 
-def spell(expr: sympy.Basic, operand: Callable[[sympy.Basic], Any], apply: Apply) -> Any:
+def spell(expr: sympy.Basic, operand: Callable[[sympy.Basic], object], apply: Apply) -> Any:
     """Builds the outermost operation of `expr` by `apply(operator, *operands)`."""
     name = type(expr).__name__
     if name == "Piecewise":
@@ -102,7 +102,7 @@ def spell(expr: sympy.Basic, operand: Callable[[sympy.Basic], Any], apply: Apply
         return apply(_OPERATORS[name], *operands)
 
     # torch.export.save knows no floor, ceil or abs.
-    def floor(x: Any) -> Any:
+    def floor(x: object) -> object:
         whole = apply(math.trunc, x)
         return apply(operator.sub, whole, apply(torch.sym_ite, apply(operator.lt, x, whole), 1, 0))
 

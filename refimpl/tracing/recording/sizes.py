@@ -9,7 +9,7 @@ from torch import SymBool, SymInt, Tensor
 from torch.fx import Node
 from torch.fx.experimental.sym_node import SymNode
 
-from refimpl._torch_compat import OpOverload, SizeFacts, ValueRanges, constrain_size
+from refimpl._torch_compat import Args, Kwargs, OpOverload, SizeFacts, ValueRanges, constrain_size
 
 
 class Guide(Protocol):
@@ -32,13 +32,13 @@ class Guide(Protocol):
     def usually(self, condition: Any, message: str, error: type[Exception] | None) -> bool:
         """Whether `condition` holds. If not, Python raises `error`, or else needs plain numbers."""
 
-    def computed(self, compute: Callable[[], Any]) -> Any:
+    def computed(self, compute: Callable[[], object]) -> Any:
         """The result of an operator of Python's, as the model gets it."""
 
     def may_alias(self, copied: Tensor, source: Tensor, aliases: Callable[[], bool]) -> None:
         """Notes a copy that is a view in eager where `aliases()` holds."""
 
-    def check_operands(self, op: OpOverload, args: Any, kwargs: Any) -> None:
+    def check_operands(self, op: OpOverload, args: Args, kwargs: Kwargs) -> None:
         """Called before each op is recorded, for a path on which eager rejects it."""
 
     def serves_backward(self) -> bool:
@@ -50,7 +50,7 @@ class Guide(Protocol):
     def always_runs(self) -> bool:
         """Whether every call on this path runs the code that is being traced, and just once."""
 
-    def notes(self) -> dict[str, Any]:
+    def notes(self) -> dict[str, object]:
         """Metadata for the nodes that are made now."""
 
 
@@ -59,7 +59,7 @@ class Sizes(SizeFacts):
 
     guide: Guide
 
-    def __init__(self, drive: Callable[..., Any] | None = None) -> None:
+    def __init__(self, drive: Callable[..., object] | None = None) -> None:
         super().__init__(duck_shape=False, specialize_zero_one=False)
         self.drive = drive
         self.derived_sizes: dict[Hashable, Any] = {}
@@ -104,7 +104,7 @@ class Sizes(SizeFacts):
 
     def evaluate_sym_node(
         self, sym_node: SymNode, size_oblivious: bool = False, fallback_value: bool | None = None
-    ) -> Any:
+    ) -> object:
         if (known := self.static_value(sym_node.expr)) is not None:
             return known
         return self.guide.answer(sym_node) if fallback_value is None else fallback_value

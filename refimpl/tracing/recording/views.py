@@ -32,7 +32,7 @@ class View:
 
     op: OpOverload
     args: tuple[Any, ...] = ()
-    kwargs: dict[str, Any] = field(default_factory=dict)
+    kwargs: dict[str, object] = field(default_factory=dict)
     index: int | None = None
     grad_enabled: bool = True
 

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from types import CellType, FunctionType, MethodType
-from typing import Any
 
 from torch import Tensor, nn
 from torch.export.graph_signature import InputKind
@@ -59,7 +58,7 @@ class StateTensor:
 class Weights:
     """`heap` is the walk from the model, which is its first object."""
 
-    def __init__(self, model: Any, heap: Heap) -> None:
+    def __init__(self, model: object, heap: Heap) -> None:
         self.heap = heap
         self.states: dict[str, StateTensor] = {}
         self.placeholders: dict[str, Node] = {}
@@ -104,7 +103,7 @@ class Weights:
                 entries[f"L__self__{path}"] = (path, _type_name(module))
         return entries
 
-    def as_weight(self, part: Any) -> Any:
+    def as_weight(self, part: object) -> object:
         """The values of a sparse parameter are a parameter of the graph."""
         return self._trained.get(id(part), part)
 
@@ -174,7 +173,7 @@ class Weights:
         return next(each for each in candidates if not name or each not in taken)
 
 
-def _named_by_model(heap: Heap) -> Iterator[tuple[str, Any]]:
+def _named_by_model(heap: Heap) -> Iterator[tuple[str, object]]:
     """The modules and tensors in the model's own variables, so that each path names them alike."""
     names = {heap.objects[0]: ""}
     for found in heap.objects:

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from refimpl._torch_compat import (
     FLAT_WEIGHTS,
+    Args,
     DisableTorchFunction,
+    Kwargs,
     address_of,
     names_set_by_hooks,
     pytree,
@@ -44,7 +46,7 @@ class SideEffects:
         self.changes_itself = self.is_single = False
         self.counters: dict[str, str] = {}
 
-    def begin(self) -> tuple[Any, Any]:
+    def begin(self) -> tuple[Args, Kwargs]:
         """The arguments for the model. It gets copies of their containers."""
         args, kwargs = self.inputs.for_model()
         leaves = {id(leaf.value) for leaf in self.inputs.leaves}
@@ -56,10 +58,10 @@ class SideEffects:
         self.copies = Heap(named, open, NOBODY)
         return args, kwargs
 
-    def around_model(self) -> AbstractContextManager[Any]:
+    def around_model(self) -> AbstractContextManager[object]:
         return optimisers.as_in_eager(self.recorder.aliases.gradients)
 
-    def finish(self, outputs: Any) -> tuple[list[Any], Any]:
+    def finish(self, outputs: object) -> tuple[list[object], pytree.TreeSpec]:
         """The results of the graph, and how to put them together."""
         recorder = self.recorder
         self._check_copies(outputs)
@@ -120,7 +122,7 @@ class SideEffects:
                 self._empty_if_traced(target)
         undo([change for change in changes if not self._is_a_packages_own(change)])
 
-    def traced_in(self, change: Change) -> list[Any]:
+    def traced_in(self, change: Change) -> list[object]:
         return list(filter(is_traced, inside([change.key, change.new], self.heap)))
 
     def on_gradient(self, tensor: Tensor, is_set: bool) -> None:
@@ -165,7 +167,7 @@ class SideEffects:
             # A tally outside the model counts traces, as it would under `jax.jit`.
             self.changes_itself |= not _is_shared(change)
 
-    def _check_copies(self, outputs: Any) -> None:
+    def _check_copies(self, outputs: object) -> None:
         """What the model adds to a copy must come back as a result."""
         returned = {id(leaf) for leaf in pytree.tree_leaves(outputs)}
         for change in self.copies.changes():
@@ -187,7 +189,7 @@ class SideEffects:
                         "Keep it as a tensor."
                     )
 
-    def _check_cache(self, change: Change, function: Any) -> None:
+    def _check_cache(self, change: Change, function: object) -> None:
         tensors = filter(self.recorder.fakes.is_our_fake, self._empty_if_traced(function))
         for node in ancestors(self.recorder.aliases.slot(x).node for x in tensors):
             if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
@@ -196,7 +198,7 @@ class SideEffects:
                     f"on each call\n  {origin_of(node).source}\nCall it once before tracing."
                 )
 
-    def _empty_if_traced(self, function: Any) -> list[Any]:
+    def _empty_if_traced(self, function: Any) -> list[object]:
         if traced := list(filter(is_traced, inside([function]))):
             function.cache_clear()
         return traced

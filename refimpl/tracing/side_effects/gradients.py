@@ -76,7 +76,7 @@ def _is_same(gradient: Gradient, first: Gradient | None) -> bool:
     )
 
 
-def with_gradients(packed: Any, gradients: Sequence[Gradient], packer: Packer) -> Parts:
+def with_gradients(packed: object, gradients: Sequence[Gradient], packer: Packer) -> Parts:
     """Stands for `packed`, and sets the `gradients` as it is put together."""
     asked = [x.is_there if isinstance(x.is_there, SymBool) else None for x in gradients]
     flags = {flag.node.expr: flag for flag in asked if flag is not None}
@@ -93,7 +93,7 @@ class _SetGradients:
 
     conditions: tuple[int | None, ...]
 
-    def __call__(self, values: Any) -> Any:
+    def __call__(self, values: Any) -> object:
         outputs, pairs, stacked = values
         flags = [] if stacked is None else stacked.tolist()
         for (leaf, value), condition in zip(pairs, self.conditions, strict=True):

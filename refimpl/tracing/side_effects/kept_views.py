@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from refimpl._torch_compat import OpOverload
 from refimpl.tracing.recording.aliases import Aliases, Slot
 from refimpl.tracing.recording.views import View
 
@@ -18,7 +19,7 @@ aten = torch.ops.aten
 class Retake:
     """Takes the base, and the arguments of the view, which may hold run-time sizes."""
 
-    op: Any
+    op: OpOverload
     index: int | None
     grad_enabled: bool
     is_data: bool

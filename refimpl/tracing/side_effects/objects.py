@@ -34,7 +34,7 @@ class Parts:
     """Stands for `build(values)`."""
 
     values: list[Any]
-    build: Any
+    build: object
 
 
 pytree.register_pytree_node(
@@ -46,7 +46,7 @@ pytree.register_pytree_node(
 class Itself:
     value: Any
 
-    def __call__(self, values: Any) -> Any:
+    def __call__(self, values: object) -> object:
         return copy.copy(self.value) if isinstance(self.value, np.ndarray) else self.value
 
 
@@ -55,9 +55,9 @@ class _Instance:
     """Takes a value for each of the `keys` of each of the new object's holders."""
 
     kind: Any
-    keys: tuple[tuple[Any, ...], ...]
+    keys: tuple[tuple[object, ...], ...]
 
-    def __call__(self, values: Any) -> Any:
+    def __call__(self, values: Any) -> object:
         base = next(each for each in _BASES if issubclass(self.kind, each))
         instance, remaining = base.__new__(self.kind), iter(values)
         for holder, keys in zip(holders_of(instance), self.keys, strict=True):
@@ -66,7 +66,7 @@ class _Instance:
         return instance
 
 
-def is_traced(value: Any) -> bool:
+def is_traced(value: object) -> bool:
     return isinstance(value, (FakeTensor, SparseStandIn, *SYMBOLIC))
 
 
@@ -77,10 +77,10 @@ class Packer:
         self._heap = heap
         self._open: list[int] = []
 
-    def flatten(self, outputs: Any) -> tuple[list[Any], Any]:
+    def flatten(self, outputs: object) -> tuple[list[object], pytree.TreeSpec]:
         return pytree.tree_flatten(self.pack(outputs))
 
-    def pack(self, value: Any) -> Any:
+    def pack(self, value: object) -> object:
         if isinstance(value, SparseStandIn):
             return Parts(*value.matrix.taken_apart())
         if is_sparse(value):
@@ -99,13 +99,13 @@ class Packer:
         finally:
             self._open.pop()
 
-    def whole(self, value: Any) -> Parts:
+    def whole(self, value: object) -> Parts:
         """For an object that can't be made anew."""
         if not isinstance(value, nn.Module):
             raise self.refusal(value)
         return self._itself(value)
 
-    def refusal(self, value: Any) -> TraceError:
+    def refusal(self, value: object) -> TraceError:
         return TraceError(
             f"the model returns a value of type {type(value).__name__}, which can't be taken "
             "apart into tensors. Return its tensors, or register its class with "
@@ -117,7 +117,7 @@ class Packer:
             raise self.refusal(value)
         return Parts([], Itself(value))
 
-    def _take_apart(self, value: Any) -> Any:
+    def _take_apart(self, value: object) -> object:
         children, spec = pytree.tree_flatten(value, is_leaf=_below_the_first())
         if not spec.is_leaf():
             return self.container(value, children, spec)
@@ -129,17 +129,17 @@ class Packer:
         values = [self.pack(part) for each in parts for part in each.values()]
         return Parts(values, _Instance(type(value), tuple(map(tuple, parts))))
 
-    def container(self, value: Any, children: list[Any], spec: Any) -> Any:
+    def container(self, value: object, children: list[object], spec: pytree.TreeSpec) -> object:
         packed = list(map(self.pack, children))
         return value if all(map(operator.is_, packed, children)) else spec.unflatten(packed)
 
 
-def _below_the_first() -> Callable[[Any], bool]:
+def _below_the_first() -> Callable[[object], bool]:
     answers = iter([False])
     return lambda value: next(answers, True)
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     """Whether all that `value` has is in its holders, and they can be filled."""
     kind = type(value)
     if isinstance(value, nn.Module | defaultdict | deque) or is_machinery(kind):

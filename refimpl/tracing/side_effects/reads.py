@@ -2,13 +2,14 @@
 
 import operator
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from refimpl._torch_compat import Args, Kwargs
 from refimpl.decomps.checks import check
 from refimpl.tracing.calls.optimisers import must_know
 from refimpl.tracing.recording.held_gradients import HeldGradients
@@ -24,7 +25,7 @@ class Spy:
     """A copy of a container that takes its place during a trace. Any use but appending reads it."""
 
     original: Any
-    appended: list[Any]
+    appended: list[object]
     was_read = False
 
     def append(self, item: Any, /) -> None:
@@ -35,23 +36,23 @@ class Spy:
         for item in list(items):
             self.append(item)
 
-    def __iadd__(self, items: Any) -> Any:
+    def __iadd__(self, items: object) -> object:
         self.extend(items)
         return self
 
-    def __radd__(self, other: Any) -> Any:
+    def __radd__(self, other: object) -> object:
         return other + type(self.original)(self)
 
 
 def _spy_class(base: type) -> type:
-    def reading(method: Callable[..., Any]) -> Callable[..., Any]:
-        def read(self: Spy, /, *args: Any, **kwargs: Any) -> Any:
+    def reading(method: Callable[..., object]) -> Callable[..., object]:
+        def read(self: Spy, /, *args: object, **kwargs: object) -> Hashable:
             self.was_read = True
             return method(self, *args, **kwargs)
 
         return read
 
-    def pickled(self: Any, protocol: int) -> Any:
+    def pickled(self: Any, protocol: int) -> object:
         return base, (self.items() if base is dict else list(self),)
 
     names = vars(base).keys() - _NOT_READS - vars(Spy).keys() - {"fromkeys", "maxlen"}
@@ -81,7 +82,13 @@ class Reads(TorchFunctionMode):
         self.tensors: set[int] = set()
         self._held, self._on_gradient = held, on_gradient
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: Sequence[type],
+        args: Args = (),
+        kwargs: Any = None,
+    ) -> Any:
         kwargs = kwargs or {}
         for argument in (*args, *kwargs.values()):
             # Iterating is what tells a spy, since torch's own parser goes round its methods.
@@ -96,7 +103,7 @@ class Reads(TorchFunctionMode):
             return self._gradient(args[0])
         return func(*args, **kwargs)
 
-    def _note_lookup(self, place: int, args: Any, kwargs: dict[str, Any]) -> None:
+    def _note_lookup(self, place: int, args: Args, kwargs: Kwargs) -> None:
         if args[place] if len(args) > place else kwargs.get("sparse"):
             self._held.sparse.add(id(args[0] if args else kwargs["weight"]))
 

@@ -26,10 +26,12 @@ from refimpl.tracing.state.heap import Heap, inside
 from refimpl.tracing.state.holders import MISSING, PLAIN
 
 # The call that is being finished: its heap, the leaves of its arguments, and the objects made.
-_CALL: ContextVar[tuple[Heap, Sequence[Any], dict[int, Any]]] = ContextVar("call")
+_CALL: ContextVar[tuple[Heap, Sequence[object], dict[int, object]]] = ContextVar("call")
 
 
-def unflatten(results: Sequence[Any], spec: Any, heap: Heap, leaves: Sequence[Any]) -> Any:
+def unflatten(
+    results: Sequence[object], spec: pytree.TreeSpec, heap: Heap, leaves: Sequence[object]
+) -> Any:
     """The outputs of a call, whose `heap` this brings up to date."""
     token = _CALL.set((heap, leaves, {}))
     try:
@@ -42,7 +44,7 @@ def unflatten(results: Sequence[Any], spec: Any, heap: Heap, leaves: Sequence[An
 class _Existing:
     index: int
 
-    def __call__(self, values: Any) -> Any:
+    def __call__(self, values: object) -> object:
         return _CALL.get()[0].objects[self.index].value
 
 
@@ -50,7 +52,7 @@ class _Existing:
 class _Argument:
     index: int
 
-    def __call__(self, values: Any) -> Any:
+    def __call__(self, values: object) -> object:
         return _CALL.get()[1][self.index]
 
 
@@ -60,7 +62,7 @@ class _Made:
 
     number: int
 
-    def __call__(self, values: Any) -> Any:
+    def __call__(self, values: Any) -> object:
         made = _CALL.get()[2]
         return made.setdefault(self.number, values[0]) if values else made[self.number]
 
@@ -69,7 +71,7 @@ class _Made:
 class _NewParameter:
     requires_grad: bool
 
-    def __call__(self, values: Any) -> Any:
+    def __call__(self, values: Any) -> object:
         return nn.Parameter(values[0].detach(), self.requires_grad)
 
 
@@ -85,7 +87,7 @@ class Writes:
 
     holders: tuple[int, ...]
 
-    def __call__(self, values: Any) -> Any:
+    def __call__(self, values: Any) -> object:
         outputs, edits, appended = values
         readings = _CALL.get()[0].readings
         for index, (key, value) in zip(self.holders, edits, strict=True):
@@ -102,13 +104,13 @@ class _Spread:
     spec: Any
     leaves: tuple[int | Itself, ...]
 
-    def __call__(self, values: Any) -> Any:
+    def __call__(self, values: Any) -> object:
         return self.spec.unflatten(
             [values[x] if isinstance(x, int) else x.value for x in self.leaves]
         )
 
 
-def each_once(leaves: list[Any], spec: Any) -> tuple[list[Any], Any]:
+def each_once(leaves: list[object], spec: pytree.TreeSpec) -> tuple[list[object], pytree.TreeSpec]:
     """Leaves out constants and repeats, so traces that differ only in those give one graph."""
     results = {id(x): x for x in leaves if isinstance(x, (Tensor, *SYMBOLIC))}
     if len(results) == len(leaves):
@@ -127,12 +129,12 @@ class StatePacker(Packer):
         super().__init__(recorder.weights.heap)
         self._recorder, self._known, self._has_stores = recorder, known, bool(stored)
         self._leaves = {id(x.value): i for i, x in enumerate(leaves) if x.first is not None}
-        self._made: dict[int, Any] = {}
+        self._made: dict[int, object] = {}
         tensors = filter(recorder.fakes.is_our_fake, inside(stored, self._heap))
         self._shared = shared_memory(recorder.aliases, tensors)
         self.is_storing = self.is_single = False
 
-    def pack(self, value: Any) -> Any:
+    def pack(self, value: Any) -> object:
         value = value.original if isinstance(value, Spy) else value
         if value is MISSING:
             return Parts([], Itself(MISSING))
@@ -149,7 +151,7 @@ class StatePacker(Packer):
         self._made[id(value)] = value
         return Parts([packed], _Made(id(value)))
 
-    def _older(self, value: Any) -> Parts | None:
+    def _older(self, value: object) -> Parts | None:
         """The caller's own object, if `value` stands for one."""
         if (found := self._heap.find(value)) is not None and found.index < self._known:
             return Parts([], _Existing(found.index))
@@ -158,7 +160,7 @@ class StatePacker(Packer):
         is_real = isinstance(value, Tensor) and not is_traced(value)
         return Parts([], Itself(value)) if is_real else None
 
-    def _tensor(self, value: Tensor) -> Any:
+    def _tensor(self, value: Tensor) -> object:
         if not is_traced(value) or id(value) in self._open:
             return value
         slot = self._recorder.aliases.slot(value)
@@ -174,31 +176,31 @@ class StatePacker(Packer):
         self._open.pop()
         return packed
 
-    def _view(self, slot: Slot) -> Any:
+    def _view(self, slot: Slot) -> object:
         if slot in self._shared or slot.base is None or slot.view is None:
             return self._older(self._shared[slot]) or self.pack(self._shared[slot])
         arguments = map(self.pack, (slot.view.args, slot.view.kwargs))
         return Parts([self._view(slot.base), *arguments], Retake.of(slot))
 
-    def _parameter(self, value: Tensor, packed: Any) -> Parts:
+    def _parameter(self, value: Tensor, packed: object) -> Parts:
         """It is made after the call, too late to get a gradient from it."""
         recorder = self._recorder
         if value.requires_grad and recorder.grad and recorder.aliases.node(value).users:
             raise self.refusal(value)
         return Parts([packed], _NewParameter(value.requires_grad))
 
-    def container(self, value: Any, children: list[Any], spec: Any) -> Any:
+    def container(self, value: object, children: list[object], spec: pytree.TreeSpec) -> object:
         if not self._has_stores:
             return super().container(value, children, spec)
         return Parts(list(map(self.pack, children)), spec.unflatten)
 
-    def whole(self, value: Any) -> Parts:
+    def whole(self, value: object) -> Parts:
         if not self.is_storing:
             return super().whole(value)
         self.is_single |= not isinstance(value, np.ndarray)
         return self._itself(value)
 
-    def refusal(self, value: Any) -> TraceError:
+    def refusal(self, value: object) -> TraceError:
         if not self.is_storing:
             return super().refusal(value)
         holder = f"{type(value).__name__} that holds traced values"

@@ -32,7 +32,7 @@ _USES = (
 def _not_yet(on_use: Callable[..., None]) -> type:
     """A class for the numbers that a step which was put off will give."""
 
-    def get_attribute(number: Any, name: str) -> Any:
+    def get_attribute(number: object, name: str) -> object:
         # A walk of the model's state asks each object for its class.
         if name != "__class__" or not is_library(sys._getframe(1).f_code.co_filename):
             on_use()
@@ -50,7 +50,7 @@ class Schedules:
         self._usage, self._abandon = usage, abandon
         self._closed = {id(x.value): x for x in self._heap.objects if usage.is_put_off(x)}
         self.steps: list[tuple[LRScheduler, tuple[Any, ...], dict[str, Any]]] = []
-        self._hidden: list[tuple[dict[str, Any], str, Any]] = []
+        self._hidden: list[tuple[dict[str, object], str, object]] = []
         self._changes: list[Change] = []
         self._not_yet = _not_yet(self._give_up)
 
@@ -74,7 +74,7 @@ class Schedules:
         if self.steps and not (is_intact and _are_same(self._heap.changes(), self._changes)):
             self._give_up()
 
-    def after(self, packed: Any, packer: Packer) -> Parts:
+    def after(self, packed: object, packer: Packer) -> Parts:
         """Stands for `packed`, and then takes the steps."""
         return Parts([packed, [list(map(packer.pack, step)) for step in self.steps]], _take_steps)
 
@@ -82,14 +82,16 @@ class Schedules:
         if self.steps and any(type(x) is self._not_yet for x in inside([outputs], self._heap)):
             self._give_up()
 
-    def _use(self, original: Any, scheduler: LRScheduler, name: str, /, *value: Any) -> Any:
+    def _use(self, original: Any, scheduler: LRScheduler, name: str, /, *value: Any) -> object:
         if id(scheduler) not in self._closed or name == "__class__":
             return original(scheduler, name, *value)
         if name != "step" or value:
             self._give_up()
         return partial(self._step, scheduler, original(scheduler, "optimizer").param_groups)
 
-    def _step(self, scheduler: LRScheduler, groups: Any, /, *args: Any, **kwargs: Any) -> None:
+    def _step(
+        self, scheduler: LRScheduler, groups: Any, /, *args: object, **kwargs: object
+    ) -> None:
         is_written_in_place = any(isinstance(group["lr"], Tensor) for group in groups)
         if is_written_in_place or self._graphs.body is not self._graphs.root:
             self._give_up()
@@ -104,7 +106,7 @@ class Schedules:
                 # A new one each time, which shows a merged block that it has changed something.
                 group[key] = self._not_yet()
 
-    def _give_up(self, *_: Any) -> None:
+    def _give_up(self, *_: object) -> None:
         self._usage.fix(found.name for found in self._closed.values())
         self._abandon()
 
@@ -116,7 +118,7 @@ def _are_same(ours: list[Change], theirs: list[Change]) -> bool:
     )
 
 
-def _take_steps(values: Any) -> Any:
+def _take_steps(values: Any) -> object:
     outputs, steps = values
     for scheduler, args, kwargs in steps:
         scheduler.step(*args, **kwargs)

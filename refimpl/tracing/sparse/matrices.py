@@ -1,13 +1,19 @@
 """What a trace has in place of a sparse matrix, and the ways from one layout to another."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from refimpl._torch_compat import DisableTorchFunction, FakeTensor, without_dispatch_modes
+from refimpl._torch_compat import (
+    Args,
+    DisableTorchFunction,
+    FakeTensor,
+    Kwargs,
+    without_dispatch_modes,
+)
 from refimpl.decomps.checks import check, known
 from refimpl.decomps.sparse_indices import compressed, expanded
 from refimpl.errors import TraceError
@@ -31,7 +37,7 @@ class Matrix:
     is_coalesced: bool = True
     zeros: Tensor | None = None
 
-    def taken_apart(self) -> tuple[list[Any], "Rebuild"]:
+    def taken_apart(self) -> tuple[list[object], "Rebuild"]:
         return [*self.shape, self.values, *self.indices], Rebuild(self.layout, self.is_coalesced)
 
     def coordinates(self) -> tuple[Tensor, Tensor]:
@@ -113,11 +119,17 @@ class SparseStandIn(Tensor):
         return stand_in
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls,
+        func: Callable[..., object],
+        types: Sequence[type],
+        args: Args = (),
+        kwargs: Kwargs | None = None,
+    ) -> object:
         raise TraceError("a sparse matrix that a trace made is used outside it")
 
 
-def is_ragged(value: Any) -> bool:
+def is_ragged(value: object) -> bool:
     """Whether it is a tensor that no node can stand for."""
     if type(value) is FakeTensor or not isinstance(value, Tensor):
         return False

@@ -23,7 +23,7 @@ _INDICES = {
 
 
 class _Known(NamedTuple):
-    signature: tuple[Any, ...]
+    signature: tuple[object, ...]
     parts: dict[str, Any]
 
 
@@ -31,7 +31,7 @@ class _Known(NamedTuple):
 _KNOWN = WeakIdKeyDictionary()
 
 
-def is_sparse(value: Any) -> bool:
+def is_sparse(value: object) -> bool:
     if not isinstance(value, Tensor):
         return False
     with DisableTorchFunction():
@@ -68,9 +68,9 @@ def as_parameter(values: Tensor) -> nn.Parameter:
         return nn.Parameter(values, values.requires_grad)
 
 
-def _made(matrix: Tensor, members: list[Tensor], has_zeros: bool) -> dict[str, Any]:
+def _made(matrix: Tensor, members: list[Tensor], has_zeros: bool) -> dict[str, Tensor]:
     *indices, values = members
-    parts: dict[str, Any] = dict(zip(_INDICES[matrix.layout], indices, strict=True))
+    parts: dict[str, Tensor] = dict(zip(_INDICES[matrix.layout], indices, strict=True))
     parts["values"] = values.requires_grad_(matrix.requires_grad)
     for name, size in zip(("height", "width"), matrix.shape, strict=True):
         parts[name] = values.new_zeros((), dtype=torch.bool).expand(size)

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from refimpl.decomps.checks import check
+from refimpl.decomps.operands import Number
 from refimpl.tracing.sparse.matrices import CSR, Matrix
 
 Operand = Matrix | Tensor
 
 
-def matmul(a: Operand, b: Operand) -> Any:
+def matmul(a: Operand, b: Operand) -> Operand:
     if isinstance(a, Matrix) and isinstance(b, Tensor):
         check(b.ndim > 0, "both operands of matmul need a dimension")
         dim = max(b.ndim - 2, 0)
@@ -28,25 +29,25 @@ def mm(a: Operand, b: Operand) -> Any:
     return matmul(a, b)
 
 
-def mv(a: Operand, b: Operand) -> Any:
+def mv(a: Operand, b: Operand) -> object:
     check(len(a.shape) == 2 and len(b.shape) == 1, "mv takes a matrix and a vector")
     return matmul(a, b)
 
 
-def addmm(start: Operand, a: Operand, b: Operand, *, beta: Any = 1, alpha: Any = 1) -> Any:
+def addmm(start: Operand, a: Operand, b: Operand, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
     return _added(start, mm(a, b), beta, alpha)
 
 
-def addmv(start: Operand, a: Operand, b: Operand, *, beta: Any = 1, alpha: Any = 1) -> Any:
+def addmv(start: Operand, a: Operand, b: Operand, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
     return _added(start, mv(a, b), beta, alpha)
 
 
-def linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Any:
+def linear(x: Operand, weight: Operand, bias: Operand | None = None) -> object:
     product = matmul(x, weight.transposed() if isinstance(weight, Matrix) else weight.t())
     return product if bias is None else _added(bias, product, 1, 1)
 
 
-def sparse_mm(a: Operand, b: Operand, reduce: str | None = None) -> Any:
+def sparse_mm(a: Operand, b: Operand, reduce: str | None = None) -> Operand:
     product = mm(_stored(a), _stored(b))
     if reduce is None or product is NotImplemented:
         return product
@@ -56,7 +57,9 @@ def sparse_mm(a: Operand, b: Operand, reduce: str | None = None) -> Any:
     return product if reduce == "sum" else product / a.indices[0].diff().clamp(min=1)[:, None]
 
 
-def sparse_addmm(start: Operand, a: Operand, b: Operand, *, beta: Any = 1, alpha: Any = 1) -> Any:
+def sparse_addmm(
+    start: Operand, a: Operand, b: Operand, *, beta: Number = 1, alpha: Number = 1
+) -> Tensor:
     return _added(start, sparse_mm(a, b), beta, alpha)
 
 
@@ -65,7 +68,7 @@ def _stored(x: Operand) -> Operand:
     return replace(x, zeros=None) if isinstance(x, Matrix) else x
 
 
-def _added(start: Operand, product: Any, beta: Any, alpha: Any) -> Any:
+def _added(start: Operand, product: Any, beta: Number, alpha: Number) -> Tensor:
     if product is NotImplemented or isinstance(start, Matrix):
         return NotImplemented
     start = _autocast(start).expand_as(product)

@@ -1,11 +1,10 @@
 """Says what to write in place of a nested tensor, or of a sparse op that has no dense form here."""
 
 from functools import cache
-from typing import Any
 
 import torch
 
-from refimpl._torch_compat import OpOverload
+from refimpl._torch_compat import Kwargs, OpOverload
 from refimpl.errors import TraceError
 
 VALUES_AND_OFFSETS = """\
@@ -40,7 +39,7 @@ def reject_unless_dense(name: str, argument: torch.Tensor) -> None:
         )
 
 
-def of_op(op: OpOverload, kwargs: dict[str, Any]) -> tuple[str, str] | None:
+def of_op(op: OpOverload, kwargs: Kwargs) -> tuple[str, str] | None:
     """The cause and the way out, for an op that makes such a tensor of dense ones."""
     name = op.overloadpacket.__name__
     if _is_named(op, "nested_tensor") or _is_named(op, "nested_view"):

@@ -9,7 +9,7 @@ import gc
 import os
 import sys
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -57,7 +57,7 @@ class Reading:
     of: Found
     index: int
 
-    def name(self, key: Any) -> str:
+    def name(self, key: Hashable) -> str:
         if type(self.holder) is Globals:
             return f"{self.holder.target.get('__name__')}.{key}"
         return self.of.name + self.holder.step(key)
@@ -98,7 +98,7 @@ class Heap:
 
     def __init__(
         self,
-        roots: Iterable[tuple[str, Any]] = (),
+        roots: Iterable[tuple[str, object]] = (),
         open: Callable[[Found], Iterable[Holder]] = lambda found: holders_of(found.value),
         author: Author = Author.USER,
     ) -> None:
@@ -107,7 +107,7 @@ class Heap:
         self._open, self._author = open, author
         self._by_id: dict[int, Found] = {}
         self._pending: deque[Found] = deque()
-        self._keys: deque[tuple[Any, Reading]] = deque()
+        self._keys: deque[tuple[object, Reading]] = deque()
         self._codes: set[CodeType] = set()
         self._resumed: set[FrameType] = set()
         self._words: set[str] = set()
@@ -115,15 +115,15 @@ class Heap:
         self._named: dict[int, set[str]] = {}
         self.add(roots)
 
-    def find(self, value: Any) -> Found | None:
+    def find(self, value: object) -> Found | None:
         return self._by_id.get(id(value))
 
-    def add(self, roots: Iterable[tuple[str, Any]]) -> None:
+    def add(self, roots: Iterable[tuple[str, object]]) -> None:
         for name, value in roots:
             self._meet(value, name, None, None)
         self._walk()
 
-    def extended(self, roots: Iterable[tuple[str, Any]]) -> "Heap":
+    def extended(self, roots: Iterable[tuple[str, object]]) -> "Heap":
         """A walk that goes on from this one, which stays as it is."""
         heap = copy(self)
         vars(heap).update({k: copy(x) for k, x in vars(self).items() if isinstance(x, Collection)})
@@ -131,7 +131,7 @@ class Heap:
         heap.add(roots)
         return heap
 
-    def renew(self, found: Found, value: Any, readings: list[Reading]) -> bool:
+    def renew(self, found: Found, value: object, readings: list[Reading]) -> bool:
         """Lets `value` take the place of an object that is mentioned once, and has `readings`."""
         holders = list(self._open(replace(found, value=value)))
         if self.find(value) or [type(x.holder) for x in readings] != list(map(type, holders)):
@@ -164,11 +164,11 @@ class Heap:
                 found += [Change(reading, *edit) for edit in holder.edits(before, after)]
         return found
 
-    def _has_resumed(self, generator: Any) -> bool:
+    def _has_resumed(self, generator: object) -> bool:
         """It may be back at the same `yield`, with the same variables."""
         return getattr(generator, "gi_frame", None) in self._resumed
 
-    def _meet(self, value: Any, name: str, parent: Reading | None, key: Any) -> None:
+    def _meet(self, value: object, name: str, parent: Reading | None, key: Hashable) -> None:
         if id(value) not in self._by_id and not isinstance(value, PLAIN):
             is_shared = parent is not None and (parent.holder.is_shared or parent.of.is_shared)
             is_shared |= type(value) is FunctionType
@@ -228,7 +228,7 @@ class Heap:
             self._codes.add(code)
             self._read_by(code, function.__globals__, found)
 
-    def _read_by(self, code: CodeType, namespace: dict[str, Any], found: Found) -> None:
+    def _read_by(self, code: CodeType, namespace: dict[str, object], found: Found) -> None:
         variables, words = _names_in(code)
         self._words |= words
         self._read_globals(namespace, variables, found)
@@ -256,7 +256,7 @@ class Closure(ReadOnly):
     def __init__(self, function: FunctionType) -> None:
         super().__init__(function, _cells_of, fixed=True)
 
-    def step(self, key: Any) -> str:
+    def step(self, key: Hashable) -> str:
         return f" -> {key}"
 
 
@@ -276,7 +276,7 @@ def undo(changes: Iterable[Change]) -> None:
                 holder.put(key, value)
 
 
-def inside(values: Iterable[Any], older: Heap | None = None) -> Iterator[Any]:
+def inside(values: Iterable[Sequence[object]], older: Heap | None = None) -> Iterator[Any]:
     """All that `values` lead to, short of the objects that an `older` walk found."""
 
     def open(found: Found) -> Iterable[Holder]:

@@ -14,7 +14,7 @@ import warnings
 import weakref
 from array import array
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
@@ -55,7 +55,7 @@ class StandIn:
     """A base for modules over another's `__dict__`. One of their slots leads to that module."""
 
 
-def plain_value(value: Any) -> Any:
+def plain_value(value: object) -> Any:
     """A key, if it has one, that tells apart what `==` doesn't: 1, 1.0 and True; 0.0 and -0.0."""
     if isinstance(value, _BY_VALUE):
         return type(value), value
@@ -64,7 +64,7 @@ def plain_value(value: Any) -> Any:
     return None
 
 
-def same(old: Any, new: Any) -> bool:
+def same(old: object, new: object) -> bool:
     return old is new or (isinstance(old, PLAIN) and plain_value(old) == plain_value(new))
 
 
@@ -77,21 +77,23 @@ class Holder:
     def __init__(self, target: Any) -> None:
         self.target = target
 
-    def read(self) -> dict[Any, Any]:
+    def read(self) -> dict[Hashable, Any]:
         raise NotImplementedError
 
-    def put(self, key: Any, value: Any) -> None:
+    def put(self, key: Hashable, value: object) -> None:
         """Sets a part, or removes it if `value` is `MISSING`."""
         raise NotImplementedError
 
-    def step(self, key: Any) -> str:
+    def step(self, key: Hashable) -> str:
         return f".{key}"
 
     def views(self) -> list[Any] | None:
         """Live collections that show every part, if there are such: they are quicker to check."""
         return None
 
-    def edits(self, before: dict[Any, Any], after: dict[Any, Any]) -> list[tuple[Any, Any]]:
+    def edits(
+        self, before: dict[Hashable, object], after: dict[Hashable, object]
+    ) -> list[tuple[Hashable, object]]:
         """The calls of `put` that lead from one reading to another."""
         removed = [(key, MISSING) for key in reversed(before) if key not in after]
         return removed + [(k, v) for k, v in after.items() if not same(before.get(k, MISSING), v)]
@@ -104,23 +106,25 @@ class Entries(Holder):
         self.target = target
         self._base: Any = OrderedDict if isinstance(target, OrderedDict) else dict
 
-    def read(self) -> dict[Any, Any]:
+    def read(self) -> dict[Hashable, object]:
         return dict(self._base.items(self.target))
 
-    def put(self, key: Any, value: Any) -> None:
+    def put(self, key: Hashable, value: object) -> None:
         if value is not MISSING:
             self._base.__setitem__(self.target, key, value)
         elif dict.__contains__(self.target, key):
             self._base.__delitem__(self.target, key)
 
-    def step(self, key: Any) -> str:
+    def step(self, key: Hashable) -> str:
         return f"[{key!r}]" if isinstance(key, PLAIN) else f"[a {type(key).__name__}]"
 
-    def views(self) -> list[Any]:
+    def views(self) -> list[object]:
         keys = self._base.keys(self.target)
         return [keys, self._base.values(self.target)] if keys else [keys]
 
-    def edits(self, before: dict[Any, Any], after: dict[Any, Any]) -> list[tuple[Any, Any]]:
+    def edits(
+        self, before: dict[Hashable, object], after: dict[Hashable, object]
+    ) -> list[tuple[Hashable, object]]:
         kept = [key for key in before if key in after]
         if all(a is b or a == b for a, b in zip(kept, after, strict=False)):
             return super().edits(before, after)
@@ -136,10 +140,10 @@ class Attributes(Entries):
         super().__init__(target)
         self._hidden = hidden
 
-    def read(self) -> dict[Any, Any]:
+    def read(self) -> dict[Hashable, object]:
         return {k: v for k, v in self._base.items(self.target) if k not in self._hidden}
 
-    def views(self) -> list[Any]:
+    def views(self) -> list[object]:
         return [self._base.values(self.target)]
 
 
@@ -152,7 +156,7 @@ class Globals(Attributes):
         super().__init__(target)
         self.names = tuple(names)
 
-    def read(self) -> dict[Any, Any]:
+    def read(self) -> dict[Hashable, object]:
         return {name: self.target[name] for name in self.names if name in self.target}
 
     @property
@@ -168,10 +172,10 @@ class Items(Holder):
         self._base: Any = next(x for x in (list, tuple, deque) if isinstance(target, x))
         self.is_writable = self._base is not tuple
 
-    def read(self) -> dict[Any, Any]:
+    def read(self) -> dict[Hashable, object]:
         return dict(enumerate(self._base.__iter__(self.target)))
 
-    def put(self, key: Any, value: Any) -> None:
+    def put(self, key: Hashable, value: object) -> None:
         if value is MISSING:
             self._base.__delitem__(self.target, key)
         elif key == self._base.__len__(self.target):
@@ -179,24 +183,24 @@ class Items(Holder):
         else:
             self._base.__setitem__(self.target, key, value)
 
-    def step(self, key: Any) -> str:
+    def step(self, key: Hashable) -> str:
         return f"[{key}]"
 
-    def views(self) -> list[Any] | None:
+    def views(self) -> list[object] | None:
         return [self.target] if self.is_writable else []
 
 
 class Members(Holder):
-    def read(self) -> dict[Any, Any]:
+    def read(self) -> dict[Hashable, object]:
         return dict.fromkeys(self.target)
 
-    def put(self, key: Any, value: Any) -> None:
+    def put(self, key: Hashable, value: object) -> None:
         (set.discard if value is MISSING else set.add)(self.target, key)
 
-    def step(self, key: Any) -> str:
+    def step(self, key: Hashable) -> str:
         return ""
 
-    def views(self) -> list[Any]:
+    def views(self) -> list[object]:
         return [self.target]
 
 
@@ -219,7 +223,7 @@ class Fields(Holder):
         names = (field.__name__ for field in self._fields.values())
         return [functools.partial(getattr, self.target, name, MISSING) for name in names]
 
-    def put(self, key: Any, value: Any) -> None:
+    def put(self, key: Any, value: object) -> None:
         if value is MISSING:
             self._fields[key].__delete__(self.target)
         else:
@@ -233,22 +237,22 @@ class Slots(Fields):
         kind = type(target)
         super().__init__(target, {name: vars(kind)[name] for name in kind.__slots__})
 
-    def step(self, key: Any) -> str:
+    def step(self, key: Hashable) -> str:
         return "" if key == next(iter(self._fields)) else f".{key}"
 
 
 class Trainable(Holder):
     """A tensor's `requires_grad`, which is read behind the back of a trace's modes."""
 
-    def read(self) -> dict[Any, Any]:
+    def read(self) -> dict[Hashable, object]:
         with DisableTorchFunction():
             return {"requires_grad": self.target.requires_grad}
 
-    def put(self, key: Any, value: Any) -> None:
+    def put(self, key: Hashable, value: object) -> None:
         with DisableTorchFunction():
             self.target.requires_grad_(value)
 
-    def views(self) -> list[Any]:
+    def views(self) -> list[object]:
         """A watch checks it beside the shape."""
         return []
 
@@ -259,14 +263,14 @@ class Cell(Fields):
     def __init__(self, target: types.CellType) -> None:
         super().__init__(target, {"": vars(types.CellType)["cell_contents"]})
 
-    def step(self, key: Any) -> str:
+    def step(self, key: Hashable) -> str:
         return ""
 
 
 class ClassAttributes(Holder):
     is_shared = True
 
-    def read(self) -> dict[Any, Any]:
+    def read(self) -> dict[Hashable, object]:
         return {
             name: member
             for name, member in vars(self.target).items()
@@ -274,21 +278,21 @@ class ClassAttributes(Holder):
             or (isinstance(member, types.FunctionType) and name != "__init__")
         }
 
-    def put(self, key: Any, value: Any) -> None:
+    def put(self, key: Any, value: object) -> None:
         if value is MISSING:
             type.__delattr__(self.target, key)
         else:
             type.__setattr__(self.target, key, value)
 
-    def views(self) -> list[Any]:
+    def views(self) -> list[object]:
         return [vars(self.target).values()]
 
 
 class PerThread(Holder):
-    def read(self) -> dict[Any, Any]:
+    def read(self) -> dict[Hashable, Any]:
         return dict(vars(self.target))
 
-    def put(self, key: Any, value: Any) -> None:
+    def put(self, key: Hashable, value: object) -> None:
         Entries(vars(self.target)).put(key, value)
 
 
@@ -297,13 +301,13 @@ class ContextValue(Holder):
 
     is_shared = True
 
-    def read(self) -> dict[Any, Any]:
+    def read(self) -> dict[Hashable, object]:
         try:
             return {"get()": self.target.get()}
         except LookupError:
             return {}
 
-    def put(self, key: Any, value: Any) -> None:
+    def put(self, key: Hashable, value: object) -> None:
         if value is not MISSING:
             self.target.set(value)
 
@@ -311,13 +315,13 @@ class ContextValue(Holder):
 class Bytes(Holder):
     """The memory of an array."""
 
-    def read(self) -> dict[Any, Any]:
+    def read(self) -> dict[Hashable, object]:
         data = self.target
         if isinstance(data, np.ndarray):
             return {"shape": str(data.shape), "dtype": str(data.dtype), "data": data.tobytes()}
         return {"typecode": getattr(data, "typecode", ""), "data": bytes(data)}
 
-    def put(self, key: Any, value: Any) -> None:
+    def put(self, key: Hashable, value: Any) -> None:
         data = self.target
         if key == "data" and isinstance(data, np.ndarray):
             data.flat[:] = np.frombuffer(value, data.dtype)
@@ -333,10 +337,10 @@ class ReadOnly(Holder):
     def __init__(self, target: Any, read: Callable[[Any], dict[Any, Any]], fixed: bool) -> None:
         self.target, self._read, self._fixed = target, read, fixed
 
-    def read(self) -> dict[Any, Any]:
+    def read(self) -> dict[Hashable, object]:
         return self._read(self.target)
 
-    def views(self) -> list[Any] | None:
+    def views(self) -> list[object] | None:
         return [] if self._fixed else None
 
 
@@ -348,17 +352,17 @@ class Progress(Holder):
 
     is_writable = False
 
-    def read(self) -> dict[Any, Any]:
+    def read(self) -> dict[Hashable, object]:
         return {"": repr(_progress(self.target))}
 
-    def step(self, key: Any) -> str:
+    def step(self, key: Hashable) -> str:
         return ""
 
-    def views(self) -> list[Any]:
+    def views(self) -> list[object]:
         return []
 
 
-def _progress(value: Any) -> Any:
+def _progress(value: Any) -> object:
     if isinstance(value, LRU_CACHE):
         return value.cache_info().misses
     if isinstance(value, random.Random):
@@ -392,11 +396,11 @@ def _is_iterator(kind: type) -> bool:
     return isinstance(getattr(kind, "__next__", None), types.WrapperDescriptorType)
 
 
-def _named(*names: str) -> Callable[[Any], Holder]:
+def _named(*names: str) -> Callable[[object], Holder]:
     return functools.partial(ReadOnly, read=lambda x: {n: getattr(x, n) for n in names}, fixed=True)
 
 
-def _referents(value: Any) -> dict[Any, Any]:
+def _referents(value: object) -> dict[Hashable, object]:
     return dict(enumerate(x for x in gc.get_referents(value) if x is not type(value)))
 
 
@@ -450,7 +454,7 @@ def holders_of(value: Any, hidden: Iterable[str] = ()) -> Iterator[Holder]:
             yield ReadOnly(value, parts_of, fixed=False)
 
 
-def holders_with_flags(value: Any) -> list[Holder]:
+def holders_with_flags(value: object) -> list[Holder]:
     return [*holders_of(value), *([Trainable(value)] if isinstance(value, Tensor) else [])]
 
 
@@ -464,7 +468,7 @@ def is_machinery(kind: type) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _makers(kind: Any) -> list[Callable[[Any], Holder]]:
+def _makers(kind: Any) -> list[Callable[[object], Holder]]:
     makers = [make for kinds, make in _KINDS if issubclass(kind, kinds)][:1]
     if is_machinery(kind) or issubclass(kind, threading.local):
         return makers
@@ -480,7 +484,7 @@ def _makers(kind: Any) -> list[Callable[[Any], Holder]]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _slots(kind: type) -> dict[str, Any]:
+def _slots(kind: type) -> dict[str, object]:
     return {
         name: field
         for base in kind.__mro__

@@ -52,7 +52,9 @@ class Idle:
         modules = [found for found in heap.objects if self.places and self.of(found)]
         idle = {id(x.value): {(x.name, key) for key in self.of(x)} for x in modules}
 
-        def use(original: Any, module: nn.Module, name: str, /, *value: Any) -> Any:
+        def use(
+            original: Callable[..., object], module: nn.Module, name: str, /, *value: object
+        ) -> object:
             # A module that the walk didn't meet may be a copy of one that it did.
             places = idle.get(id(module), ()) if heap.find(module) else self.places
             takes_all = name in _ALL and not is_library(sys._getframe(2).f_code.co_filename)

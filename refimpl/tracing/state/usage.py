@@ -5,7 +5,7 @@ up for good if the model doesn't keep to it.
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -30,7 +30,7 @@ class ByReference(list[Any]):
     """Holds an argument that the model gets itself, where it would otherwise get a copy."""
 
 
-def unboxed(argument: Any) -> Any:
+def unboxed(argument: object) -> Any:
     return argument[0] if type(argument) is ByReference else argument
 
 
@@ -41,10 +41,10 @@ class Variables(NamedTuple):
     `held` are tensors of the state, each with its name and its dims.
     """
 
-    objects: Sequence[tuple[str, Any]] = ()
+    objects: Sequence[tuple[str, object]] = ()
     numbers: Mapping[int, str] = {}
     dims: Mapping[int, Any] = {}
-    held: Sequence[tuple[str, Tensor, Any]] = ()
+    held: Sequence[tuple[str, Tensor, object]] = ()
 
 
 @dataclass
@@ -72,7 +72,7 @@ class StateUsage:
     heeds_hooks: bool = False
     idle: Idle = field(default_factory=Idle)
 
-    def walk(self, model: Any) -> Heap:
+    def walk(self, model: object) -> Heap:
         heap = Heap([("model", model)], self._open)
         heap.add([("the global hooks", global_forward_hooks), *self.roots.items()])
         self.counters |= set(_scheduled(heap)) - self.fixed
@@ -124,11 +124,11 @@ class StateUsage:
 
 
 class _Box(Items):
-    def step(self, key: Any) -> str:
+    def step(self, key: Hashable) -> str:
         return ""
 
 
-def countable_in(readings: Sequence[Reading]) -> list[tuple[Reading, Any]]:
+def countable_in(readings: Sequence[Reading]) -> list[tuple[Reading, Hashable]]:
     return [
         (reading, key)
         for reading in readings
@@ -137,7 +137,7 @@ def countable_in(readings: Sequence[Reading]) -> list[tuple[Reading, Any]]:
     ]
 
 
-def _is_float_in_tuple(reading: Reading, part: Any) -> bool:
+def _is_float_in_tuple(reading: Reading, part: object) -> bool:
     """Such as one of Adam's betas. A tuple of ints is more likely a shape, so those stay."""
     found = reading.of
     is_replaceable = found.parent is not None and found.parent.holder.is_writable
@@ -155,5 +155,5 @@ def _scheduled(heap: Heap) -> Iterator[str]:
                 )
 
 
-def is_countable(value: Any) -> bool:
+def is_countable(value: object) -> bool:
     return type(value) is float or (type(value) is int and abs(value) < 2**62)
