@@ -6,8 +6,8 @@ import torch
 from torch import SymInt, Tensor
 
 from refimpl.decomps.checks import assume, check, known
+from refimpl.decomps.operands import Size
 from refimpl.decomps.registry import shape_rule, transcribes
-from refimpl.decomps.strides import Size
 
 aten = torch.ops.aten
 
@@ -19,7 +19,7 @@ def broadcast_shapes(*shapes: Sequence[Size] | Size, to_expand: bool = False) ->
 
     Pass `to_expand` if each operand is then expanded, which spares a size of 0 or 1 the question.
     """
-    lists = [[shape] if isinstance(shape, Size) else list(shape) for shape in shapes]
+    lists = [[shape] if isinstance(shape, int | torch.SymInt) else list(shape) for shape in shapes]
     result: list[Size] = [1] * max(map(len, lists), default=0)
     for shape in lists:
         for dim in range(-len(shape), 0):

@@ -8,8 +8,8 @@ from torch import SymInt, Tensor
 
 from refimpl._torch_compat import check_index
 from refimpl.decomps.checks import assume, check, known
+from refimpl.decomps.operands import Size
 from refimpl.decomps.registry import shape_rule, transcribes
-from refimpl.decomps.strides import Size
 from refimpl.decomps.views import wrap_dim
 
 aten = torch.ops.aten

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from refimpl.decomps.checks import Condition, assume, check, known, may_alias
+from refimpl.decomps.operands import Size
 from refimpl.decomps.registry import shape_rule, transcribes
-from refimpl.decomps.strides import Size, is_dense, view_strides
+from refimpl.decomps.strides import is_dense, view_strides
 
 aten = torch.ops.aten
 
