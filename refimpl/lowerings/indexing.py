@@ -70,7 +70,7 @@ def _overwritten(x: jax.Array, indices: Sequence[jax.Array | None], values: jax.
 
 @_overwritten.defjvp
 def _overwritten_jvp(
-    primals: Sequence[Any], tangents: Sequence[jax.Array]
+    primals: Sequence[Any], tangents: Sequence[Any]
 ) -> tuple[jax.Array, jax.Array]:
     """Where indices repeat, eager gives the gradient to every writer, and JAX to the winner."""
     (x, indices, _), (x_change, _, values_change) = primals, tangents

@@ -1,6 +1,5 @@
 """`gather` and the scatters, whose index tensor has a position for every element that moves."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -140,7 +139,7 @@ def _scatter_product(
 
     @product.defjvp
     def product_jvp(
-        primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
+        primals: tuple[jax.Array, tuple[jax.Array | slice, ...]], tangents: tuple[jax.Array, object]
     ) -> tuple[jax.Array, jax.Array]:
         values, where = primals
         zero = values == 0

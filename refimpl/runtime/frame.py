@@ -120,7 +120,7 @@ class Frame:
         return self.run(self.walk.planned(self, module, operands), operands, module)
 
     def run(
-        self, graph: Graph, operands: Sequence[GraphValue], module: GraphModule | None = None
+        self, graph: Graph, operands: Sequence[NodeValue], module: GraphModule | None = None
     ) -> list[GraphValue]:
         """Takes and returns a `Padded` for each tensor, static or not."""
         placeholders = graph.find_nodes(op="placeholder")

@@ -177,7 +177,7 @@ class Inputs:
         ]
         return recorder.fakes.run(torch.empty, shape, dtype=example.dtype, device=example.device)
 
-    def _size(self, recorder: Recorder, name: str, size: int, spec: Any, least: int = 0) -> Any:
+    def _size(self, recorder: Recorder, name: str, size: int, spec: Any, least: float = 0) -> Any:
         if spec is None or spec is Dim.STATIC or isinstance(spec, int):
             if isinstance(spec, int) and spec != size:
                 raise TraceError(f"dynamic_shapes says {name} is {spec}, but it is {size}")
@@ -274,7 +274,7 @@ def _redefines_ops(kind: type) -> bool:
     )
 
 
-def _new_symbol(recorder: Recorder, name: str, size: int, least: int, most: int) -> Any:
+def _new_symbol(recorder: Recorder, name: str, size: int, least: float, most: float) -> Any:
     """Unlike export's, it may be 0 or 1, whatever the example is."""
     if not least <= size <= most:
         raise TraceError(f"{name} is {size}, outside the range {least} to {most} of its Dim")

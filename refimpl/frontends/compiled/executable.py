@@ -314,7 +314,7 @@ class Executable:
         self._shown = now
 
 
-def buffer_of(x: JitOperand | JitResult) -> Any:
+def buffer_of(x: JitOperand | JitResult | jax.ShapeDtypeStruct) -> Any:
     return x.data if isinstance(x, Padded) else x
 
 

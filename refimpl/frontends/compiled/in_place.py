@@ -73,7 +73,7 @@ def _program(
         arrays: list[JitOperand],
         donated: list[jax.Array],
         seed: Seed,
-        spares: list[jax.Array],
+        spares: Sequence[jax.Array],
     ) -> ForwardOutputs:
         _, _, report, _ = outputs = forward(roles, arrays, donated, seed)
         if in_blocks and not report.fits_blocks:

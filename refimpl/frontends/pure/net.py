@@ -130,7 +130,7 @@ class Net:
             else:
                 self._constants[name] = tensor.detach().clone()
 
-    def _example_key(self) -> jax.Array | None:
+    def _example_key(self) -> jax.ShapeDtypeStruct | None:
         return jax.eval_shape(jax.random.key, 0) if self._lowered.program.is_random else None
 
     def _traced(

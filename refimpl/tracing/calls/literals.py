@@ -1,12 +1,13 @@
 """`torch.tensor` of data that holds run-time numbers, which torch's C++ would read as constants."""
 
+from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
 import torch
 from torch import SymBool, SymInt, Tensor
 
-from refimpl._torch_compat import OpOverload, pytree
+from refimpl._torch_compat import pytree
 from refimpl.tracing.recording.fakes import SYMBOLIC
 
 
@@ -42,7 +43,7 @@ def new_tensor(
     return tensor(data, dtype or x.dtype, device or x.device)
 
 
-def logical(op: OpOverload, x: Tensor, other: object) -> Tensor:
+def logical(op: Callable[[Tensor, Tensor], Tensor], x: Tensor, other: object) -> Tensor:
     """`going & (n < limit)`, where torch would ask for the value of the comparison."""
     if not isinstance(other, SymBool):
         return NotImplemented

@@ -9,7 +9,7 @@ import gc
 import os
 import sys
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -276,7 +276,7 @@ def undo(changes: Iterable[Change]) -> None:
                 holder.put(key, value)
 
 
-def inside(values: Iterable[Sequence[object]], older: Heap | None = None) -> Iterator[Any]:
+def inside(values: Iterable[object], older: Heap | None = None) -> Iterator[Any]:
     """All that `values` lead to, short of the objects that an `older` walk found."""
 
     def open(found: Found) -> Iterable[Holder]:
