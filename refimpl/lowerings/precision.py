@@ -43,7 +43,7 @@ def at_precision(
     family: Family,
     flags: Flags,
     dtype: jnp.dtype,
-    *operands: jax.Array,
+    *operands: object,
 ) -> jax.Array:
     """`function(*operands, precision=...)` on each platform. XLA's CPU ignores the precision."""
     if dtype not in (jnp.float32, jnp.complex64):
