@@ -33,7 +33,9 @@ def jitted_calls(model, *args, options=None, **kwargs):
     def jit(self, original=executable.Executable._jit):
         original(self)
         self.forward = spy("forward", self.forward)
-        self.backward = spy("backward", getattr(self.backward, "jitted", self.backward))
+        self._backward_passes = [
+            spy("backward", getattr(each, "jitted", each)) for each in self._backward_passes
+        ]
 
     with (
         mock.patch.object(executable.Executable, "_jit", jit),
