@@ -21,11 +21,13 @@ def build(name):
 
 @pytest.mark.parametrize("name", [*SMALL, *PUBLISHED])
 def test_inference_matches_eager_whatever_is_found(name):
-    model = build(name).eval()
+    # This one's random weights carry float32's rounding to 0.004 of a pixel.
+    dtype = torch.float64 if name == "keypointrcnn_resnet50_fpn" else torch.float32
+    model = build(name).eval().to(dtype)
     fast, counts = refimpl.compile(model), set()
     for shift in (0, -40, 37, -1, -1, 5):
         shift_scores(model, shift)
-        batch = images(2)
+        batch = [x.to(dtype) for x in images(2)]
         with torch.no_grad():
             found, expected = fast(batch), model(batch)
         torch.testing.assert_close(found, expected, atol=2e-3, rtol=1e-4)
@@ -36,8 +38,9 @@ def test_inference_matches_eager_whatever_is_found(name):
 
 @pytest.mark.parametrize("name", [*SMALL, *PUBLISHED])
 def test_training_matches_eager_on_any_number_of_boxes(name):
-    # A MobileNet has biases that the next batch norm cancels, whose gradients are all rounding.
-    dtype = torch.float64 if "mobilenet" in name else torch.float32
+    # In a deep backbone some ReLU's input rounds across zero, and a MobileNet has biases that the
+    # next batch norm cancels, whose gradients are all rounding.
+    dtype = torch.float32 if name in SMALL else torch.float64
     model = detectors.without_sampling(build(name)).to(dtype)
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     fast, draw = refimpl.compile(model), random.Random(0)
