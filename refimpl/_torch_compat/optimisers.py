@@ -33,6 +33,9 @@ def gathering(frame: FrameType) -> tuple[Optimizer, dict[str, object]] | None:
     module, caller = frame.f_globals.get("__name__"), frame.f_back
     if module not in _MODULES or frame.f_code.co_name != "_init_group":
         return None
+    # Once a process has used Dynamo, a wrapper of its own stands around each `_init_group`.
+    while caller is not None and caller.f_globals.get("__name__") == "torch._dynamo.eval_frame":
+        caller = caller.f_back
     if caller is None or caller.f_globals is not frame.f_globals:
         return None
     return frame.f_locals["self"], frame.f_locals["group"]

@@ -481,6 +481,8 @@ SELECTING += ["adagrad-foreach", "rmsprop-plain", *(f"{name}-plain" for name in 
 
 @pytest.mark.parametrize("name", mostly_swept(SELECTING, 1))
 def test_a_skipped_expert_is_not_stepped(name):
+    # Its first use wraps a method of every optimiser.
+    torch.compile(torch.neg, backend="eager")
     pair = Pair(OPTIMISERS[name], model=Experts())
     for hit in HITS[:5]:
         pair.step(*routed(hit))
