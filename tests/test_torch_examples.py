@@ -30,6 +30,7 @@ def test_twenty_steps_of_training_take_two_compilations(run):
     assert summary == "eager's losses, with 2 compilations"
 
 
+@pytest.mark.sweep
 def test_detr_finds_the_person_and_every_threshold_shares_one_compilation(run):
     nothing, confident, doubtful, summary = run("detect_objects.py")
     assert "person" in confident

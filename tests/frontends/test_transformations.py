@@ -142,6 +142,7 @@ def test_a_data_parallel_step_compiles_for_a_slice_with_its_kernels():
     assert {"refimpl_matmul", "refimpl_batch_norm"} <= set(result.kernels)
 
 
+@pytest.mark.sweep
 def test_two_processes_match_one_and_both_see_a_failure(unused_port):
     command = [sys.executable, "-m", "tests.frontends.distributed_worker", str(unused_port)]
     root = Path(__file__).parents[2]

@@ -17,7 +17,7 @@ def kernel(x, interpret):
 
 
 def back_ends(function, *platforms):
-    text = jax.export.export(jax.jit(function), platforms=platforms)(spec(4)).mlir_module()
+    text = jax.jit(function).trace(spec(4)).lower(lowering_platforms=platforms).as_text()
     return {name for op, name in OPS.items() if f"stablehlo.{op} " in text}
 
 
@@ -35,6 +35,15 @@ def test_each_platform_gets_its_back_end(kernels, expected):
         assert back_ends(function, platform) == {name}
         assert back_ends(jax.vmap(function), platform) == {name}
     assert back_ends(function, "tpu", "cuda", "cpu") == set(expected)
+
+
+def test_an_exported_program_has_no_cuda_back_end():
+    function = jax.jit(partial(launch, kernel, jnp.exp, "auto", cuda=jnp.tanh))
+    text = jax.export.export(function, platforms=["tpu", "cuda"])(spec(4)).mlir_module()
+    assert {name for op, name in OPS.items() if f"stablehlo.{op} " in text} == {
+        "kernel",
+        "reference",
+    }
 
 
 def test_auto_traces_a_back_end_only_for_its_platform():

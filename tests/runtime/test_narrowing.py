@@ -74,7 +74,7 @@ def test_what_has_a_known_range_stays_in_32_bits(expression):
 
 def test_it_can_be_switched_off():
     with narrowing.switched_off():
-        assert ("compare", ROWS**2) in wide_tensor_ops(evaluated(QUICK[0]), *inputs())
+        assert ("compare", ROWS**2) in wide_tensor_ops(evaluated("x.triu(1)"), *inputs())
 
 
 def test_an_output_is_widened_at_the_end():

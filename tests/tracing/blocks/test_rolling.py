@@ -255,6 +255,7 @@ def test_sizes_that_each_step_takes_from_clipped_values_need_no_bound():
     assert fast.compilations == 1
 
 
+@pytest.mark.sweep
 def test_a_branch_in_a_step_is_joined_once_taken_and_raises_the_models_own_error():
     fast = refimpl.compile(branching_in_each_step)
     for call in (*CALLS, NOTHING, *CALLS):
