@@ -18,7 +18,7 @@ class SizeFacts(ShapeEnv):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self.ranges_when_pinned: dict[sympy.Symbol, ValueRanges[object]] = {}
+        self.ranges_when_pinned: dict[sympy.Symbol, ValueRanges[sympy.Expr]] = {}
 
     def static_value(self, expr: sympy.Basic) -> sympy.Basic | None:
         if expr.is_number or expr in (sympy.true, sympy.false):

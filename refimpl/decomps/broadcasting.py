@@ -24,7 +24,7 @@ def broadcast_shapes(*shapes: Sequence[Size] | Size, to_expand: bool = False) ->
     for shape in lists:
         for dim in range(-len(shape), 0):
             result[dim] = _common(result[dim], shape[dim], len(result) + dim, to_expand)
-    return torch.Size(result)  # type: ignore[arg-type]
+    return torch.Size(result)
 
 
 def _common(a: Size, b: Size, dim: int, to_expand: bool) -> Size:

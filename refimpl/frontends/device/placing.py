@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import fields, is_dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import torch
@@ -27,8 +27,8 @@ from refimpl.frontends.device.tensor import DeviceTensor, moved_copy
 from refimpl.tracing.program import span_of
 
 # None is JAX's default device.
-Place = jax.Device | Sharding | None
-Where = Place | Callable[[str, Tensor], Place]
+Place: TypeAlias = jax.Device | Sharding | None
+Where: TypeAlias = Place | Callable[[str, Tensor], Place]
 
 
 class BadSharding(RefimplError, ValueError):
