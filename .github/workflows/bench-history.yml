@@ -14,6 +14,8 @@ concurrency: bench-history
 
 env:
   REFIMPL_REQUIRE_TPU_COMPILER: "1"
+  # A job that is run again keeps its first upload, and Pages refuses two of one name.
+  SITE: site-${{ github.run_attempt }}
 
 jobs:
   history:
@@ -37,7 +39,10 @@ jobs:
         if: ${{ !cancelled() && hashFiles('.asv/html/info.json') != '' }}
         uses: actions/upload-pages-artifact@v3
         with:
+          name: ${{ env.SITE }}
           path: .asv/html
       - id: deploy
         if: ${{ !cancelled() && steps.upload.outcome == 'success' }}
         uses: actions/deploy-pages@v4
+        with:
+          artifact_name: ${{ env.SITE }}
