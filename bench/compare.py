@@ -59,6 +59,11 @@ class Runs:
     def worse(self) -> bool:
         return self.comparable and min(self.head) > (1 + MARGIN) * max(self.base)
 
+    @property
+    def exact(self) -> bool:
+        """It has no noise, as a count of bytes or a modelled time has none."""
+        return all(len(side) > 1 and len(set(side)) == 1 for side in (self.base, self.head))
+
 
 def compare(
     figures: Collection[Figure], base: Measure, head: Measure, rounds: int = ROUNDS
@@ -71,7 +76,7 @@ def compare(
             for figure, value in measure(figures).items():
                 getattr(runs[figure], side).append(value)
         sides.reverse()
-        figures = [figure for figure in figures if runs[figure].worse]
+        figures = [figure for figure in figures if runs[figure].worse and not runs[figure].exact]
     return runs
 
 
@@ -88,7 +93,7 @@ def report(runs: dict[Figure, Runs]) -> str:
             if each.worse
         ],
         "Failed": [str(figure) for figure, each in runs.items() if each.failed],
-        "Not compared, as they are new, edited, skipped or broken at the base": [
+        "Not compared, as they are new, edited, removed, skipped or broken at the base": [
             str(figure) for figure, each in runs.items() if not (each.comparable or each.failed)
         ],
     }
@@ -169,6 +174,13 @@ def chosen(benchmarks: Collection[dict], pattern: str, part: int, parts: int) ->
     return [x for x in figures if x.benchmark.rpartition(".")[0] in classes]
 
 
+def removed(base: Tree, head: Tree, pattern: str) -> list[Figure]:
+    """A renamed benchmark is new, and can't be flagged. This shows what it was."""
+    kept = {str(x) for b in head.benchmarks.values() for x in figures_of(b)}
+    figures = (x for b in base.benchmarks.values() for x in figures_of(b))
+    return [x for x in figures if str(x) not in kept and re.search(pattern, str(x))]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--machine", required=True, help="a name that `asv machine` has stored")
@@ -195,6 +207,8 @@ def main() -> None:
         except (ValueError, re.error) as error:
             parser.error(str(error))
         runs = compare(figures, base.measure, head.measure, options.rounds)
+        if options.part == 0:
+            runs |= {x: Runs(head=[math.nan]) for x in removed(base, head, options.bench)}
     print(report(runs))
     sys.exit(any(each.worse or each.failed for each in runs.values()))
 

@@ -30,7 +30,7 @@ def runs_of(base, head):
         ([1.0] * 6, [0.5] * 6, False),
         ([1.0, 0.9, 1.2, 1.0, 0.8, 1.1], [1.5, 1.3, 1.6, 1.4, 1.5, 1.7], True),
         ([1.0, 0.9, 1.2, 1.0, 0.8, 1.4], [1.5, 1.3, 1.6, 1.4, 1.5, 1.7], False),
-        ([1.0] * 6, [2.0] * 5 + [1.0], False),
+        ([1.0] * 6, [2.0, 2.1, 2.0, 2.0, 2.0, 1.0], False),
         ([0] * 6, [0] * 6, False),
         ([0] * 6, [1] * 6, True),
     ],
@@ -45,12 +45,19 @@ def test_the_trees_take_turns_to_go_first_and_only_suspects_run_again():
     def tree(name, value):
         def measure(figures):
             calls.append((name, len(figures)))
-            return {figure: 1.0 if figure == level else value for figure in figures}
+            return {
+                figure: 1.0 if figure == level else value + len(calls) / 100 for figure in figures
+            }
 
         return measure
 
     compare.compare([FIGURE, level], tree("base", 1.0), tree("head", 2.0), rounds=3)
     assert calls == [("base", 2), ("head", 2), ("head", 1), ("base", 1), ("base", 1), ("head", 1)]
+
+
+def test_a_figure_that_repeats_exactly_is_run_only_twice():
+    runs = runs_of([1.0] * ROUNDS, [2.0] * ROUNDS)
+    assert runs == Runs([1.0] * 2, [2.0] * 2) and runs.worse
 
 
 @pytest.mark.parametrize(

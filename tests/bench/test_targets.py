@@ -44,7 +44,7 @@ class Clone:
         return self.run("make", "--silent", f"BIN={Path(sys.executable).parent}", *arguments)
 
     def write(self, name, text):
-        (self.path / name).parent.mkdir(exist_ok=True)
+        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
         (self.path / name).write_text(text)
 
     def commit(self, *costs):
@@ -108,6 +108,20 @@ def test_fresh_runners_add_to_the_series_of_their_processor(project, remote):
     assert runner.git("rev-list", "--count", "origin/bench-results") == "3\n"
 
 
+def test_a_run_that_another_overtakes_keeps_the_results_of_both(project, remote):
+    other = Clone(remote, "other")
+    for clone in (project, other):
+        clone.write(f".asv/results/{clone.path.name} $(false).json", "{}")
+    project.git("push", "origin", "HEAD:refs/heads/only/ends/in/refs/heads/bench-results")
+    hook = "#!/bin/sh\nrm $0; unset GIT_DIR GIT_WORK_TREE; ../other/.ci/save-results"
+    project.write(".git/hooks/pre-push", hook)
+    (project.path / ".git/hooks/pre-push").chmod(0o755)
+    assert project.run(".ci/save-results").returncode == 0
+    saved = project.git("ls-tree", "--name-only", "origin/bench-results").splitlines()
+    assert saved == ["first $(false).json", "other $(false).json"]
+    assert saved == sorted(os.listdir(project.path / ".asv/results"))
+
+
 @pytest.mark.sweep
 def test_no_site_is_made_without_the_history(project, remote):
     shutil.rmtree(remote)
@@ -135,9 +149,15 @@ def test_a_rise_is_flagged_and_a_fall_is_not(project):
         (BENCHMARKS, [], False, "0 of 2"),
         (BENCHMARKS.replace("[name]", "[name] * 9"), [1, 2], True, "Not compared"),
         (BENCHMARKS.replace("track_cost", "track_new"), [1, 2], True, "Not compared"),
+        (
+            BENCHMARKS.replace('"plain", ', ""),
+            [1, 2],
+            True,
+            "base:\n\n    work.track_cost('plain')",
+        ),
         ("import absent", [1, 2], False, "could not import the benchmarks"),
     ],
-    ids=["one fails", "all fail", "edited", "new", "not importable"],
+    ids=["one fails", "all fail", "edited", "new", "removed", "not importable"],
 )
 def test_a_comparison_says_what_it_could_not_compare(project, benchmarks, costs, passes, text):
     project.write("bench/work.py", benchmarks)
