@@ -102,7 +102,7 @@ def _capacity_for_groups(
         call.refuse("the number of groups and their width can't both be run-time sizes")
     for operand, dim in ((x, 1), (weight, 0)):
         each, fits = operand.sizes[dim] // jnp.maximum(groups, 1), operand.shape[dim] // capacity
-        call.check(each <= fits, "a group of {0} channels doesn't fit the room for {1}", each, fits)
+        call.check(each <= fits, "a group of {0} channels exceeds its capacity of {1}", each, fits)
     return capacity
 
 

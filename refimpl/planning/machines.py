@@ -26,7 +26,7 @@ class Machine:
     buckets_per_octave: float
     # Whether a product's kernel skips dead rows by itself.
     has_kernels: bool = False
-    # Room for this many rows' products, in all of a graph's loops, is cleared on every call.
+    # A buffer for this many rows' products, in all of a graph's loops, is cleared on every call.
     saved_rows: int = 1024
     # Buckets are multiples of this many rows.
     bucket_step: int = 64

@@ -25,7 +25,7 @@ _BEYOND_ANY_DEVICE = 2**40
 def reject_if_unindexable(node: Node, capacity: int) -> None:
     if capacity > LARGEST_SIZE:
         what = (
-            f"{origin_of(node).place} needs room for a size of {capacity}, "
+            f"{origin_of(node).place} needs a capacity of {capacity}, "
             f"and no size can pass {LARGEST_SIZE}"
         )
         way_out = f"Correct the inputs, or give its largest size: {setting(bounds_key(node), 4096)}"

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, Var
 from jax.interpreters import ad, batching, mlir
 from torch.fx import Node
 
@@ -19,7 +19,7 @@ from refimpl.errors import UnsupportedError
 from refimpl.padded import resized
 from refimpl.runtime.checkpoints import with_checkpoints
 from refimpl.runtime.checks import located
-from refimpl.runtime.jaxprs import Atom, through_jaxpr, variables
+from refimpl.runtime.jaxprs import Atom, renamed, through_jaxpr, variables
 from refimpl.tracing.recording.opaque import refusal_of
 
 _Result = TypeVar("_Result")
@@ -147,10 +147,10 @@ class _Rewriting:
         equations = []
         for equation in self._done:
             if equation.primitive is _mark_p and not isinstance(_tag(equation), Tap):
-                same[equation.outvars[0]] = _renamed(equation.invars, same)[0]
+                same[equation.outvars[0]] = renamed(equation.invars, same)[0]
             else:
-                equations.append(equation.replace(invars=_renamed(equation.invars, same)))
-        outvars = _renamed(self._jaxpr.outvars, same)
+                equations.append(equation.replace(invars=renamed(equation.invars, same)))
+        outvars = renamed(self._jaxpr.outvars, same)
         return self._jaxpr.replace(constvars=list(self.constants), eqns=equations, outvars=outvars)
 
     def _answer(self, request: JaxprEqn) -> None:
@@ -172,10 +172,10 @@ class _Rewriting:
         inner = traced.jaxpr
         self.constants.update(zip(inner.constvars, traced.consts, strict=True))
         outer = dict(zip(inner.invars, operands, strict=True))
-        equations = [x.replace(invars=_renamed(x.invars, outer)) for x in inner.eqns]
+        equations = [x.replace(invars=renamed(x.invars, outer)) for x in inner.eqns]
         equations += [
             request.replace(primitive=_mark_p, params={"tag": None}, invars=[x], outvars=[y])
-            for x, y in zip(_renamed(inner.outvars, outer), [*request.outvars, *made], strict=True)
+            for x, y in zip(renamed(inner.outvars, outer), [*request.outvars, *made], strict=True)
         ]
         # A direction may be computed from what the span makes.
         inside = set(map(id, span))
@@ -270,7 +270,3 @@ def _split(
 
 def _tag(equation: JaxprEqn) -> Hashable:
     return equation.params["tag"] if equation.primitive is _mark_p else None
-
-
-def _renamed(atoms: Sequence[Atom], names: dict[Atom, Atom]) -> list[Any]:
-    return [x if isinstance(x, Literal) else names.get(x, x) for x in atoms]

@@ -1,7 +1,7 @@
 """What the passes over a JAX program have in common."""
 
-from collections.abc import Callable, Iterable
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,10 @@ _Result = TypeVar("_Result")
 
 def variables(atoms: Iterable[Atom]) -> list[Var]:
     return [x for x in atoms if not isinstance(x, Literal)]
+
+
+def renamed(atoms: Iterable[Atom], names: Mapping[Atom, Atom]) -> list[Any]:
+    return [x if isinstance(x, Literal) else names.get(x, x) for x in atoms]
 
 
 def through_jaxpr(

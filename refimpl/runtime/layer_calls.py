@@ -1,13 +1,13 @@
 """The calls of a repeated layer's function in a jaxpr."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
-from refimpl.runtime.jaxprs import Atom
+from refimpl.runtime.jaxprs import Atom, renamed
 
 _NAME = "repeated_layer"
 _Result = TypeVar("_Result")
@@ -43,23 +43,20 @@ def with_calls_inline(
     equations: list[JaxprEqn] = []
     constants: dict[Var, object] = {}
 
-    def read(atoms: Sequence[Atom], names: dict[Atom, Atom]) -> list[Any]:
-        return [x if isinstance(x, Literal) else names.get(x, x) for x in atoms]
-
     def add(inner: Jaxpr, names: dict[Any, Any]) -> list[Atom]:
         for equation in inner.eqns:
-            operands, body = read(equation.invars, names), body_of(equation)
+            operands, body = renamed(equation.invars, names), body_of(equation)
             if body is None:
                 if inner is not jaxpr:
                     names |= {x: Var(x.aval) for x in equation.outvars}
-                results = read(equation.outvars, names)
+                results = renamed(equation.outvars, names)
                 equations.append(equation.replace(invars=operands, outvars=results))
                 continue
             own = {x: Var(x.aval) for x in body.jaxpr.constvars}
             constants.update(zip(own.values(), body.consts, strict=True))
             own |= zip(body.jaxpr.invars, operands, strict=True)
             names.update(zip(equation.outvars, add(body.jaxpr, own), strict=True))
-        return read(inner.outvars, names)
+        return renamed(inner.outvars, names)
 
     results = add(jaxpr, {})
     flat = jaxpr.replace(constvars=[*jaxpr.constvars, *constants], eqns=equations, outvars=results)

@@ -20,7 +20,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
-from refimpl.runtime.jaxprs import Atom
+from refimpl.runtime.jaxprs import Atom, variables
 from refimpl.runtime.layer_calls import layer_called_by
 
 _FEWEST_STEPS = 4
@@ -72,7 +72,7 @@ class _LayerLoop:
     def pays(self) -> bool:
         layer, made = self._layer, {x for call in self._calls for x in call.outvars}
         picked = (call.invars[place] for call in self._calls for place in self._picked)
-        if any(x in made for x in picked if not isinstance(x, Literal)):
+        if not made.isdisjoint(variables(picked)):
             return False
         if any(layer.in_avals[i] != layer.out_avals[slot] for i, slot in self._carried.items()):
             return False

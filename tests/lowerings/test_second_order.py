@@ -51,7 +51,7 @@ EXPRESSIONS = [
     f"F.grid_sample({IMAGES}, w.view(n, 1, 2, 2).tanh(), align_corners=False)",
     "x[v.argmax(1)] * v, x.index_add(0, v.argmax(1), w), v.gather(1, w.argsort(1)), v.cumsum(0)",
     "F.embedding(v.argmax(1), x, 1) * v, x.index_put([v.argmax(1)], w, True), v.topk(2).values",
-    "L.pinv(torch.cat([v, x]))",
+    "L.pinv(torch.cat([v, x])), L.pinv(v.T @ v + torch.eye(4), hermitian=True)",
     "torch.bmm(v.view(n, 2, 2), w.view(n, 2, 2)), v.T @ w, F.linear(v, x, x[:, 0])",
 ]
 

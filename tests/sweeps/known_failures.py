@@ -17,7 +17,9 @@ _NO_GRADIENT = {
 }
 # Only these may give another result with no error. docs/differences.md has each cause.
 DIFFERENCES = {
-    "second_order": {"it differs with hermitian=True": "linalg.pinv.hermitian"},
+    "second_order": {
+        "its samples aren't Hermitian, so eager's Hessian is asymmetric": "linalg.pinv.hermitian"
+    },
     "dtypes": {
         "among equal values, another's index": "kthvalue topk",
         "eager rounds to half precision at each step": """

@@ -13,7 +13,7 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from refimpl.kernels._half import is_half
-from refimpl.runtime.jaxprs import Atom
+from refimpl.runtime.jaxprs import Atom, variables
 
 _PASSED_THROUGH = ("broadcast_in_dim", "convert_element_type", "pvary")
 _SPARSE = ("scatter-add", "dynamic_update_slice", "pad", "jit")
@@ -53,9 +53,9 @@ class _Evaluation:
         jaxpr = body.jaxpr
         self._producers = _producers(jaxpr)
         used = [x for equation in jaxpr.eqns for x in equation.invars] + list(jaxpr.outvars)
-        variables = list(dict.fromkeys(x for x in used if not isinstance(x, Literal)))
-        values = jax.core.eval_jaxpr(jaxpr.replace(outvars=variables), body.consts, *operands)
-        self._values = dict(zip(variables, values, strict=True))
+        distinct = list(dict.fromkeys(variables(used)))
+        values = jax.core.eval_jaxpr(jaxpr.replace(outvars=distinct), body.consts, *operands)
+        self._values = dict(zip(distinct, values, strict=True))
 
     def added(self, total: jax.Array, atom: Any) -> jax.Array:
         if self._is_zero(atom):

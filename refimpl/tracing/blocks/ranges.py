@@ -36,7 +36,7 @@ _ROUNDINGS = {aten.ceil, aten.floor, aten.round, aten.trunc, aten._to_copy}
 
 
 def range_of(node: Node, graphs: Graphs) -> Range:
-    """Whole numbers that enclose it with room for rounding, unless it is NaN or has overflowed."""
+    """Whole numbers that enclose it despite rounding, unless it is NaN or has overflowed."""
     known: dict[Node, Range] = {}
 
     def of(value: object) -> Range:

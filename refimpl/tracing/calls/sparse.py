@@ -191,7 +191,7 @@ def _values(
 
 
 def _past(indices: Tensor) -> Any:
-    """The least size that has room for `indices`."""
+    """The least size that holds `indices`."""
     size = torch.cat([indices + 1, indices.new_zeros(1)]).amax().item()
     check(size >= 0, "a size can't be negative")
     return size

@@ -3,11 +3,12 @@
 import linecache
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
+from refimpl._torch_compat import HigherOrderOperator
 from refimpl.tracing.code.bytecode import listing_of, position_of
 from refimpl.tracing.origin import is_library
 
@@ -104,3 +105,8 @@ def unwatched() -> Iterator[None]:
         yield
     finally:
         sys.settrace(watcher)
+
+
+def unwatched_inside(function: object) -> AbstractContextManager[None]:
+    """The body of a `cond` is the model's Python, and all else that torch runs is a library's."""
+    return nullcontext() if isinstance(function, HigherOrderOperator) else unwatched()

@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import FrameType
 from typing import Any, NoReturn
@@ -12,10 +12,10 @@ import sympy
 from torch import SymBool, Tensor
 from torch.overrides import TorchFunctionMode
 
-from refimpl._torch_compat import Args, FakeTensor, HigherOrderOperator, SymNumber, patches, pytree
+from refimpl._torch_compat import Args, FakeTensor, SymNumber, patches, pytree
 from refimpl.errors import TraceError
 from refimpl.tracing.code.bytecode import position_of
-from refimpl.tracing.code.frames import FrameWatcher, Line, unwatched, users_frame
+from refimpl.tracing.code.frames import FrameWatcher, Line, unwatched, unwatched_inside, users_frame
 from refimpl.tracing.numbers.arithmetic import PLAIN_TYPES, plain
 from refimpl.tracing.numbers.identity import Identities
 from refimpl.tracing.numbers.methods import is_model, is_symbol_of
@@ -171,8 +171,7 @@ class _Results(TorchFunctionMode):
         kwargs: Any = None,
     ) -> object:
         guide = self._guide
-        # The body of a `cond` is the model's Python, and all else from here on is a library's.
-        with nullcontext() if isinstance(func, HigherOrderOperator) else unwatched():
+        with unwatched_inside(func):
             if func in (Tensor.__format__, Tensor.__repr__) and type(args[0]) is FakeTensor:
                 if func is Tensor.__format__ and args[0].ndim == 0:
                     return guide.text(users_frame(), args[0].item(), "__format__", args[1])

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from refimpl._torch_compat import Args, HigherOrderOperator, Kwargs, SymNumber, patches
 from refimpl.decomps.checks import check
 from refimpl.decomps.recurrent import sequences_in
-from refimpl.tracing.code.frames import unwatched
+from refimpl.tracing.code.frames import unwatched_inside
 from refimpl.tracing.numbers.arithmetic import PLAIN_TYPES, plain, to_int
 from refimpl.tracing.numbers.keys import Keys
 from refimpl.tracing.numbers.methods import is_model, is_symbol_of
@@ -45,8 +45,7 @@ class StandIns(TorchFunctionMode):
         args: Args = (),
         kwargs: Any = None,
     ) -> object:
-        # The body of a `cond` is the model's Python, and all else from here on is a library's.
-        with nullcontext() if isinstance(func, HigherOrderOperator) else unwatched():
+        with unwatched_inside(func):
             return self._call(func, args, kwargs or {})
 
     def _call(self, func: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
