@@ -11,6 +11,8 @@ _CPU_STEP = 2**20
 _ACCELERATOR_STEP = 2**25
 # Below this a product runs well under the processor's peak.
 _SHORTEST_SIDE = 256
+# XLA shares one head's product of this side between cores, but hardly several heads' shorter ones.
+_SHARED_SIDE = 512
 
 
 class Blocks(NamedTuple):
@@ -35,7 +37,8 @@ def is_one_block(x: Sequences) -> bool:
 
 def block_for_cpu(x: Sequences) -> Blocks:
     """A few heads at a time, so that the scores never leave the cache."""
-    batch, key_heads, queries, keys = block = _of_every_head(x, _CPU_STEP)
+    side = _SHARED_SIDE if _elements(x, _SHARED_SIDE) <= _CPU_STEP else _SHORTEST_SIDE
+    batch, key_heads, queries, keys = block = _of_every_head(x, _CPU_STEP, side)
     fitting = _CPU_STEP // _elements(x, max(queries, keys))
     heads = _divisor(key_heads, at_most=fitting)
     return block._replace(batch=_divisor(batch, at_most=fitting // key_heads), key_heads=heads)
@@ -43,12 +46,12 @@ def block_for_cpu(x: Sequences) -> Blocks:
 
 def block_for_any_device(x: Sequences) -> Blocks:
     """It cuts only the lengths, so XLA can still split the batch or the heads over devices."""
-    return _of_every_head(x, _ACCELERATOR_STEP)
+    return _of_every_head(x, _ACCELERATOR_STEP, _SHORTEST_SIDE)
 
 
-def _of_every_head(x: Sequences, step: int) -> Blocks:
+def _of_every_head(x: Sequences, step: int, side: int) -> Blocks:
+    """`side` is doubled for as long as all the heads fit a step."""
     queries, (batch, key_heads, keys, _) = x.q.shape[2], x.k.shape
-    side = _SHORTEST_SIDE
     while side < max(queries, keys) and batch * key_heads * _elements(x, 2 * side) <= step:
         side *= 2
     return Blocks(batch, key_heads, _evened(queries, side), _evened(keys, side))
