@@ -15,6 +15,7 @@ from jax import lax
 
 from refimpl.decomps.batched_nms import nms_by_class
 from refimpl.kernels._dispatch import vary_together
+from refimpl.kernels._slices import sliced, updated
 from refimpl.lowerings.call import Call
 from refimpl.lowerings.facts import Facts
 from refimpl.lowerings.registry import lowers, lowers_by_name
@@ -94,7 +95,7 @@ def _survivors(
         return jnp.bool_(True) if classes is None else taken(classes, 0, a) == taken(classes, 0, b)
 
     def advance(at: _KeptBoxes) -> _KeptBoxes:
-        x1, y1, x2, y2 = taken(boxes, 0, _tile(order, at.start, tile)).T
+        x1, y1, x2, y2 = taken(boxes, 0, sliced(order, at.start, tile)).T
         own, places = jnp.stack([x1, y1, x2, y2, (x2 - x1) * (y2 - y1)]), at.start + lane
 
         def has_rivals(state: Pair) -> jax.Array:
@@ -103,8 +104,8 @@ def _survivors(
         def against_kept(state: Pair) -> Pair:
             end, free = state
             first = jnp.maximum(end - tile, 0)
-            hits = overlaps(_tile(at.kept, first, tile), own) & (first + lane < end)[:, None]
-            hits &= share_class(_tile(at.places, first, tile)[:, None], places)
+            hits = overlaps(sliced(at.kept, first, tile, 1), own) & (first + lane < end)[:, None]
+            hits &= share_class(sliced(at.places, first, tile)[:, None], places)
             return first, free & ~hits.any(0)
 
         start = at.total, (places < live) & share_class(places, places)
@@ -115,8 +116,8 @@ def _survivors(
         return _KeptBoxes(
             at.start + tile,
             at.total + keep.sum(dtype=jnp.int32),
-            _written(at.kept, taken(own, 1, chosen), at.total),
-            _written(at.places, at.start + chosen, at.total),
+            updated(at.kept, taken(own, 1, chosen), at.total, axis=1),
+            updated(at.places, at.start + chosen, at.total),
         )
 
     zero = jnp.int32(0)
@@ -154,11 +155,3 @@ def _settled(step: Callable[[jax.Array], jax.Array], keep: jax.Array) -> jax.Arr
         (~keep, keep),
     )
     return keep
-
-
-def _tile(x: jax.Array, start: jax.Array, size: int) -> jax.Array:
-    return lax.dynamic_slice_in_dim(x, start, size, x.ndim - 1, allow_negative_indices=False)
-
-
-def _written(x: jax.Array, part: jax.Array, start: jax.Array) -> jax.Array:
-    return lax.dynamic_update_slice_in_dim(x, part, start, x.ndim - 1, allow_negative_indices=False)

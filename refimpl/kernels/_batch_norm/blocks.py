@@ -19,7 +19,7 @@ from refimpl.kernels._extents import Extent
 
 # Long enough to hide a grid step behind its DMA, and short enough to compile in a second.
 TILE_BYTES = 2**20
-# Room for the double-buffered blocks, and for the float32 temporaries of their arithmetic.
+# The budget for the double-buffered blocks, and for the float32 temporaries of their arithmetic.
 WORKING_TILES = 24
 
 
@@ -72,16 +72,16 @@ def choose_tiling(shape: tuple[int, ...], dtype: np.dtype, axis: int, inputs: in
     block[channel_axis] = min(share, view[channel_axis])
     rest = [other for other in range(len(view)) if other not in (row_axis, channel_axis)]
     tile_bytes = min(TILE_BYTES, vmem // 32)
-    room = vmem - WORKING_TILES * tile_bytes
+    budget = vmem - WORKING_TILES * tile_bytes
     for shrunk, limit in itertools.chain(
-        [(channel_axis, room // inputs), (row_axis, tile_bytes)],
+        [(channel_axis, budget // inputs), (row_axis, tile_bytes)],
         [(other, tile_bytes) for other in (*rest, channel_axis)],
     ):
         while stored_bytes(block) > limit and block[shrunk] > units[shrunk]:
             block[shrunk] = round_up(pl.cdiv(block[shrunk], 2), units[shrunk])
 
     tiles = math.prod(pl.cdiv(view[other], block[other]) for other in (row_axis, *rest))
-    kept = min(tiles, room // (inputs * stored_bytes(block)))
+    kept = min(tiles, budget // (inputs * stored_bytes(block)))
     needed = kept * inputs * stored_bytes(block) + WORKING_TILES * max(stored_bytes(block), 2**18)
     return Tiling(order, view, tuple(block), row_axis, channel_axis, kept, needed)
 

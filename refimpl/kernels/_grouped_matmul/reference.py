@@ -16,6 +16,7 @@ from jax import lax
 
 from refimpl.kernels._matmul import matmul
 from refimpl.kernels._matmul.reference import accumulator
+from refimpl.kernels._slices import entry, sliced, updated
 
 # Tiles come in so many heights, evenly spaced up to twice a mean group. Each is compiled.
 HEIGHTS = 4
@@ -41,21 +42,20 @@ class GroupTile(NamedTuple):
     is_own: jax.Array  # For each of its rows, whether that is the group's, and no other tile's.
 
     def of(self, x: jax.Array) -> jax.Array:
-        height = len(self.is_own)
-        return lax.dynamic_slice_in_dim(x, self.first_row, height, allow_negative_indices=False)
+        return sliced(x, self.first_row, len(self.is_own))
 
 
 def reference(a: jax.Array, b: jax.Array, ends: jax.Array, form: Form, precision: str) -> jax.Array:
     multiply = partial(matmul, precision=precision, kernels="xla")
 
     def write_rows(tile: GroupTile, result: jax.Array) -> jax.Array:
-        rows = multiply(tile.of(a), _entry(b, tile.group), transpose_b=form is Form.TRANSPOSED)
-        return _written(result, jnp.where(tile.is_own, rows, tile.of(result)), tile.first_row)
+        rows = multiply(tile.of(a), entry(b, tile.group), transpose_b=form is Form.TRANSPOSED)
+        return updated(result, jnp.where(tile.is_own, rows, tile.of(result)), tile.first_row)
 
     def add_to_matrix(tile: GroupTile, result: jax.Array) -> jax.Array:
         left, right = (jnp.where(tile.is_own, tile.of(x), 0) for x in (a, b))
         matrix = multiply(left, right, transpose_a=True, out_dtype=result.dtype)
-        return _written(result, (_entry(result, tile.group) + matrix)[None], tile.group)
+        return updated(result, (entry(result, tile.group) + matrix)[None], tile.group)
 
     is_outer = form is Form.OUTER
     dtype = accumulator(a.dtype) if is_outer else a.dtype
@@ -88,22 +88,14 @@ def _each_live_tile(
     def visit(i: int, number: jax.Array, result: jax.Array) -> jax.Array:
         height, group = heights[i], (number >= counted[i, :-1]).sum(dtype=np.int32)
         before = number - (counted[i] - counts[i]) if height == tallest else full
-        start = _entry(starts + before * tallest, group)
+        start = entry(starts + before * tallest, group)
         # A tile that would overhang the buffer starts earlier, among the rows of another.
         first_row = jnp.minimum(start, rows - height)
         row = first_row + lax.broadcasted_iota(np.int32, (height, 1), 0)
         return step(
-            GroupTile(group, first_row, (start <= row) & (row < _entry(ends, group))), result
+            GroupTile(group, first_row, (start <= row) & (row < entry(ends, group))), result
         )
 
     for i in range(len(heights)):
         result = lax.fori_loop(counted[i, -1] * 0, counted[i, -1], partial(visit, i), result)
     return result
-
-
-def _entry(x: jax.Array, place: jax.Array) -> jax.Array:
-    return lax.dynamic_index_in_dim(x, place, keepdims=False, allow_negative_indices=False)
-
-
-def _written(x: jax.Array, part: jax.Array, place: jax.Array) -> jax.Array:
-    return lax.dynamic_update_slice_in_dim(x, part, place, 0, allow_negative_indices=False)

@@ -62,7 +62,7 @@ class Problem(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def choose_blocks(problem: Problem, chips: tuple[pltpu.TpuInfo, ...]) -> Blocks:
-    room = min(chip.vmem_capacity_bytes for chip in chips) // 2
+    budget = min(chip.vmem_capacity_bytes for chip in chips) // 2
     candidates = _candidates(problem)
     # With several chips to suit, the program may end up on any.
     if len(chips) > 1 or chips[0].is_megacore:
@@ -74,7 +74,7 @@ def choose_blocks(problem: Problem, chips: tuple[pltpu.TpuInfo, ...]) -> Blocks:
     fitting = (
         blocks
         for blocks in candidates
-        if _vmem_needed(blocks, problem.product, problem.dtype) <= room
+        if _vmem_needed(blocks, problem.product, problem.dtype) <= budget
         and min(_mxu_cycles(blocks, problem, chip) for chip in chips) <= CHUNK_CYCLES
     )
     return min(fitting, key=lambda blocks: typical_seconds(blocks, problem, chips))
