@@ -1,11 +1,12 @@
 """Live extents: how much of a buffer's axis holds data. What lies beyond may be NaN."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 # None means that the whole axis is live, and costs nothing.
 Extent = jax.Array | None
@@ -25,6 +26,17 @@ def clamp_extent(name: str, extent: int | jax.Array | None, size: int) -> Extent
     largest = min(size, jnp.iinfo(extent.dtype).max)
     low, high = (np.array(limit, extent.dtype) for limit in (0, largest))
     return lax.convert_element_type(lax.clamp(low, extent, high), np.int32)
+
+
+def clamp_extents(name: str, extents: ArrayLike | Sequence[int], size: int) -> jax.Array:
+    """`clamp_extent` of each, in an array of any shape."""
+    library = jnp if any(isinstance(x, jax.Array) for x in jax.tree.leaves(extents)) else np
+    found = library.asarray(extents)
+    if not found.size:
+        return jnp.zeros(found.shape, np.int32)
+    if found.dtype.kind not in "iu":
+        raise TypeError(f"{name} must be integers, but their dtype is {found.dtype}")
+    return jnp.asarray(found.clip(0, min(size, np.iinfo(found.dtype).max)).astype(np.int32))
 
 
 def keep_live(x: jax.Array, extents: Mapping[int, jax.Array | int | None]) -> jax.Array:

@@ -185,6 +185,14 @@ def test_lengths_are_clamped_in_any_form():
         assert_close([attention(q, k, v, keys=keys, queries=99, scale=jnp.array(0.5))], [expected])
 
 
+def test_padding_stays_out_of_the_gradient_of_a_traced_scale():
+    q, k, v, _ = operands(*SHORT)
+    ours = jax.grad(lambda scale: squares(with_nan(q, [5, 2]), k, v, 9, queries=[5, 2], scale=scale))
+    scale = torch.tensor(0.3, requires_grad=True)
+    out = eager(scale * torch.tensor(q), *map(torch.tensor, (k, v)), None, [5, 2], None, True, 1.0)
+    assert_close([jax.jit(ours)(0.3)], torch.autograd.grad(out.square().sum(), scale))
+
+
 @pytest.mark.sweep
 def test_dead_blocks_are_skipped():
     q, k, v, cotangent = map(jnp.asarray, operands(1, 1, 1, 64, 64))
@@ -452,8 +460,10 @@ X = np.zeros((2, 4, 5, 8), np.float32)
         (dict.fromkeys("qkv", X.astype(np.float16)) | {"kernels": "pallas"}, TypeError, "auto"),
         ({"keys": [1, 2, 3]}, ValueError, "each of 2 batch rows"),
         ({"keys": np.ones((2, 1), int)}, ValueError, "each of 2 batch rows"),
-        ({"queries": 2.0}, TypeError, "queries must be an integer"),
-        ({"queries": np.ones(2)}, TypeError, "queries must be an integer"),
+        ({"queries": 2.0}, TypeError, "queries must be integers"),
+        ({"queries": np.ones(2)}, TypeError, "queries must be integers"),
+        ({"keys": jnp.ones(2, bool)}, TypeError, "keys must be integers, but their dtype is bool"),
+        ({"scale": np.array(1j)}, TypeError, "real scalar"),
         ({"causal": X}, TypeError, "causal"),
         ({"scale": "1"}, TypeError, "scale"),
         ({"precision": "low"}, ValueError, "precision"),

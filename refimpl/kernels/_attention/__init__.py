@@ -11,7 +11,7 @@ Read on in this order:
 """
 
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import jax
@@ -23,10 +23,10 @@ from jax.typing import ArrayLike
 from refimpl.kernels._attention import tpu
 from refimpl.kernels._attention.blocks import is_one_block
 from refimpl.kernels._attention.gradient import differentiable
-from refimpl.kernels._attention.reference import Sequences, Settings, reference
+from refimpl.kernels._attention.reference import Positions, Sequences, Settings, reference
 from refimpl.kernels._dispatch import Kernels, check_choice, vary_together
-from refimpl.kernels._extents import clamp_extent
-from refimpl.kernels._matmul.reference import check_precision
+from refimpl.kernels._extents import clamp_extent, clamp_extents
+from refimpl.kernels._matmul.reference import accumulator, check_precision
 
 Lengths = int | Sequence[int] | np.ndarray | jax.Array | None
 
@@ -55,7 +55,7 @@ def attention(
         queries, keys: live lengths, which may be traced: one integer, or one for each batch row.
             They are clamped into the buffer.
         causal: query `i` sees keys 0 to `i`, as with PyTorch's `is_causal`.
-        scale: `width ** -0.5` by default.
+        scale: `width ** -0.5` by default. An array, which may be traced, multiplies the queries.
         precision: of float32 on an accelerator, by PyTorch's names: "highest", "high" or "medium".
         kernels: "auto" is splash attention on a TPU and cuDNN's on CUDA, for the calls that suit
             them. "pallas" is splash attention, interpreted off a TPU. "xla" is neither.
@@ -66,11 +66,13 @@ def attention(
     check_precision(precision)
     if not isinstance(causal, bool | np.bool_):
         raise TypeError(f"causal must be a bool that is known while tracing, but is {causal!r}")
-    if isinstance(scale, jax.Array) and scale.ndim == 0:
-        q, scale = (q * scale).astype(q.dtype), 1.0
+    x = Sequences(q, k, v, None, _lengths("queries", queries, q), _lengths("keys", keys, k))
+    if isinstance(scale, jax.Array | np.ndarray) and not scale.ndim and scale.dtype.kind != "c":
+        # The scale's gradient sums over the queries, so their padding goes first.
+        live = Positions.of(q, x.queries).only(q).astype(accumulator(q.dtype))
+        x, scale = x._replace(q=(live * scale).astype(q.dtype)), 1.0
     if not isinstance(scale, numbers.Real | None):
         raise TypeError(f"scale must be a real scalar, but is {scale!r}")
-    x = Sequences(q, k, v, None, _lengths("queries", queries, q), _lengths("keys", keys, k))
     return attend(x, causal=bool(causal), scale=scale, precision=precision, kernels=kernels)
 
 
@@ -120,14 +122,15 @@ def _check_operands(q: jax.Array, k: jax.Array, v: jax.Array) -> None:
 
 def _lengths(name: str, lengths: Lengths, x: jax.Array) -> jax.Array | None:
     batch, _, capacity, _ = x.shape
-    if isinstance(lengths, list | tuple) or (isinstance(lengths, np.ndarray) and lengths.ndim == 1):
-        clamped = (clamp_extent(name, each, capacity) for each in lengths)
-        lengths = jnp.array([capacity if each is None else each for each in clamped], np.int32)
-    shape = getattr(lengths, "shape", ())
-    if shape not in ((), (batch,)):
+    if isinstance(lengths, int | None):
+        found = clamp_extent(name, lengths, capacity)
+    else:
+        found = clamp_extents(name, lengths, capacity)
+    if found is None:
+        return None
+    if found.shape not in ((), (batch,)):
         raise ValueError(
-            f"{name} must be one length, or one for each of {batch} batch rows, but is {shape}"
+            f"{name} must be one length, or one for each of {batch} batch rows, "
+            f"but its shape is {found.shape}"
         )
-    clamp: Callable[..., jax.Array | None] = partial(clamp_extent, name, size=capacity)
-    found = (jax.vmap(clamp) if shape else clamp)(lengths)
-    return None if found is None else found.reshape(found.size, 1, 1, 1)
+    return found.reshape(found.size, 1, 1, 1)

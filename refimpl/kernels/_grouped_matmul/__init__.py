@@ -8,11 +8,11 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
 from refimpl.kernels._dispatch import Kernels, check_choice
+from refimpl.kernels._extents import clamp_extents
 from refimpl.kernels._grouped_matmul.gradient import grouped_product
 from refimpl.kernels._grouped_matmul.reference import Form
 from refimpl.kernels._matmul.reference import check_precision
@@ -59,25 +59,14 @@ def grouped_matmul(
     check_choice("grouped_matmul", kernels, dtype)
     check_precision(precision)
 
-    sizes = _checked_sizes(group_sizes, len(matrices), len(rows))
-    form = Form.TRANSPOSED if transpose_matrices else Form.PLAIN
-    return _dispatch(rows.astype(dtype), matrices.astype(dtype), sizes, form, precision, kernels)
-
-
-def _checked_sizes(given: ArrayLike | Sequence[int], groups: int, rows: int) -> jax.Array:
-    """As int32 in [0, rows]. They are clamped in their own type: narrowing would wrap them."""
-    library = jnp if any(isinstance(x, jax.Array) for x in jax.tree.leaves(given)) else np
-    sizes = library.asarray(given)
-    if sizes.shape != (groups,):
+    sizes = clamp_extents("group_sizes", group_sizes, len(rows))
+    if sizes.shape != matrices.shape[:1]:
         raise ValueError(
-            f"grouped_matmul needs group_sizes of shape {(groups,)}, one for each matrix, "
+            f"grouped_matmul needs group_sizes of shape {matrices.shape[:1]}, one for each matrix, "
             f"but got {sizes.shape}"
         )
-    if not groups:
-        return jnp.zeros(0, np.int32)
-    if sizes.dtype.kind not in "iu":
-        raise TypeError(f"group_sizes must be integers, but their dtype is {sizes.dtype}")
-    return jnp.asarray(sizes.clip(0, min(rows, np.iinfo(sizes.dtype).max)).astype(np.int32))
+    form = Form.TRANSPOSED if transpose_matrices else Form.PLAIN
+    return _dispatch(rows.astype(dtype), matrices.astype(dtype), sizes, form, precision, kernels)
 
 
 @partial(jax.jit, static_argnums=(3, 4, 5), inline=True)
