@@ -15,7 +15,8 @@ from refimpl.kernels._dispatch import supports
 from refimpl.padded import is_static
 from refimpl.planning.symbols import traced_values
 from refimpl.runtime.frame import Walk
-from refimpl.tracing.origin import origin_of
+from refimpl.runtime.platforms import NodeScope
+from refimpl.tracing.origin import as_traced, origin_of
 
 _ON_PALLAS = "on a Pallas kernel"
 
@@ -25,10 +26,10 @@ def explain_program(module: GraphModule, walk: Walk, jaxpr: Any, devices: Iterab
         (f'"{site.key}"', f"{site.capacity} ({site.source})", origin_of(site.node).source)
         for site in walk.sites
     )
-    kernels = dict(_kernels_by_scope(jaxpr))
+    kernels = dict(_kernels_by_node(jaxpr))
     ways: dict[str, Counter[str]] = {}
     for node in walk.buffers:
-        kernel = kernels.get(walk.lowered_as.get(node, node).name) or _without_a_kernel(node)
+        kernel = kernels.get(walk.lowered_as.get(node, node)) or _without_a_kernel(node)
         for way in filter(None, [kernel, *_how_it_runs(node, walk)]):
             ways.setdefault(way, Counter())[origin_of(node).op] += 1
     ops = [
@@ -79,14 +80,15 @@ def _without_a_kernel(node: Node) -> str:
     return "on the attention kernel, as one block" if node.target is attention else ""
 
 
-def _kernels_by_scope(jaxpr: Any, outer: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:
-    """The runtime runs each node in a scope of its name."""
+def _kernels_by_node(jaxpr: Any, node: Node | None = None) -> Iterator[tuple[Node, str]]:
+    """By the node itself, since each branch or loop body has its own names."""
     for equation in jaxpr.eqns:
-        scopes = (*outer, *(entry.name for entry in equation.source_info.name_stack.stack))
-        if kernel := _kernel_of(equation):
-            yield from ((scope, kernel) for scope in scopes)
+        scopes = (entry.name for entry in reversed(equation.source_info.name_stack.stack))
+        own = next((as_traced(x.node) for x in scopes if isinstance(x, NodeScope)), node)
+        if own is not None and (kernel := _kernel_of(equation)):
+            yield own, kernel
         for inner in jaxprs_in_params(equation.params):
-            yield from _kernels_by_scope(inner, scopes)
+            yield from _kernels_by_node(inner, own)
 
 
 def _kernel_of(equation: JaxprEqn) -> str:

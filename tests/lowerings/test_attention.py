@@ -161,6 +161,14 @@ def test_explain_says_why_a_call_is_transcribed(function, reason):
     assert reason in line and line.endswith("scaled_dot_product_attention")
 
 
+def test_explain_tells_the_calls_in_two_branches_apart():
+    def function(x, y):
+        return torch.cond(y.sum() > 0, lambda: attend(x, x, x).sum(), lambda: attend(y, y, y).sum())
+
+    report = refimpl.to_jax(function, (torch.ones(2, 2048, 4), torch.ones(2, 5, 4))).explain()
+    assert BLOCKS in report and ONE_BLOCK in report
+
+
 @pytest.mark.parametrize("mask", [torch.ones(3, 3, dtype=torch.int64), torch.ones(2, 3) > 0])
 def test_a_mask_that_eager_rejects_is_rejected(mask):
     args = torch.ones(1, 4), torch.ones(3, 4), torch.ones(3, 4), mask
