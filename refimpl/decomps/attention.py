@@ -66,32 +66,31 @@ def scaled_dot_product_attention(
             query.shape[-3] % each.shape[-3] == 0,
             "attention: the key's heads must divide the query's",
         )
-    leading = _leading_shape(query, key, value, attn_mask, enable_gqa)
-    if obstacle := _obstacle(query, key, value, dropout_p, leading, enable_gqa):
-        query = noted(query, f"with its scores written out, as {obstacle}")
+    _leading_shape(query, key, value, attn_mask, enable_gqa)
+    if obstacle := _obstacle(query.dtype, dropout_p):
+        query = noted(query, f"with its scores written out, as the attention kernel {obstacle}")
         return _formula(query, key, value, attn_mask, is_causal, scale, enable_gqa, dropout_p)
+    if enable_gqa and not _has_fixed_groups(query, key, value):
+        heads, enable_gqa = query.shape[-3], False
+        key, value = (
+            x if known((x.shape[-3] == 1) | (x.shape[-3] == heads)) else _share_heads(x, heads)
+            for x in (key, value)
+        )
     return attention(query, key, value, attn_mask, is_causal, scale, enable_gqa)
 
 
-def _obstacle(
-    query: Tensor, key: Tensor, value: Tensor, dropout_p: float, leading: torch.Size, grouped: bool
-) -> str:
+def _obstacle(dtype: torch.dtype, dropout_p: float) -> str:
     """Why the kernel can't serve a call, or nothing if it can."""
     if not known(dropout_p == 0):
-        return "the attention kernel has no dropout"
-    if query.dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
-        return f"the attention kernel takes no {query.dtype}"
-    if not all(isinstance(x.shape[-1], int) for x in (query, key, value)):
-        return "its heads have a run-time width"
-    of_keys, of_values = ([*[1] * (len(leading) + 2 - x.ndim), *x.shape[:-2]] for x in (key, value))
-    if not all(known(a == b) for a, b in zip(of_keys, of_values, strict=True)):
-        return "its keys and its values differ in batch or heads"
-    if not all(known(a == b) for a, b in zip(of_keys[:-1], leading[:-1], strict=True)):
-        return "its keys are broadcast over the batch"
-    if grouped and not known((of_keys[-1] == 1) | (of_keys[-1] == leading[-1])):
-        is_static = isinstance(of_keys[-1], int) and isinstance(leading[-1], int)
-        return "" if is_static else "it groups a run-time number of heads"
-    return ""
+        return "has no dropout"
+    is_taken = dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+    return "" if is_taken else f"takes no {dtype}"
+
+
+def _has_fixed_groups(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """Whether the kernel can share the keys and values among heads, with no copy of them."""
+    heads = [x.shape[-3] for x in (query, key, value)]
+    return all(isinstance(each, int) for each in heads) and heads[1] == heads[2]
 
 
 def _leading_shape(

@@ -12,6 +12,7 @@ from refimpl.decomps.attention import attention
 from refimpl.decomps.inner_ops import noted
 from refimpl.kernels._attention import attend
 from refimpl.kernels._attention.reference import Sequences
+from refimpl.kernels._matmul.reference import accumulator
 from refimpl.lowerings.call import Call
 from refimpl.lowerings.facts import ELEMENTWISE, PASS, OpView
 from refimpl.lowerings.precision import at_precision
@@ -46,14 +47,16 @@ def lower_attention(
     grouped: bool,
 ) -> jax.Array:
     shape, sizes, rank = call.shape, call.sizes, len(call.shape)
-    key = _with_rank(key, rank)
-    shares_keys = rank > 2 and (_is_one(key.sizes[-3]) or (grouped and is_static(sizes[-3])))
+    key, value = _with_rank(key, rank), _with_rank(value, rank)
+    shares_keys = grouped or (rank > 2 and _is_one(key.sizes[-3]) and _is_one(value.sizes[-3]))
     # With three dimensions the first is taken for the batch, whose dead rows can be skipped.
     batch = rank - 3 if rank > 3 or shares_keys else rank - 2
+    # The kernel knows no dead head and no dead part of a width, so those are cleared.
+    of_heads = range(batch, rank - 2)
+    cleared = *of_heads, rank - 1
 
-    def folded(x: Padded) -> jax.Array:
-        """The kernel knows no dead head, so those are cleared."""
-        data = filled(x, 0, range(batch, rank - 2)).data
+    def folded(x: Padded, dims: Sequence[int] = cleared) -> jax.Array:
+        data = filled(x, 0, dims).data
         leading = math.prod(data.shape[:batch]), math.prod(data.shape[batch:-2])
         return data.reshape(*leading, *data.shape[-2:])
 
@@ -65,12 +68,18 @@ def lower_attention(
 
     rows, columns = (shape[-2], sizes[-2]), (key.shape[-2], key.sizes[-2])
     heads = [(key.shape[-3], key.sizes[-3])] if shares_keys else []
-    q = folded(fitted(query, [rows, (query.shape[-1],) * 2]))
-    k, v = (folded(fitted(x, [*heads, columns, (x.shape[-1],) * 2])) for x in (key, value))
+    width, value_width = (query.shape[-1], query.sizes[-1]), (shape[-1], sizes[-1])
+    q = folded(fitted(query, [rows, width]))
+    k = folded(fitted(key, [*heads, columns, width]))
+    v = folded(fitted(value, [*heads, columns, value_width]))
+    if scale is None and not is_static(width[1]):
+        # The kernel scales by the buffer's width. This factor is exactly 1 if all of that is live.
+        live = jnp.maximum(width[1], 1).astype(accumulator(q.dtype))
+        q = (q * jnp.sqrt(width[0] / live)).astype(q.dtype)
     of_scores = None
     if mask is not None:
         whole = (*shape[:-1], columns[0]), (*sizes[:-1], columns[1])
-        of_scores = folded(_fitted_mask(_unexpanded(call, mask), *whole, batch))
+        of_scores = folded(_fitted_mask(_unexpanded(call, mask), *whole, batch), of_heads)
 
     live_rows = Padded(jnp.empty(shape[:batch], bool), sizes[:batch])
     x = Sequences(
@@ -82,7 +91,7 @@ def lower_attention(
         return attend(x, causal=is_causal, scale=scale, precision=precision, kernels=kernels)
 
     data = at_precision(run, "matmul", call.options.flags, q.dtype, x).reshape(shape)
-    return filled(Padded(data, sizes), 0, range(batch, rank - 2)).data
+    return filled(Padded(data, sizes), 0, cleared).data
 
 
 def _is_one(size: Extent) -> bool:

@@ -187,7 +187,9 @@ def test_lengths_are_clamped_in_any_form():
 
 def test_padding_stays_out_of_the_gradient_of_a_traced_scale():
     q, k, v, _ = operands(*SHORT)
-    ours = jax.grad(lambda scale: squares(with_nan(q, [5, 2]), k, v, 9, queries=[5, 2], scale=scale))
+    ours = jax.grad(
+        lambda scale: squares(with_nan(q, [5, 2]), k, v, 9, queries=[5, 2], scale=scale)
+    )
     scale = torch.tensor(0.3, requires_grad=True)
     out = eager(scale * torch.tensor(q), *map(torch.tensor, (k, v)), None, [5, 2], None, True, 1.0)
     assert_close([jax.jit(ours)(0.3)], torch.autograd.grad(out.square().sum(), scale))

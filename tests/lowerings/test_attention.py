@@ -46,6 +46,10 @@ CALLS = {
         *[v.unflatten(1, (2, 2))] * 3, v[:, None, :1, None, :, 0]
     ),
     "shared queries": lambda x, v, keep: attend(x[:1], x, x, keep),
+    "shared keys": lambda x, v, keep: attend(x, v[:1], v[1:]),
+    "one head of keys alone": lambda x, v, keep: attend(x, v[:, :1], v),
+    "unequal groups": lambda x, v, keep: attend(x, v[:, :2], v, enable_gqa=True),
+    "run-time width": lambda x, v, keep: attend(v.mT, v.mT.cos(), v.mT.sin()),
 }
 
 
@@ -143,22 +147,35 @@ def test_one_query_against_a_growing_cache():
     assert fast.compilations == 1 and BLOCKS in fast.explain()
 
 
-@pytest.mark.parametrize(
-    ("function", "reason"),
-    [
-        (lambda x, keep: attend(x, x, x, dropout_p=1.0), "has no dropout"),
-        sweep(lambda x, keep: attend(*[x.mT[..., keep]] * 3), "run-time width"),
-        sweep(lambda x, keep: attend(x, x[:1], x[:1]), "broadcast over the batch"),
-        sweep(lambda x, keep: attend(x, x[:, :1], x), "differ in batch or heads"),
-    ],
-)
-def test_explain_says_why_a_call_is_transcribed(function, reason):
-    (args,) = calls(6, 4)
+@pytest.mark.sweep
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_inputs_of_which_every_size_varies_run_in_blocks(dtype):
+    def function(q, k):
+        return attend(q, k, k.cos(), is_causal=True, enable_gqa=True)
+
+    sizes = [(4, 2, 600, 8), (3, 1, 513, 5), (4, 2, 1000, 7)]
+    examples = [
+        tuple(torch.randn(2, each, length, width, dtype=dtype) for each in heads)
+        for *heads, length, width in sizes
+    ]
+    with tuned(enabled=False):
+        tolerance = 1e4 * torch.finfo(dtype).eps
+        assert_trains_like_eager(function, *examples, tolerance=tolerance, dynamic_shapes=True)
+        fast = refimpl.compile(function, dynamic_shapes=True)
+        fast(*examples[0])
+        assert BLOCKS in fast.explain()
+
+
+def test_explain_says_why_a_call_is_transcribed():
+    def function(x):
+        return attend(x, x, x, dropout_p=1.0)
+
+    args = (torch.randn(2, 4, 6, 8),)
     assert_trains_like_eager(function, args)
     (line,) = [
         x for x in refimpl.to_jax(function, args).explain().splitlines() if "written out, as" in x
     ]
-    assert reason in line and line.endswith("scaled_dot_product_attention")
+    assert "has no dropout" in line and line.endswith("scaled_dot_product_attention")
 
 
 def test_explain_tells_the_calls_in_two_branches_apart():
@@ -202,7 +219,7 @@ def test_a_branch_takes_a_gradient_through_attention_outside_it():
 @pytest.mark.parametrize("only_this", [False, True])
 def test_a_trace_holds_only_atens_ops_and_can_be_saved(only_this):
     def function(x):
-        return attend(x, x, x, is_causal=True) + attend(x, x[:1], x[:1])
+        return attend(x, x, x, is_causal=True) + attend(x, x[:1], x[:1], dropout_p=1.0)
 
     x, op = torch.randn(2, 2, 3, 4), torch.ops.aten.scaled_dot_product_attention.default
     table = {op: refimpl.decomposition_table()[op]} if only_this else None
@@ -213,10 +230,11 @@ def test_a_trace_holds_only_atens_ops_and_can_be_saved(only_this):
 
 
 @pytest.mark.sweep
-def test_a_padding_mask_leaves_the_memory_linear():
+@pytest.mark.parametrize("name", ["padding mask", "shared keys", "unequal groups"])
+def test_the_memory_is_linear(name):
     def temporary(length):
         args = torch.empty(2, 4, length, 8), torch.ones(length, dtype=torch.bool)
-        net = refimpl.to_jax(lambda x, keep: CALLS["padding mask"](x, x, keep), args)
+        net = refimpl.to_jax(lambda x, keep: CALLS[name](x, x, keep), args)
         gradient = jax.jit(jax.grad(lambda *args: net.apply({}, {}, *args)[0].sum()))
         return gradient.lower(*to_jax_args(args)).compile().memory_analysis().temp_size_in_bytes
 
