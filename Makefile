@@ -13,6 +13,8 @@ ON_CPU := JAX_PLATFORMS=cpu
 ON_TPU := JAX_PLATFORMS=tpu,cpu
 # The suite's programs are tiny, so two workers of one thread each beat one of two.
 PYTEST = $(ON_CPU) OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
+SWEEP = $(ON_CPU) $(BIN)/python -m
+SWEEPS := $(addprefix sweep-,tests census tracing lowering planning second_order dtypes fuzzer)
 OLDEST := torch==2.11.0 jax==0.10.2 jaxlib==0.10.2 transformers==5.27.1
 # PyPI's torchvision doesn't import beside the pinned build of torch.
 VISION := .venv-vision
@@ -20,7 +22,7 @@ VISION := .venv-vision
 INSTALL_COMPILER := $(BIN)/pip install --quiet --upgrade --no-deps --target $(VENV)/libtpu '$(LIBTPU)'
 
 .PHONY: setup tpu-compiler demo test sweep lint test-oldest test-newest test-versions
-.PHONY: test-vision sweep-vision bench-vision
+.PHONY: test-vision sweep-vision bench-vision $(SWEEPS)
 .PHONY: bench-machine bench bench-once bench-check bench-compare bench-report bench-history
 
 setup: $(VENV)/installed
@@ -47,15 +49,19 @@ test: setup
 	$(PYTEST)
 	$(if $(TPU),$(ON_TPU) $(BIN)/pytest tests/frontends/test_straight_programs.py)
 
-sweep: setup
+sweep: $(SWEEPS)
+
+sweep-census: setup
+	$(SWEEP) tests.census
+
+sweep-tests: setup
 	$(PYTEST) -m sweep
-	$(ON_CPU) $(BIN)/python -m tests.sweeps.tracing
-	$(ON_CPU) $(BIN)/python -m tests.sweeps.lowering
-	$(ON_CPU) $(BIN)/python -m tests.sweeps.planning
-	$(ON_CPU) $(BIN)/python -m tests.sweeps.spot_checks --check second_order
-	$(ON_CPU) $(BIN)/python -m tests.sweeps.spot_checks --check dtypes
-	$(ON_CPU) $(BIN)/python -m tests.sweeps.fuzzer
-	$(ON_CPU) $(BIN)/python -m tests.census
+
+sweep-tracing sweep-lowering sweep-planning sweep-fuzzer: setup
+	$(SWEEP) tests.sweeps.$(@:sweep-%=%)
+
+sweep-second_order sweep-dtypes: setup
+	$(SWEEP) tests.sweeps.spot_checks --check $(@:sweep-%=%)
 
 lint: setup
 	$(BIN)/ruff check .
