@@ -9,10 +9,10 @@ from jax import lax
 from jax.typing import ArrayLike
 
 # None means that the whole axis is live, and costs nothing.
-Extent = jax.Array | None
+LiveExtent = jax.Array | None
 
 
-def clamp_extent(name: str, extent: int | jax.Array | None, size: int) -> Extent:
+def clamp_extent(name: str, extent: int | jax.Array | None, size: int) -> LiveExtent:
     """A caller's extent as an int32 in [0, size], so that no kernel can leave its buffer."""
     if extent is None:
         return None

@@ -10,7 +10,7 @@ from refimpl.kernels._batch_norm.blocks import beats_xla
 from refimpl.kernels._batch_norm.gradient import normalise
 from refimpl.kernels._batch_norm.reference import Statistics
 from refimpl.kernels._dispatch import Kernels, check_choice, supports, vary_together
-from refimpl.kernels._extents import Extent, clamp_extent
+from refimpl.kernels._extents import LiveExtent, clamp_extent
 
 
 def batch_norm(
@@ -76,7 +76,7 @@ def _dispatch(
     scale: jax.Array,
     bias: jax.Array,
     given: Statistics | None,
-    rows: Extent,
+    rows: LiveExtent,
     axis: int,
     eps: float,
     kernels: Kernels,

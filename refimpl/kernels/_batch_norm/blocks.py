@@ -15,7 +15,7 @@ from refimpl.kernels._chip import (
     target_chips,
     vmem_capacity,
 )
-from refimpl.kernels._extents import Extent
+from refimpl.kernels._extents import LiveExtent
 
 # Long enough to hide a grid step behind its DMA, and short enough to compile in a second.
 TILE_BYTES = 2**20
@@ -86,6 +86,6 @@ def choose_tiling(shape: tuple[int, ...], dtype: np.dtype, axis: int, inputs: in
     return Tiling(order, view, tuple(block), row_axis, channel_axis, kept, needed)
 
 
-def beats_xla(rows: Extent, training: bool) -> bool:
+def beats_xla(rows: LiveExtent, training: bool) -> bool:
     """With nothing to skip, inference is one multiply-add, which XLA fuses with its neighbours."""
     return training or rows is not None

@@ -14,10 +14,10 @@ from refimpl.kernels._batch_norm.reference import (
     statistics_gradient,
 )
 from refimpl.kernels._dispatch import Choice, launch
-from refimpl.kernels._extents import Extent
+from refimpl.kernels._extents import LiveExtent
 
 Result = tuple[jax.Array, Statistics]
-Residuals = tuple[jax.Array, jax.Array, Statistics | None, Statistics | None, Extent]
+Residuals = tuple[jax.Array, jax.Array, Statistics | None, Statistics | None, LiveExtent]
 
 
 def normalise(
@@ -28,7 +28,7 @@ def normalise(
     scale: jax.Array,
     bias: jax.Array,
     given: Statistics | None,
-    rows: Extent,
+    rows: LiveExtent,
 ) -> Result:
     kernel, xla = (partial(f, axis=axis, eps=eps) for f in (tpu.forward, reference))
     rules = partial(_forward, axis, eps), partial(_backward, axis, eps)

@@ -17,7 +17,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from refimpl.kernels._batch_norm.blocks import Tiling
 from refimpl.kernels._dispatch import result_type
-from refimpl.kernels._extents import Extent, keep_live
+from refimpl.kernels._extents import LiveExtent, keep_live
 
 Arrays = Sequence[jax.Array]
 
@@ -29,7 +29,7 @@ class Tile:
     refs: Sequence[Any]
     is_first: jax.Array
     # For each summed axis, how much of the block is live; None if all of it always is.
-    extents: dict[int, Extent]
+    extents: dict[int, LiveExtent]
 
     def load(self) -> Arrays:
         return [ref[...].astype(jnp.float32) for ref in self.refs]
@@ -57,7 +57,7 @@ def two_passes(
     apply: Callable[[Tile, Arrays, Arrays], jax.Array],
     inputs: Arrays,
     channels: Arrays,
-    rows: Extent,
+    rows: LiveExtent,
     *,
     sums: int,
     tiling: Tiling,
@@ -98,7 +98,7 @@ def two_passes(
         step = pl.program_id(1)
         number = jnp.where(step < first_pass, step, step - first_pass)
         is_live = number < live_tiles(rows_ref)
-        extents: dict[int, Extent] = dict.fromkeys(t.summed_axes)
+        extents: dict[int, LiveExtent] = dict.fromkeys(t.summed_axes)
         for axis, index in enumerate(position(number, 0)):
             if axis == t.row_axis and rows is not None:
                 extents[axis] = rows_ref[0] - index * t.block[axis]

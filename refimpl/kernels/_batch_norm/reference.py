@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from refimpl.kernels._extents import Extent, keep_live
+from refimpl.kernels._extents import LiveExtent, keep_live
 
 
 class Statistics(NamedTuple):
@@ -15,7 +15,7 @@ class Statistics(NamedTuple):
     variance: jax.Array
 
 
-def live_count(shape: tuple[int, ...], axis: int, rows: Extent, dtype: jnp.dtype) -> jax.Array:
+def live_count(shape: tuple[int, ...], axis: int, rows: LiveExtent, dtype: jnp.dtype) -> jax.Array:
     """Live elements in a channel; at least one, so that no rows give zeros rather than NaN."""
     per_row = math.prod(shape[1:axis] + shape[axis + 1 :])
     return jnp.maximum(jnp.asarray(shape[0] if rows is None else rows, dtype) * per_row, 1)
@@ -30,7 +30,7 @@ def reference(
     scale: jax.Array,
     bias: jax.Array,
     given: Statistics | None,
-    rows: Extent,
+    rows: LiveExtent,
     axis: int,
     eps: float,
 ) -> tuple[jax.Array, Statistics]:
@@ -58,7 +58,7 @@ def reference_backward(
     scale: jax.Array,
     statistics: Statistics,
     cotangents: Statistics | None,
-    rows: Extent,
+    rows: LiveExtent,
     axis: int,
     eps: float,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:

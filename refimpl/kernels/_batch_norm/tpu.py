@@ -9,7 +9,7 @@ from jax import lax
 from refimpl.kernels._batch_norm.blocks import choose_tiling
 from refimpl.kernels._batch_norm.passes import Arrays, Tile, two_passes
 from refimpl.kernels._batch_norm.reference import Statistics, dx_terms
-from refimpl.kernels._extents import Extent
+from refimpl.kernels._extents import LiveExtent
 
 
 def forward(
@@ -17,7 +17,7 @@ def forward(
     scale: jax.Array,
     bias: jax.Array,
     given: Statistics | None,
-    rows: Extent,
+    rows: LiveExtent,
     axis: int,
     eps: float,
     interpret: Any,
@@ -72,7 +72,7 @@ def backward(
     scale: jax.Array,
     statistics: Statistics,
     cotangents: Statistics | None,
-    rows: Extent,
+    rows: LiveExtent,
     axis: int,
     eps: float,
     interpret: Any,

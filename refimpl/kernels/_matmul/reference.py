@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from refimpl.kernels._extents import Extent, keep_live
+from refimpl.kernels._extents import LiveExtent, keep_live
 from refimpl.kernels._half import accumulated
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -31,9 +31,9 @@ PRECISIONS = {
 
 
 class Live(NamedTuple):
-    m: Extent
-    k: Extent
-    n: Extent
+    m: LiveExtent
+    k: LiveExtent
+    n: LiveExtent
 
 
 @dataclass(frozen=True)
