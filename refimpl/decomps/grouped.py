@@ -4,9 +4,13 @@ import torch
 from torch import Tensor
 
 from refimpl.decomps.checks import check
+from refimpl.decomps.operands import check_values
 from refimpl.decomps.registry import TRANSCRIPTIONS, shape_rule, transcribes
 
 aten = torch.ops.aten
+
+# Eager doesn't check. Its groups then overlap, and its gradients aren't those of its result.
+OUT_OF_ORDER = "offs must not decrease, or be negative"
 
 
 @shape_rule(aten._grouped_mm.default)
@@ -48,6 +52,7 @@ def grouped_mm(
         return grouped_mm(b.mT, a.mT, offs).mT.contiguous()
     position = torch.arange(a.shape[0 if b.ndim == 3 else 1], device=a.device)
     starts = torch.cat([offs.new_zeros(1), offs])[:-1]
+    check_values(offs >= starts.clamp(max=position.shape[0]), OUT_OF_ORDER)
     member = ((starts[:, None] <= position) & (position < offs[:, None]))[..., None]
     if b.ndim == 2:
         return torch.where(member.mT, a, 0) @ torch.where(member, b, 0)

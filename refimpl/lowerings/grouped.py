@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import torch
 from jax import lax
 
+from refimpl.decomps.grouped import OUT_OF_ORDER
 from refimpl.kernels._grouped_matmul.gradient import grouped_product
 from refimpl.kernels._grouped_matmul.reference import Form
 from refimpl.lowerings.call import Call
@@ -35,7 +36,7 @@ def grouped_mm(
     cut = a.sizes[1] if a.ndim == b.ndim else a.sizes[0] if a.ndim == 2 else b.sizes[1]
     ends = lax.cummax(jnp.clip(offs.data, 0, cut).astype(jnp.int32))
     in_order = jnp.all((offs.data >= jnp.pad(ends, (1, 0))[:-1]) | ~live_mask(offs))
-    call.check(in_order, "grouped_mm: offs must not decrease")
+    call.check(in_order, OUT_OF_ORDER)
 
     def multiply(form: Form, left: jax.Array, right: jax.Array) -> jax.Array:
         grouped = partial(grouped_product, form=form, kernels=call.options.kernels)

@@ -57,9 +57,14 @@ def test_a_nan_stays_in_its_group():
 
 
 def test_offsets_that_decrease_fail_a_check():
-    rows, weights, _ = calls("rows")[0]
-    with pytest.raises(refimpl.CheckError, match="must not decrease"):
-        refimpl.compile(product)(rows, weights, torch.tensor([12, 8, 20]).int())
+    rows, weights, _ = example = calls("rows")[0]
+    fast, graph = refimpl.compile(product), refimpl.trace(product, example).module()
+    for run, error in ((fast, refimpl.CheckError), (graph, RuntimeError)):
+        for ends in ([12, 8, 20], [-4, 8, 20]):
+            with pytest.raises(error, match="must not decrease"):
+                run(rows, weights, torch.tensor(ends).int())
+        beyond = rows, weights, torch.tensor([8, 30, 25]).int()
+        torch.testing.assert_close(run(*beyond), product(*beyond))
 
 
 @pytest.mark.sweep
