@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import AbstractMesh, PartitionSpec
 from jax.typing import DTypeLike
 
 from refimpl.kernels._chip import is_unknown_tpu
@@ -64,7 +65,7 @@ def launch(
     """
 
     def pallas(*args: Any, interpret: bool = False) -> Any:
-        if kernels == "auto" and is_unknown_tpu():
+        if kernels != "pallas" and is_unknown_tpu():
             return reference(*args)
         # In 64-bit mode the literals in an index map become int64, which Mosaic rejects.
         with jax.enable_x64(False):
@@ -107,6 +108,23 @@ def vary_together(args: Any) -> Any:
         return lax.pcast(x, tuple(missing), to="varying") if missing else x
 
     return jax.tree.map(vary, args)
+
+
+def unchecked(function: Function) -> Function:
+    """For JAX's own kernels, which don't say how their results vary across a `shard_map`.
+
+    JAX then takes the results not to vary. Axes that are still XLA's get a copy each.
+    """
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return function
+    whole = PartitionSpec()
+    return jax.shard_map(function, in_specs=whole, out_specs=whole, check_vma=False)
+
+
+def explicit_mesh(args: Any) -> AbstractMesh | None:
+    """The mesh with explicit axes that any of the arrays lies on."""
+    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(args))
+    return next((mesh for mesh in meshes if mesh.explicit_axes), None)
 
 
 def result_type(shape: tuple[int, ...], dtype: DTypeLike, like: jax.Array) -> jax.ShapeDtypeStruct:

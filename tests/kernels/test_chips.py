@@ -110,10 +110,12 @@ def test_batch_norm_gives_each_core_some_channels(chip, steps):
 
 
 def test_an_unknown_chip_gets_a_warning_and_no_large_blocks():
+    training = jax.value_and_grad(lambda *args: layers(*args).sum())
     device = AbstractDevice("TPU v99", num_cores=1, platform="tpu")
     with use_abstract_mesh(AbstractMesh((), (), abstract_device=device)):
-        with pytest.warns(UserWarning, match="TPU v99"):
-            assert "tpu_custom_call" not in lowered_for_tpu(layers, *operands())
+        for function in (layers, training):
+            with pytest.warns(UserWarning, match="TPU v99"):
+                assert "tpu_custom_call" not in lowered_for_tpu(function, *operands())
         with pytest.warns(UserWarning, match="TPU v99"):
             text = lowered_for_tpu(partial(layers, kernels="pallas"), *operands())
     assert vmem_asked(text) <= 16 * 2**20
