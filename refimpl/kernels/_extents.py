@@ -31,7 +31,14 @@ def clamp_extent(name: str, extent: int | jax.Array | None, size: int) -> LiveEx
 def clamp_extents(name: str, extents: ArrayLike | Sequence[int], size: int) -> jax.Array:
     """`clamp_extent` of each, in an array of any shape."""
     library = jnp if any(isinstance(x, jax.Array) for x in jax.tree.leaves(extents)) else np
-    found = library.asarray(extents)
+
+    def clamped(x: ArrayLike) -> ArrayLike:
+        if isinstance(x, int | np.integer) and not isinstance(x, bool):
+            return min(max(int(x), 0), size)
+        return x
+
+    # A list's numbers go first: to share one dtype, they might overflow or become floats.
+    found = library.asarray(jax.tree.map(clamped, extents))
     if not found.size:
         return jnp.zeros(found.shape, np.int32)
     if found.dtype.kind not in "iu":

@@ -8,12 +8,20 @@ import numpy as np
 import pytest
 import torch
 from jax.experimental.pallas import tpu as pltpu
+from jax.experimental.pallas.ops.tpu.megablox.gmm import make_group_metadata
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from refimpl.kernels import grouped_matmul
+from refimpl.kernels._chip import target_chips
 from refimpl.kernels._grouped_matmul import tpu
-from refimpl.kernels._grouped_matmul.blocks import GroupedBlocks
+from refimpl.kernels._grouped_matmul.blocks import (
+    MOST_ROWS,
+    GroupedBlocks,
+    GroupedProblem,
+    choose_blocks,
+    clearing_block,
+)
 from tests.kernels.common import SIMULATE, assert_padded_close, lowered_for_tpu, normal, pad, spec
 
 sweep = partial(pytest.param, marks=pytest.mark.sweep)
@@ -94,6 +102,8 @@ def test_sizes_are_clamped_into_the_buffer():
     expected = eager(torch.tensor(rows), torch.tensor(matrices), [0, 3, 5])
     for sizes in ([-4, 3, 99], np.array([-(2**32) + 1, 3, 2**32]), np.uint8([0, 3, 255])):
         assert_padded_close(grouped_matmul(rows, matrices, sizes), expected)
+    for sizes in ([-1, 3, 2**63], [-(2**70), 3, 2**70], [0, jnp.int32(3), np.int64(2**32)]):
+        assert_padded_close(grouped_matmul(rows, matrices, sizes), expected)
     with jax.enable_x64(True):
         sizes = jnp.array([-(2**32) + 1, 3, 2**32])
         assert_padded_close(grouped_matmul(rows, matrices, sizes), expected)
@@ -104,6 +114,52 @@ def test_empty_operands_give_zeros(shape):
     m, k, n, groups = shape
     result = grouped_matmul(normal(m, k), normal(groups, k, n), [1] * groups, kernels="pallas")
     np.testing.assert_array_equal(result, np.zeros((m, n), np.float32), strict=True)
+
+
+def test_an_empty_result_varies_as_the_rows_do():
+    def layers(rows):
+        def layer(_, x):
+            return grouped_matmul(x, normal(3, 4, 4), [0, 0, 0])
+
+        return jax.lax.fori_loop(0, 2, layer, rows)
+
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("data",))
+    split = jax.shard_map(layers, mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+    assert jax.eval_shape(split, spec(0, 4)).shape == (0, 4)
+
+
+@pytest.mark.parametrize("rows", [5063 * 128, sweep(MOST_ROWS)])
+def test_megablox_finds_the_last_tiles_of_many_rows(rows):
+    problem = GroupedProblem(rows, 1024, 1024, 8, np.dtype(np.float32), False, True)
+    height = choose_blocks(problem, target_chips()).m
+    tiles = -(-rows // height)
+    rows = tiles * height
+    plan = partial(make_group_metadata, m=rows, tm=height, start_group=0, num_nonzero_groups=8)
+    # Each of the last seven tiles is shared by two groups.
+    sizes = np.diff([0, *(np.arange(tiles - 7, tiles) * height + 1), rows]).astype(np.int32)
+    (_, _, visited), _ = jax.jit(plan)(group_sizes=sizes)
+    np.testing.assert_array_equal(visited, sorted([*range(tiles), *range(tiles - 7, tiles)]))
+
+
+def test_more_rows_than_megablox_can_count_take_the_loop():
+    operands = spec(MOST_ROWS + 1, 4), spec(3, 4, 2), SIZES
+    assert "tpu_custom_call" not in lowered_for_tpu(grouped_matmul, *operands)
+
+
+@pytest.mark.parametrize("columns", [5, 2176, 50257, 200001])
+def test_a_block_of_dead_rows_is_small_however_many_the_columns(columns):
+    assert np.prod(clearing_block(columns)) <= 2**18
+
+
+@pytest.mark.sweep
+def test_dead_rows_are_cleared_in_a_block_that_overhangs():
+    check((8, 1, 2**14 + 5), [[2, 0, 3]], tolerance=1e-3, kernels="pallas")
+
+
+def test_it_lowers_with_implicit_promotion_forbidden():
+    gradient = jax.value_and_grad(lambda *args: grouped_matmul(*args).sum(), (0, 1))
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        assert "tpu_custom_call" in lowered_for_tpu(gradient, spec(8, 4), spec(3, 4, 2), SIZES)
 
 
 @pytest.mark.parametrize("kernels", ["auto", sweep("pallas")])
@@ -158,6 +214,16 @@ def test_a_partitioned_program_takes_the_loop(axis_type):
     args = jax.device_put(rows, NamedSharding(mesh, P("data"))), matrices, sizes
     assert_padded_close(jax.jit(gradient)(*args), live.grad)
     assert "tpu_custom_call" not in lowered_for_tpu(gradient, *args)
+
+
+def test_examples_and_experts_may_be_split_along_an_explicit_axis():
+    mesh = jax.make_mesh((2, 2), ("data", "experts"), (AxisType.Explicit,) * 2)
+    examples, matrices, sizes = normal(2, 8, 4), normal(2, 4, 2), np.array([3, 5])
+    expected = [eager(rows, torch.tensor(matrices), sizes) for rows in torch.tensor(examples)]
+    examples = jax.device_put(examples, NamedSharding(mesh, P("data")))
+    experts = jax.device_put((matrices, sizes), NamedSharding(mesh, P("experts")))
+    found = jax.jit(jax.vmap(grouped_matmul, (0, None, None)))(examples, *experts)
+    assert_padded_close(found, torch.stack(expected))
 
 
 @pytest.mark.sweep

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from refimpl.kernels._dispatch import Kernels, check_choice
 from refimpl.kernels._extents import clamp_extents
-from refimpl.kernels._grouped_matmul.gradient import grouped_product
+from refimpl.kernels._grouped_matmul.gradient import gathered, grouped_product
 from refimpl.kernels._grouped_matmul.reference import Form
 from refimpl.kernels._matmul.reference import check_precision
 
@@ -79,5 +79,5 @@ def _dispatch(
     kernels: Kernels,
 ) -> jax.Array:
     # The sum can wrap only after it has passed the buffer's end, where the maximum then keeps it.
-    ends = lax.cummax(jnp.minimum(lax.cumsum(sizes), len(rows)))
+    ends = lax.cummax(jnp.minimum(lax.cumsum(gathered(sizes)), len(rows)))
     return grouped_product(rows, matrices, ends, form=form, precision=precision, kernels=kernels)

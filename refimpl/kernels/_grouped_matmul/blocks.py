@@ -17,6 +17,10 @@ from refimpl.kernels._chip import LANES, LIVE_SHARES, MODEL_ERROR, STEP_SECONDS,
 # Megablox asks for no VMEM of its own, and the least that a chip gives a kernel unasked is 16 MiB.
 VMEM_BYTES = 15 * 2**20
 HEIGHTS = (128, 256, 512)
+# Megablox counts the visits to each tile with a float32 histogram. With about twice as many tiles
+# its bins round into one another, and it multiplies the wrong rows.
+MOST_TILES = 2048
+MOST_ROWS = MOST_TILES * max(HEIGHTS)
 
 
 class GroupedBlocks(NamedTuple):
@@ -43,7 +47,8 @@ def choose_blocks(problem: GroupedProblem, chips: tuple[pltpu.TpuInfo, ...]) -> 
         cases = itertools.product(chips, shares)
         return statistics.geometric_mean([_seconds(blocks, problem, *case) for case in cases])
 
-    edges = itertools.product(HEIGHTS, _edges(problem.k), _edges(problem.n))
+    heights = [x for x in HEIGHTS if problem.m <= MOST_TILES * x]
+    edges = itertools.product(heights, _edges(problem.k), _edges(problem.n))
     every = itertools.starmap(GroupedBlocks, edges)
     when_full = {x: seconds(x, (1.0,)) for x in every if _vmem_needed(x, problem) <= VMEM_BYTES}
     limit = min(when_full.values()) * (1 + MODEL_ERROR / 4)
@@ -52,9 +57,10 @@ def choose_blocks(problem: GroupedProblem, chips: tuple[pltpu.TpuInfo, ...]) -> 
 
 
 def clearing_block(columns: int) -> tuple[int, int]:
-    """About 1 MiB of float32, with no overhang: JAX's simulator can't write that in place."""
-    width = max((x for x in range(LANES, 2049, LANES) if columns % x == 0), default=columns)
-    return max(x for x in (16, 32, 64, 128) if x * width <= 2**18 or x == 16), width
+    """At most 1 MiB of float32. JAX's simulator can't write in place a block that overhangs."""
+    divisors = (x for x in range(LANES, 2049, LANES) if columns % x == 0)
+    width = max(divisors, default=min(columns, 2**14))
+    return max(x for x in (16, 32, 64, 128) if x * width <= 2**18), width
 
 
 def _edges(size: int) -> list[int]:

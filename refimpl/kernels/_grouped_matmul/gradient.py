@@ -6,7 +6,7 @@ mode and every order of each, on every platform, where a `custom_vjp` would give
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,12 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
 from refimpl.kernels._chip import multiplies
-from refimpl.kernels._dispatch import Kernels, launch, supports, vary_together
+from refimpl.kernels._dispatch import Kernels, explicit_mesh, launch, supports, vary_together
+from refimpl.kernels._grouped_matmul.blocks import MOST_ROWS
 from refimpl.kernels._grouped_matmul.reference import Form, reference
 from refimpl.kernels._grouped_matmul.tpu import grouped_on_tpu
+
+_Arrays = TypeVar("_Arrays")
 
 # For `c = form(a, b)`: the form and the operands that give a's gradient, and then b's.
 _TRANSPOSES = {
@@ -41,19 +44,17 @@ def grouped_product(
     a: jax.Array, b: jax.Array, ends: jax.Array, *, form: Form, precision: str, kernels: Kernels
 ) -> jax.Array:
     """`a` and `b` have one dtype. `ends` is int32, never decreases and stays inside the buffer."""
+    a, b, ends = vary_together(gathered((a, b, ends)))
     if not (a.size and b.size and ends.size):
-        return jnp.zeros(form.result_shape(a.shape, b.shape, len(ends)), a.dtype)
+        return lax.full_like(a, 0, shape=form.result_shape(a.shape, b.shape, len(ends)))
     kernels = kernels if supports("grouped_matmul", a.dtype) else "xla"
-    a, b, ends = vary_together(_gathered(a, b, ends))
     return _bind(a, b, ends, GroupedProduct(form, precision, kernels))
 
 
-def _gathered(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+def gathered(arrays: _Arrays) -> _Arrays:
     """On a mesh with explicit axes, each device gets all of each: any row may need any matrix."""
-    for mesh in (jax.typeof(x).sharding.mesh for x in arrays):
-        if mesh.explicit_axes:
-            return jax.reshard(arrays, NamedSharding(mesh, PartitionSpec()))
-    return arrays
+    mesh = explicit_mesh(arrays)
+    return jax.reshard(arrays, NamedSharding(mesh, PartitionSpec())) if mesh else arrays
 
 
 def _bind(a: jax.Array, b: jax.Array, ends: jax.Array, product: GroupedProduct) -> jax.Array:
@@ -67,7 +68,7 @@ def _launch(a: jax.Array, b: jax.Array, ends: jax.Array, product: GroupedProduct
     xla = partial(reference, form=form, precision=precision)
 
     def kernel(a: jax.Array, b: jax.Array, ends: jax.Array, interpret: bool) -> jax.Array:
-        if kernels == "auto" and not multiplies(a.dtype):
+        if len(a) > MOST_ROWS or (kernels == "auto" and not multiplies(a.dtype)):
             return xla(a, b, ends)
         return grouped_on_tpu(a, b, ends, form, precision, interpret)
 
@@ -101,7 +102,7 @@ def _batch(operands: Any, axes: Any, **params: Any) -> tuple[jax.Array, int]:
     def one(example: dict[int, jax.Array]) -> jax.Array:
         return grouped_p.bind(*(example.get(i, x) for i, x in enumerate(operands)), **params)
 
-    return lax.map(one, batched), 0
+    return lax.map(one, gathered(batched)), 0
 
 
 grouped_p.def_impl(jax.jit(_run, static_argnames=("body", "product")))

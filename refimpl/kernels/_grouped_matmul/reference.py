@@ -81,8 +81,8 @@ def _each_live_tile(
     full, rest = jnp.divmod(ends - starts, tallest)
     # For each height and group: its tiles, and then those of all the groups so far.
     limits = np.array([0, *heights], np.int32)[:, None]
-    holds_the_rest = (rest > limits[:-1]) & (rest <= limits[1:])
-    counts = jnp.where(limits[1:] == tallest, full, 0) + holds_the_rest
+    holds_the_rest = (rest[None] > limits[:-1]) & (rest[None] <= limits[1:])
+    counts = jnp.where(limits[1:] == tallest, full[None], 0) + holds_the_rest.astype(np.int32)
     counted = lax.cumsum(counts, 1)
 
     def visit(i: int, number: jax.Array, result: jax.Array) -> jax.Array:

@@ -5,7 +5,6 @@ tiles and the matrices of empty groups are never fetched. But it wants whole til
 the rows past the last group uninitialised.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,10 +13,9 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, tgmm
-from jax.sharding import PartitionSpec
 
 from refimpl.kernels._chip import round_up, target_chips
-from refimpl.kernels._dispatch import vary_together
+from refimpl.kernels._dispatch import unchecked, vary_together
 from refimpl.kernels._extents import keep_live
 from refimpl.kernels._grouped_matmul.blocks import (
     GroupedBlocks,
@@ -36,17 +34,10 @@ def grouped_on_tpu(
     (m, k), n = a.shape, form.result_shape(a.shape, b.shape, len(ends))[-1]
     problem = GroupedProblem(m, k, n, len(ends), a.dtype, form is Form.OUTER, is_exact)
     run = partial(_multiply, form, choose_blocks(problem, target_chips()), interpret)
-    # Megablox's dots name no precision, and so take the ambient one.
-    with jax.default_matmul_precision("highest" if is_exact else "default"):
-        return vary_together((_unchecked(run)(a, b, ends), a))[0]
-
-
-def _unchecked(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    """Megablox doesn't say how its result varies across a `shard_map`, which JAX would ask."""
-    if not jax.sharding.get_abstract_mesh().manual_axes:
-        return function
-    whole = PartitionSpec()
-    return jax.shard_map(function, in_specs=whole, out_specs=whole, check_vma=False)
+    # Megablox's dots name no precision, and so take the ambient one. It also mixes dtypes.
+    passes = jax.default_matmul_precision("highest" if is_exact else "default")
+    with passes, jax.numpy_dtype_promotion("standard"):
+        return vary_together((unchecked(run)(a, b, ends), a))[0]
 
 
 def _multiply(
@@ -85,7 +76,7 @@ def _clear_dead_rows(x: jax.Array, live: jax.Array, interpret: Any) -> jax.Array
         out_shape=jax.ShapeDtypeStruct(x.shape, x.dtype),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
-            grid=(x.shape[1] // width, tiles - first),
+            grid=(pl.cdiv(x.shape[1], width), tiles - first),
             # Only the first tile can hold live rows, so no other is fetched.
             in_specs=[pl.BlockSpec(block, lambda n, _, scalars: (scalars[0], n))],
             out_specs=pl.BlockSpec(block, lambda n, step, scalars: (scalars[0] + step, n)),
