@@ -24,7 +24,7 @@ from refimpl.kernels._attention import tpu
 from refimpl.kernels._attention.blocks import is_one_block
 from refimpl.kernels._attention.gradient import differentiable
 from refimpl.kernels._attention.reference import Positions, Sequences, Settings, reference
-from refimpl.kernels._dispatch import Kernels, check_choice, vary_together
+from refimpl.kernels._dispatch import Kernels, check_choice, explicit_mesh, vary_together
 from refimpl.kernels._extents import clamp_extent, clamp_extents
 from refimpl.kernels._matmul.reference import accumulator, check_precision
 
@@ -88,8 +88,7 @@ def attend(
 
 @partial(jax.jit, static_argnums=1, inline=True)
 def _dispatch(x: Sequences, settings: Settings) -> jax.Array:
-    mesh = jax.typeof(x.q).sharding.mesh
-    if mesh.explicit_axes:
+    if mesh := explicit_mesh(x):
         # JAX's rules for shardings can't follow the heads into their groups, but XLA's can.
         like_q = NamedSharding(mesh, PartitionSpec(*jax.typeof(x.q).sharding.spec[:3], None))
         return auto_axes(

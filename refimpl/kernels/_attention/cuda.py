@@ -49,16 +49,23 @@ def backward(
 def _attention(x: Sequences, settings: Settings) -> jax.Array:
     """cuDNN is given clean padding and no length of 0, and its own padding is never read."""
     rows, columns = Positions.of(x.q, x.queries), Positions.of(x.k, x.keys)
-    queries, keys = (
-        None if each is None else jnp.broadcast_to(jnp.maximum(each.ravel(), 1), len(x.q))
-        for each in (x.queries, x.keys)
-    )
     out = jax.nn.dot_product_attention(
-        *(each.swapaxes(1, 2) for each in (rows.only(x.q), columns.only(x.k), columns.only(x.v))),
+        *map(_laid_out, (rows.only(x.q), columns.only(x.k), columns.only(x.v))),
         scale=settings.scale,
         is_causal=settings.causal,
-        query_seq_lengths=queries,
-        key_value_seq_lengths=keys,
+        query_seq_lengths=_lengths(x.q, x.queries),
+        key_value_seq_lengths=_lengths(x.k, x.keys),
         implementation="cudnn",
     )
-    return rows.only(out.swapaxes(1, 2))
+    return rows.only(out.swapaxes(1, 2)[:, :, : x.q.shape[2]])
+
+
+def _laid_out(x: jax.Array) -> jax.Array:
+    """[batch, length, heads, width]. JAX refuses to differentiate a buffer of odd length."""
+    return jnp.pad(x.swapaxes(1, 2), ((0, 0), (0, x.shape[2] % 2), (0, 0), (0, 0)))
+
+
+def _lengths(x: jax.Array, live: jax.Array | None) -> jax.Array | None:
+    if live is None:
+        return jnp.full(len(x), x.shape[2], np.int32) if x.shape[2] % 2 else None
+    return jnp.broadcast_to(jnp.maximum(live.ravel(), 1), len(x))

@@ -5,8 +5,8 @@ a mask that is known while tracing, or that is written out in full. Here they fo
 lengths, so a dead block is neither fetched nor multiplied. Splash also lacks a scale, lengths that
 its blocks don't divide, and a way to keep out NaN, so one pass prepares each operand.
 
-Two names are private to JAX. They are imported where they are used, so that a release which moves
-one breaks this back end alone.
+One name is private to JAX. It is imported where it is used, so that a release which moves it
+breaks this back end alone.
 """
 
 from collections.abc import Callable
@@ -16,12 +16,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel as splash
 from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_mask_info import MaskInfo
 
 from refimpl.kernels._attention.reference import Positions, Sequences, Settings, Softmax
-from refimpl.kernels._chip import LANES, multiplies, round_up
-from refimpl.kernels._dispatch import supports
+from refimpl.kernels._chip import LANES, multiplies, round_up, target_chips
+from refimpl.kernels._dispatch import supports, unchecked
 
 _Result = TypeVar("_Result")
 
@@ -42,7 +43,16 @@ def takes(x: Sequences) -> bool:
 def pays(x: Sequences) -> bool:
     """With few queries, most of each block would be padding."""
     fits = x.q.shape[2] >= LANES and max(x.q.shape[3], x.v.shape[3]) <= _WIDEST_HEAD
-    return fits and multiplies(x.q.dtype)
+    return fits and multiplies(x.q.dtype) and _tables_fit(x)
+
+
+def _tables_fit(x: Sequences) -> bool:
+    """Each has an int32 for each block of the scores, so a long sequence fills scalar memory."""
+    sizes = _block_sizes(x)
+    height, width = _for_backward(sizes.block_q, sizes.block_kv)
+    blocks = pl.cdiv(x.q.shape[2], height) * pl.cdiv(x.k.shape[2], width)
+    tables = 2 if x.mask is None or x.mask.shape[2] == 1 else 3
+    return 4 * blocks * tables < min(chip.smem_capacity_bytes for chip in target_chips())
 
 
 def forward(x: Sequences, settings: Settings, interpret: bool) -> tuple[jax.Array, Softmax]:
@@ -98,9 +108,7 @@ def _by_batch_row(
     run: Callable[..., _Result], settings: Settings, x: Sequences, *more: jax.Array
 ) -> _Result:
     """Splash has no batch axis. Rows that share their lengths and mask are just more heads."""
-    # Splash doesn't say how its results vary across a `shard_map`. `gradient.py` has said by now.
-    from jax._src.config import _check_vma
-
+    run = unchecked(run)
     leaves, tree = jax.tree.flatten((x, *more))
 
     def of_row(own: dict[int, jax.Array]) -> _Result:
@@ -110,7 +118,7 @@ def _by_batch_row(
     # Splash's products take the ambient precision, and Mosaic has none between these two.
     is_exact = x.q.dtype == np.float32 and settings.precision != "medium"
     precision = jax.default_matmul_precision("highest" if is_exact else "default")
-    with precision, _check_vma(False), jax.named_scope("refimpl_attention"):
+    with precision, jax.named_scope("refimpl_attention"):
         if all(len(each) == 1 for each in (x.mask, x.queries, x.keys) if each is not None):
             return run(x, *more)
         return lax.map(of_row, {i: each for i, each in enumerate(leaves) if len(each) > 1})
@@ -140,7 +148,7 @@ class _Splash:
                 self._visible = _extended(mask[0], keys)
                 segments = splash.SegmentIds(jnp.ones_like(positions), jnp.int32(self._visible))
             else:
-                inside = lax.iota(np.int32, keys) < self._ends[:, None]
+                inside = lax.iota(np.int32, keys)[None] < self._ends[:, None]
                 self._mask = _extended(mask, queries, keys) & inside
         is_full = x.queries is None and x.keys is None and not settings.causal
         is_full = is_full and (queries, keys) == (x.q.shape[2], x.k.shape[2])
@@ -167,16 +175,17 @@ class _Splash:
         shape = self._queries // height, self._keys // width
         if self._mask is None:
             ends = self._ends.reshape(-1, height).max(1, keepdims=True)
-            runs = lax.iota(np.int32, shape[1]) * width < ends
+            runs = lax.broadcasted_iota(np.int32, shape, 1) * width < ends
             if self._visible is not None:
-                runs &= self._visible.reshape(-1, width).any(1)
+                runs &= self._visible.reshape(1, -1, width).any(2)
         else:
             blocks = self._mask.reshape(shape[0], height, shape[1], width).swapaxes(1, 2)
             runs = blocks.any((2, 3))
         # A step that is skipped names the block that is there already, so nothing is fetched.
         axis = 0 if by_key else 1
+        runs = runs.astype(np.int32)
         fetched = lax.cummax(runs * lax.broadcasted_iota(np.int32, shape, axis), axis)
-        info = MaskInfo(fetched[None], None, jnp.int32(runs)[None], None, None)
+        info = MaskInfo(fetched[None], None, runs[None], None, None)
         if self._mask is None:
             return info._replace(q_sequence=self._ends if self._compares else None)  # type: ignore[arg-type]
         numbers = lax.iota(np.int32, runs.size).reshape(shape)
