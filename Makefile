@@ -94,22 +94,24 @@ bench-vision: $(VISION)/installed
 test-versions: test test-oldest test-newest
 
 bench-machine: setup
-	$(ASV) machine --yes --machine $(MACHINE) > /dev/null
+	$(ASV) machine --yes --machine '$(MACHINE)' > /dev/null
 
 bench: bench-machine
-	$(ASV) run -m $(MACHINE) --show-stderr --set-commit-hash $$(git rev-parse HEAD) $(ARGS)
+	$(ASV) run -m '$(MACHINE)' --show-stderr --set-commit-hash $$(git rev-parse HEAD) $(ARGS)
 
 bench-once: bench-machine
-	REFIMPL_BENCH_QUICK=1 $(ASV) run -m $(MACHINE) --show-stderr --quick --dry-run $(ARGS)
+	REFIMPL_BENCH_QUICK=1 $(ASV) run -m '$(MACHINE)' --show-stderr --quick --dry-run $(ARGS)
 
 bench-check: setup
 	$(ON_CPU) $(BIN)/python -m bench.tpu.record --check
 	$(ON_CPU) $(BIN)/python -m bench.record --check
 
 bench-compare: bench-machine
-	$(BIN)/python -m bench.compare --machine $(MACHINE) $(ARGS)
+	$(BIN)/python -m bench.compare --machine '$(MACHINE)' $(ARGS)
 
-bench-report: setup
+# A quick run leaves its own, shorter, list of benchmarks, and asv publishes only those on the list.
+bench-report: bench-machine
+	$(ASV) run -m '$(MACHINE)' --bench just-discover
 	$(ASV) publish
 	@echo "To see it in a browser: $(ASV) preview --browser"
 

@@ -99,6 +99,16 @@ def test_a_failure_fails_the_target_after_the_other_results_are_saved_and_publis
 
 
 @pytest.mark.sweep
+def test_the_report_lists_the_benchmarks_anew(project):
+    project.commit(3, 4)
+    assert history(project).returncode == 0
+    published = project.published()
+    (project.path / ".asv/results/benchmarks.json").write_text('{"version": 2}')
+    assert project.make("bench-report", f"ASV_PYTHONPATH={project.path}").returncode == 0
+    assert published and project.published() == published
+
+
+@pytest.mark.sweep
 def test_fresh_runners_add_to_the_series_of_their_processor(project, remote):
     for cost, machine in enumerate(["xeon", "epyc", "xeon"], 1):
         runner = Clone(remote, f"runner{cost}")

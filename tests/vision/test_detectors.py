@@ -11,6 +11,9 @@ from tests.vision import detectors
 from tests.vision.detectors import MOST_DETECTIONS, SMALL, images, shift_scores, target
 
 PUBLISHED = [pytest.param(name, marks=pytest.mark.sweep) for name in list_models(detection)]
+# With random weights, float32's rounding moves these models' boxes by 0.01 of a pixel or more, and
+# changes which are kept. Eager with oneDNN and eager without it differ by more than the tolerance.
+ILL_CONDITIONED = [name for name in list_models(detection) if "rcnn_resnet50" in name]
 
 
 def build(name):
@@ -21,8 +24,7 @@ def build(name):
 
 @pytest.mark.parametrize("name", [*SMALL, *PUBLISHED])
 def test_inference_matches_eager_whatever_is_found(name):
-    # This one's random weights carry float32's rounding to 0.004 of a pixel.
-    dtype = torch.float64 if name == "keypointrcnn_resnet50_fpn" else torch.float32
+    dtype = torch.float64 if name in ILL_CONDITIONED else torch.float32
     model = build(name).eval().to(dtype)
     fast, counts = refimpl.compile(model), set()
     for shift in (0, -40, 37, -1, -1, 5):
@@ -34,6 +36,16 @@ def test_inference_matches_eager_whatever_is_found(name):
         counts |= {len(each["boxes"]) for each in expected}
     assert {0, MOST_DETECTIONS} <= counts
     assert fast.compilations <= 3
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", ILL_CONDITIONED)
+def test_a_deep_backbone_is_as_accurate_as_eagers_in_float32(name):
+    backbone, batch = build(name).eval().backbone, torch.rand(2, 3, 64, 96)
+    with torch.no_grad():
+        found, eagers = refimpl.compile(backbone)(batch), backbone(batch)
+        for level, exact in backbone.double()(batch.double()).items():
+            assert (found[level] - exact).norm() <= 2 * (eagers[level] - exact).norm()
 
 
 @pytest.mark.parametrize("name", [*SMALL, *PUBLISHED])
