@@ -1,8 +1,10 @@
 """Attention. Its operands are brought to the kernel's four axes, and their sizes become lengths."""
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from itertools import compress
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +13,7 @@ from jax import lax
 from refimpl.decomps.attention import attention
 from refimpl.decomps.inner_ops import noted
 from refimpl.kernels._attention import attend
+from refimpl.kernels._attention.masks import Formula, Mask
 from refimpl.kernels._attention.reference import Sequences
 from refimpl.kernels._matmul.reference import accumulator
 from refimpl.lowerings.call import Call
@@ -19,14 +22,27 @@ from refimpl.lowerings.precision import at_precision
 from refimpl.lowerings.registry import lowers
 from refimpl.padded import Extent, Padded, broadcast, filled, is_static, live_mask, replaced
 
+# What a mask's formula may hold, by ATen's names. See `planning/attention_masks.py`.
+MASK_OPS: dict[str, Callable[..., jax.Array]] = {
+    **{
+        name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge", "sub", "abs")
+    },
+    **{
+        name: getattr(jnp, name)
+        for kind in ("bitwise", "logical")
+        for name in (f"{kind}_and", f"{kind}_or", f"{kind}_xor", f"{kind}_not")
+    },
+}
+_Term = Padded | int | tuple[Any, ...]
+
 
 def _dims(op: OpView) -> str:
     """Queries are apart, unless a causal mask needs their positions."""
     rows = "_" if op.is_causal else "l"
-    mask = "*"
-    if op.mask is not None and op.mask.ndim >= 2:
-        mask = f"...{'_' if op.mask.shape[-2] == 1 else rows}_"
-    return f"...{rows}_, ...__, ...__, {mask} -> ...{rows}_"
+    masks = (
+        "*" if x.ndim < 2 else f"...{'_' if x.shape[-2] == 1 else rows}_" for x in op.operands[3:]
+    )
+    return f"{', '.join([f'...{rows}_', '...__', '...__', *masks])} -> ...{rows}_"
 
 
 def _work(op: OpView) -> float:
@@ -41,7 +57,7 @@ def lower_attention(
     query: Padded,
     key: Padded,
     value: Padded,
-    mask: Padded | None,
+    mask: _Term | None,
     is_causal: bool,
     scale: float | None,
     grouped: bool,
@@ -76,11 +92,17 @@ def lower_attention(
         # The kernel scales by the buffer's width. This factor is exactly 1 if all of that is live.
         live = jnp.maximum(width[1], 1).astype(accumulator(q.dtype))
         q = (q * jnp.sqrt(width[0] / live)).astype(q.dtype)
-    of_scores = None
-    if mask is not None:
-        whole = (*shape[:-1], columns[0]), (*sizes[:-1], columns[1])
-        of_scores = folded(_fitted_mask(_unexpanded(call, mask), *whole, batch), of_heads)
 
+    def for_kernel(term: _Term) -> Mask:
+        if isinstance(term, tuple):
+            return Formula(MASK_OPS[term[0]], tuple(map(for_kernel, term[1:])))
+        if isinstance(term, int):
+            return jnp.full((1, 1, 1, 1), term, jnp.int32)
+        whole = (*shape[:-1], columns[0]), (*sizes[:-1], columns[1])
+        return folded(_fitted_mask(term, *whole, batch), of_heads)
+
+    mask = _unexpanded(call, mask) if isinstance(mask, Padded) else mask
+    of_scores = None if mask is None else for_kernel(mask)
     live_rows = Padded(jnp.empty(shape[:batch], bool), sizes[:batch])
     x = Sequences(
         q, k, v, of_scores, _lengths(sizes[-2], live_rows), _lengths(columns[1], live_rows)
@@ -106,7 +128,8 @@ def _with_rank(x: Padded, rank: int) -> Padded:
 def _unexpanded(call: Call, mask: Padded) -> Padded:
     """A padding mask is often expanded to a row for each query, which would be written out."""
     for dim in range(mask.ndim):
-        if mask.shape[dim] > 1 and call.is_expanded("mask", dim):
+        # From the end, since a plan may have left out the leading dimensions that `expand` adds.
+        if mask.shape[dim] > 1 and call.is_expanded("mask", dim - mask.ndim):
             first = lax.slice_in_dim(mask.data, 0, 1, axis=dim)
             mask = Padded(first, replaced(mask.sizes, dim, 1))
     return mask

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from torch.fx import Graph
 
+from refimpl.planning.attention_masks import has_long_mask, pass_formulas
 from refimpl.planning.backward_passes import detach_totals
 from refimpl.planning.machines import is_enabled
 from refimpl.planning.masks import apply_masks
@@ -18,9 +19,13 @@ from refimpl.planning.symbols import run_time_sizes
 
 def plan(graph: Graph, surveyed: Callable[[Graph], Survey], shards: int = 1) -> Graph:
     """A graph that gives the same results and makes the same checks. `graph` is left as it is."""
-    if not (is_enabled() and any(map(run_time_sizes, graph.nodes))):
+    follows_sizes = is_enabled() and any(map(run_time_sizes, graph.nodes))
+    if not (follows_sizes or any(map(has_long_mask, graph.nodes))):
         return graph
     planned = copy_of(graph)
+    pass_formulas(planned)
+    if not follows_sizes:
+        return planned
     detach_totals(planned)
     selections = Selections(planned)
     survey = surveyed(planned)

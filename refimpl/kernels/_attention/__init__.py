@@ -3,10 +3,12 @@
 Read on in this order:
 
     reference.py   the formula, which is all that a short sequence needs
-    blockwise.py   the same a block at a time, in XLA; `blocks.py` chooses the sizes
+    masks.py       a mask that is computed where it is read
+    blockwise.py   the same a block at a time, in XLA, on the `windows.py` that `blocks.py` sizes
     tpu.py         JAX's splash attention, steered by tables that are made at run time
+    strips.py      the same under a long mask, in linear memory
     cuda.py        cuDNN's attention
-    back_ends.py   which of those three runs
+    back_ends.py   which of them runs
     gradient.py    how JAX learns that they are each other's derivatives
 """
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import jax
 
-from refimpl.kernels._attention import blockwise, cuda, tpu
+from refimpl.kernels._attention import blockwise, cuda, strips, tpu
 from refimpl.kernels._attention.blocks import Blocks, block_for_any_device, block_for_cpu
 from refimpl.kernels._attention.reference import Sequences, Settings, Softmax
 from refimpl.kernels._dispatch import launch
@@ -16,7 +16,7 @@ _Result = TypeVar("_Result")
 
 def forward(x: Sequences, settings: Settings, on_cpu: bool) -> tuple[jax.Array, Softmax]:
     in_xla = partial(blockwise.forward, block=_block(x, on_cpu))
-    return _launch(tpu.forward, cuda.forward, in_xla, settings, x)
+    return _launch(strips.forward, cuda.forward, in_xla, settings, x)
 
 
 def backward(
@@ -28,7 +28,7 @@ def backward(
     on_cpu: bool,
 ) -> list[jax.Array]:
     in_xla = partial(blockwise.backward, block=_block(x, on_cpu), of_mask="mask" in names)
-    found = _launch(tpu.backward, cuda.backward, in_xla, settings, x, *saved, d_out)
+    found = _launch(strips.backward, cuda.backward, in_xla, settings, x, *saved, d_out)
     return [found[name] for name in names]
 
 

@@ -13,6 +13,8 @@ _ACCELERATOR_STEP = 2**25
 _SHORTEST_SIDE = 256
 # XLA shares one head's product of this side between cores, but hardly several heads' shorter ones.
 _SHARED_SIDE = 512
+# Each strip adds to the gradients of all the keys, which only a tall one's products can hide.
+_STRIP_HEIGHT = 4096
 
 
 class Blocks(NamedTuple):
@@ -47,6 +49,11 @@ def block_for_cpu(x: Sequences) -> Blocks:
 def block_for_any_device(x: Sequences) -> Blocks:
     """It cuts only the lengths, so XLA can still split the batch or the heads over devices."""
     return _of_every_head(x, _ACCELERATOR_STEP, _SHORTEST_SIDE)
+
+
+def strip_for_splash(x: Sequences) -> Blocks:
+    batch, key_heads, keys, _ = x.k.shape
+    return Blocks(batch, key_heads, _evened(x.q.shape[2], _STRIP_HEIGHT), keys)
 
 
 def _of_every_head(x: Sequences, step: int, side: int) -> Blocks:

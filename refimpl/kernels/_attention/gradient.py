@@ -16,6 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from refimpl.kernels._attention import back_ends
+from refimpl.kernels._attention.masks import Formula
 from refimpl.kernels._attention.reference import Sequences, Settings, Softmax, reference
 from refimpl.kernels._deferred import is_partitioned
 from refimpl.kernels._matmul.reference import accumulator
@@ -24,6 +25,8 @@ from refimpl.kernels._matmul.reference import accumulator
 Changes = dict[str, jax.Array]
 # The forward pass's results. They follow from the operands, so no derivative passes through them.
 Saved = tuple[jax.Array, Softmax]
+# What stands for the tangent of an operand that has none.
+_Constant = ad.Zero | Formula | None
 
 
 def differentiable(x: Sequences, settings: Settings) -> jax.Array:
@@ -96,7 +99,7 @@ _backward_p = _primitive("attention_backward", back_ends.backward, _backward_sha
 
 def _forward_jvp(primals: Any, tangents: Any, *, tree: Any, settings: Settings) -> Any:
     (x,), (given,) = tree.unflatten(primals), tree.unflatten(tangents)
-    changes = {n: d for n, d in given._asdict().items() if not isinstance(d, ad.Zero | None)}
+    changes = {n: d for n, d in given._asdict().items() if not isinstance(d, _Constant)}
     changes = {name: d for name, d in changes.items() if d.dtype != jax.dtypes.float0}
     out, *softmax = _bind(_forward_p, x, settings=settings)
     zeros = [ad.Zero(jax.typeof(each).to_tangent_aval()) for each in (out, *softmax)]

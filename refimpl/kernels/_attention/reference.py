@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from refimpl.kernels._attention.masks import Mask, written_out
 from refimpl.kernels._dispatch import Kernels
 from refimpl.kernels._half import accumulated, is_half
 from refimpl.kernels._matmul.reference import PRECISIONS, accumulator
@@ -21,7 +22,7 @@ class Sequences(NamedTuple):
     k: jax.Array  # [batch, key heads, keys, width]
     v: jax.Array  # [batch, key heads, keys, value width]
     # True where a query may see a key, or floats to add to the scores.
-    mask: jax.Array | None
+    mask: Mask | None
     # Live lengths: int32, with one for all the batch or one for each row. None if all is live.
     queries: jax.Array | None
     keys: jax.Array | None
@@ -63,7 +64,8 @@ class Positions(NamedTuple):
 
 def reference(x: Sequences, settings: Settings) -> jax.Array:
     rows, columns = Positions.of(x.q, x.queries), Positions.of(x.k, x.keys)
-    found = scores(rows.only(x.q), columns.only(x.k), x.mask, rows, columns, settings)
+    mask = None if x.mask is None else written_out(x.mask)
+    found = scores(rows.only(x.q), columns.only(x.k), mask, rows, columns, settings)
     # A query that sees no key gets zeros: its peak stays finite, and it divides by one.
     peak = lax.stop_gradient(found).max(-1, keepdims=True, initial=jnp.finfo(found.dtype).min)
     weights = jnp.exp(found - peak)
