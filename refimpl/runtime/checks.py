@@ -30,7 +30,9 @@ class Check:
 
     node: Node
     what: str
-    way_out: str = "Eager PyTorch rejects these inputs too: correct them, or guard this line."
+    way_out: str = (
+        "Eager PyTorch gives these inputs no defined result: correct them, or guard this line."
+    )
     error: type[RefimplError] = CheckError
     site: str | None = None
 

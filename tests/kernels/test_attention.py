@@ -167,6 +167,24 @@ def test_a_mask_and_its_gradient(sizes, kernels, name):
     assert_close(found, eager_pass(cotangent, q, k, v, mask, queries=queries, keys=keys))
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("causal", [False, True])
+def test_splash_takes_a_long_mask_in_strips_with_each_rows_lengths(causal, monkeypatch):
+    monkeypatch.setattr("refimpl.kernels._attention.blocks._STRIP_HEIGHT", 128)
+    sizes, queries, keys = (2, 2, 1, 301, 290), [301, 100], [285, 200]
+    (q, k, v, cotangent), mask = operands(*sizes), masks(*sizes)["both"]
+    lengths = [jnp.array(each, np.int32).reshape(2, 1, 1, 1) for each in (queries, keys)]
+
+    def function(*arrays):
+        x = Sequences(*arrays, *lengths)
+        return attend(x, causal=causal, scale=None, precision="highest", kernels="pallas")
+
+    poisoned = map(with_nan, (cotangent, q, k, v), (queries, queries, keys, keys))
+    found = jax.jit(partial(both_passes, function))(*poisoned, mask)
+    seen = mask & np.tri(301, 290, dtype=bool) if causal else mask
+    assert_close(found, eager_pass(cotangent, q, k, v, seen, queries=queries, keys=keys))
+
+
 @pytest.mark.parametrize("empty", [3, *map(sweep, (0, 1, 2, 4))])
 def test_sizes_of_zero(empty):
     sizes = [0 if i == empty else size for i, size in enumerate((1, 2, 3, 4, 5))]

@@ -19,7 +19,7 @@ FORMULAS = {
     "a band": lambda i, ids: (i[:, None] - i).abs() <= 2,
     "packed": lambda i, ids: (ids[:, :, None] == ids[:, None])[:, None],
     "a prefix": lambda i, ids: (~(i > i[:, None]) | (ids[0] == 1))[None, None],
-    "beyond 32 bits": lambda i, ids: (i << 32) <= (i << 32)[:, None],
+    "beyond 32 bits": lambda i, ids: (ids << 32)[:, None, None] <= (ids << 32)[:, None, :, None],
     "for each head": lambda i, ids: torch.logical_xor(ids[:, None], ids[:, :, None].flip(1)),
     "expanded": lambda i, ids: (ids[0] > 0).expand(2, 1, len(i), -1),
     "expanded rows": lambda i, ids: (ids > 0)[..., None].expand(-1, -1, len(i)).unsqueeze(1),
@@ -76,10 +76,11 @@ def test_a_short_sequence(name, monkeypatch):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("kernels", ["auto", "pallas"])
+@pytest.mark.parametrize(("kernels", "strip"), [("auto", 256), ("pallas", 256), ("pallas", 1024)])
 @pytest.mark.parametrize("name", ["causal and padded", "a band", "beyond 32 bits"])
-def test_in_blocks_and_in_strips(name, kernels, monkeypatch):
-    monkeypatch.setattr(blocks, "_STRIP_HEIGHT", 256)
+def test_in_blocks_and_on_splash(name, kernels, strip, monkeypatch):
+    monkeypatch.setattr(blocks, "_STRIP_HEIGHT", strip)
+    jax.clear_caches()
     x, ids = tokens(520)
     cotangent, fast = torch.randn_like(x), refimpl.compile(under(name), kernels=kernels)
     found, expected = (
@@ -126,7 +127,7 @@ def test_a_mask_that_is_also_returned_or_has_a_huge_formula():
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("name", [x for x in FORMULAS if x != "beyond 32 bits"])
+@pytest.mark.parametrize("name", FORMULAS)
 def test_the_memory_is_linear(name):
     short, long = (temporary_bytes(under(name), *tokens(length)) for length in (4096, 16384))
     assert long <= 4 * short
@@ -150,6 +151,8 @@ def test_the_memory_of_a_transformer_is_linear(kind, padded):
 
 @pytest.mark.sweep
 def test_a_tpu_gets_splash_and_only_a_strip_of_the_mask():
-    texts = lowered_texts(under("causal and padded"), *tokens(16384), platforms=["tpu"])["tpu"]
-    for text in texts:
-        assert "splash_mha" in text and "4096x16384" in text and "16384x16384" not in text
+    x, ids = tokens(8192)
+    function = under("causal and padded")
+    forward, backward = lowered_texts(function, x.requires_grad_(), ids, platforms=["tpu"])["tpu"]
+    for text in (forward, backward):
+        assert "splash_mha" in text and "4096x8192" in text and "8192x8192" not in text

@@ -11,7 +11,6 @@ from jax import lax
 
 from refimpl.kernels._attention import tpu
 from refimpl.kernels._attention.blocks import Blocks, strip_for_splash
-from refimpl.kernels._attention.masks import written_out
 from refimpl.kernels._attention.reference import Sequences, Settings, Softmax, at_least_one
 from refimpl.kernels._attention.windows import Window, mask_block, over_queries, zeros_as
 
@@ -22,7 +21,7 @@ def forward(x: Sequences, settings: Settings, interpret: bool) -> tuple[jax.Arra
         return jax.tree.map(rows.added, results, found)
 
     if (strip := _strip_sizes(x)) is None:
-        return tpu.forward(_whole(x), settings, interpret)
+        return tpu.forward(x, settings, interpret)
     zero = zeros_as(x.q, 1, np.dtype(np.float32))
     return over_queries(x, strip, add, (zeros_as(x.q, x.v.shape[3]), Softmax(zero, zero)))
 
@@ -48,7 +47,7 @@ def backward(
         return of_keys | {"q": rows.added(totals["q"], found["q"])}
 
     if (strip := _strip_sizes(x)) is None:
-        return tpu.backward(_whole(x), out, softmax, d_out, settings, interpret)
+        return tpu.backward(x, out, softmax, d_out, settings, interpret)
     zeros = {name: lax.full_like(getattr(x, name), 0, np.float32) for name in "qkv"}
     totals = over_queries(x, strip, add, zeros)
     return {name: total.astype(x.q.dtype) for name, total in totals.items()}
@@ -57,10 +56,6 @@ def backward(
 def _strip_sizes(x: Sequences) -> Blocks | None:
     strip = strip_for_splash(x)
     return strip if x.mask is not None and x.mask.shape[2] > strip.queries else None
-
-
-def _whole(x: Sequences) -> Sequences:
-    return x if x.mask is None else x._replace(mask=written_out(x.mask))
 
 
 def _strip(x: Sequences, rows: Window, settings: Settings) -> Sequences:

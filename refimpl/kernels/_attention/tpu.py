@@ -20,6 +20,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel as splash
 from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_mask_info import MaskInfo
 
+from refimpl.kernels._attention.masks import written_out
 from refimpl.kernels._attention.reference import Positions, Sequences, Settings, Softmax
 from refimpl.kernels._chip import LANES, multiplies, round_up, target_chips
 from refimpl.kernels._dispatch import supports, unchecked
@@ -119,7 +120,7 @@ def _by_batch_row(
     is_exact = x.q.dtype == np.float32 and settings.precision != "medium"
     precision = jax.default_matmul_precision("highest" if is_exact else "default")
     with precision, jax.named_scope("refimpl_attention"):
-        if all(len(each) == 1 for each in (x.mask, x.queries, x.keys) if each is not None):
+        if all(each.shape[0] == 1 for each in (x.mask, x.queries, x.keys) if each is not None):
             return run(x, *more)
         return lax.map(of_row, {i: each for i, each in enumerate(leaves) if len(each) > 1})
 
@@ -143,7 +144,7 @@ class _Splash:
         # A mask on the keys alone is a segment id for each. Any other is read a block at a time.
         self._visible = self._mask = segments = None
         if x.mask is not None:
-            mask = jnp.broadcast_to(x.mask[0, 0], (x.mask.shape[2], x.k.shape[2]))
+            mask = jnp.broadcast_to(written_out(x.mask)[0, 0], (x.mask.shape[2], x.k.shape[2]))
             if len(mask) == 1:
                 self._visible = _extended(mask[0], keys)
                 segments = splash.SegmentIds(jnp.ones_like(positions), jnp.int32(self._visible))
