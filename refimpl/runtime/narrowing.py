@@ -19,6 +19,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.typing import ArrayLike
 
+from refimpl.kernels._attention.masks import Formula, Mask
 from refimpl.runtime.checkpoints import is_checkpoint
 from refimpl.runtime.expressions import Interval
 from refimpl.runtime.jaxprs import Atom
@@ -152,8 +153,8 @@ def _step(
         return _run(equation.params[_CALLS[name]], operands, kept_wide)
     if is_checkpoint(equation) and _has_64_bits(equation):
         return _checkpoint(equation, operands)
-    if name in _CONTROL_FLOW and _has_64_bits(equation):
-        return _CONTROL_FLOW[name](equation, operands)
+    if name in _WITH_BODIES and _has_64_bits(equation):
+        return _WITH_BODIES[name](equation, operands)
 
     bounds = result_ranges(equation, [x.bounds for x in operands])
     fitting = [
@@ -345,4 +346,34 @@ def _tile_sum(equation: JaxprEqn, operands: list[_Bounded]) -> list[_Bounded]:
     return list(map(_given, _bind(equation, _passed(operands, range(first)), jaxprs=tuple(jaxprs))))
 
 
-_CONTROL_FLOW = {"cond": _cond, "while": _while, "scan": _scan, "refimpl_tile_sum": _tile_sum}
+def _attention(equation: JaxprEqn, operands: list[_Bounded]) -> list[_Bounded]:
+    """A mask's formula runs for each pair, in whatever width its vectors come."""
+    given = equation.params["tree"].unflatten(operands)
+    parts = jax.tree.leaves(given, is_leaf=lambda x: isinstance(x, Formula))
+    return list(map(_given, _bind(equation, jax.tree.leaves([_term(x)[0] for x in parts]))))
+
+
+def _term(term: Any) -> tuple[Mask, _Bounded]:
+    """Part of a formula, on vectors as narrow as it allows, and the range of its values."""
+    if not isinstance(term, Formula):
+        return term.small, term
+    narrow, operands = zip(*map(_term, term.operands), strict=True)
+    body = jax.make_jaxpr(term.op)(*(ShapedArray((), x.dtype) for x in operands))
+    (bounds,) = _narrowed(body, dict(enumerate(operands)))[1]
+    result = _Bounded(None, body.out_avals[0].dtype, bounds)
+    if result.is_wide:
+        return jax.tree.map(lambda x: x.exact, term), result
+    compares = any(x.primitive.name in COMPARISONS for x in body.eqns)
+    if compares and any(is_within(x.bounds, _INSIDE_INT32) for x in operands):
+        pairs = zip(narrow, operands, strict=True)
+        narrow = tuple(part if isinstance(part, Formula) else x.saturated for part, x in pairs)
+    return Formula(term.op, narrow), result
+
+
+_WITH_BODIES = {
+    "cond": _cond,
+    "while": _while,
+    "scan": _scan,
+    "refimpl_tile_sum": _tile_sum,
+    **{f"refimpl_attention{kind}": _attention for kind in ("", "_tangent", "_backward")},
+}

@@ -7,11 +7,12 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import refimpl
+from refimpl.kernels import _attention
 from refimpl.kernels._attention import blocks
 from refimpl.planning import attention_masks
 from refimpl.planning.machines import tuned
 from tests.harness import assert_trains_like_eager, scattered, to_jax_args
-from tests.lowered_text import lowered_texts
+from tests.lowered_text import lowered_texts, wide_ops
 
 # Of the positions `i`, and of `ids`, which has a number from 0 to 3 for each of a batch's tokens.
 FORMULAS = {
@@ -20,6 +21,8 @@ FORMULAS = {
     "packed": lambda i, ids: (ids[:, :, None] == ids[:, None])[:, None],
     "a prefix": lambda i, ids: (~(i > i[:, None]) | (ids[0] == 1))[None, None],
     "beyond 32 bits": lambda i, ids: (ids << 32)[:, None, None] <= (ids << 32)[:, None, :, None],
+    "a gap beyond 32 bits": lambda i, ids: (i * 2**28 - (i * -(2**28))[:, None]).abs() > 2**30,
+    "up to any end": lambda i, ids: i < (((ids - 1) << 32) + 3)[:, None, :, None],
     "for each head": lambda i, ids: torch.logical_xor(ids[:, None], ids[:, :, None].flip(1)),
     "expanded": lambda i, ids: (ids[0] > 0).expand(2, 1, len(i), -1),
     "expanded rows": lambda i, ids: (ids > 0)[..., None].expand(-1, -1, len(i)).unsqueeze(1),
@@ -147,6 +150,30 @@ def test_the_memory_of_a_transformer_is_linear(kind, padded):
         for length in (4096, 16384)
     )
     assert long <= 4 * short
+
+
+@pytest.fixture
+def in_blocks(monkeypatch):
+    """A short sequence gets a formula, and the kernel's own primitive."""
+    monkeypatch.setattr(attention_masks, "_LONG", 6)
+    monkeypatch.setattr(_attention, "is_one_block", lambda x: False)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+@pytest.mark.usefixtures("in_blocks")
+@pytest.mark.parametrize("name", ["a band", "causal and padded", "up to any end"])
+def test_a_tpu_compares_positions_in_32_bits(name):
+    x, ids = tokens(7)
+    texts = lowered_texts(under(name), x.requires_grad_(), ids, platforms=["tpu"])["tpu"]
+    assert not [op for op in wide_ops("".join(texts)) if op[1] >= 7 * 7]
+
+
+@pytest.mark.usefixtures("in_blocks")
+@pytest.mark.parametrize("name", ["a gap beyond 32 bits", "up to any end", "beyond 32 bits"])
+def test_a_formula_is_exact_in_any_width(name):
+    assert_trains_like_eager(under(name), tokens(7))
 
 
 @pytest.mark.sweep
