@@ -32,6 +32,7 @@ MASK_OPS: dict[str, Callable[..., jax.Array]] = {
         for kind in ("bitwise", "logical")
         for name in (f"{kind}_and", f"{kind}_or", f"{kind}_xor", f"{kind}_not")
     },
+    "where": jnp.where,
 }
 _Term = Padded | int | tuple[Any, ...]
 

@@ -14,7 +14,7 @@ from torch.fx.node import Argument
 
 from refimpl.decomps.attention import attention
 from refimpl.lowerings.attention import MASK_OPS
-from refimpl.planning.nodes import Builder, erase_unread, is_aten, is_builtin, tensor_of
+from refimpl.planning.nodes import Builder, arguments, erase_unread, is_aten, is_builtin, tensor_of
 from refimpl.planning.symbols import tensors_of
 
 aten = torch.ops.aten
@@ -24,6 +24,14 @@ _LONG = 512
 # Each block of each layer computes a formula again, and a node that is read twice counts twice.
 _MOST_OPS = 32
 _MASK = 3
+# These keep their operand's elements in place, if its shape stays the same but for new 1s.
+_VIEWS = (
+    aten.alias.default,
+    aten.clone.default,
+    aten.slice.Tensor,
+    aten.unsqueeze.default,
+    aten.view.default,
+)
 
 
 def has_long_mask(node: Node) -> bool:
@@ -56,10 +64,10 @@ def _pairwise_sources(node: Argument) -> Iterator[Node]:
 
 def _is_simple(node: Node) -> bool:
     """Whether JAX's op of the same name does the same, with no promotion and no rounding."""
-    if node.target is aten.expand.default:
+    if node.target in (aten.expand.default, aten.full.default):
         return True
-    if node.target is aten.unsqueeze.default:
-        return _new_dim(node) < -2
+    if node.target in _VIEWS:
+        return _new_dims(node) is not None
     if not (is_aten(node) and _name(node) in MASK_OPS and is_builtin(node)) or node.kwargs:
         return False
     dtype = tensor_of(node.args[0]).dtype if isinstance(node.args[0], Node) else None
@@ -70,7 +78,8 @@ def _is_simple(node: Node) -> bool:
         return dtype != torch.bool and type(x) is int and abs(x) < 2**31
 
     is_exact = dtype in (torch.bool, torch.int32, torch.int64)
-    return is_exact and len(node.args) <= 2 and all(map(suits, node.args))
+    has_alpha = _name(node) == "sub" and len(node.args) > 2
+    return is_exact and not has_alpha and all(map(suits, node.args))
 
 
 def _formula(x: Argument, builder: Builder, new_dims: tuple[int, ...] = ()) -> Argument:
@@ -84,8 +93,10 @@ def _formula(x: Argument, builder: Builder, new_dims: tuple[int, ...] = ()) -> A
         return builder.view(x, shape)
     if x.target is aten.expand.default:
         return _formula(x.args[0], builder, new_dims)
-    if x.target is aten.unsqueeze.default:
-        return _formula(x.args[0], builder, (_new_dim(x), *new_dims))
+    if x.target is aten.full.default:
+        return builder.full([], arguments(x)["fill_value"], tensor_of(x).dtype)
+    if x.target in _VIEWS:
+        return _formula(x.args[0], builder, (*(_new_dims(x) or ()), *new_dims))
     return _name(x), *(_formula(operand, builder, new_dims) for operand in x.args)
 
 
@@ -93,6 +104,14 @@ def _name(node: Node) -> str:
     return str(node.target).split(".")[1]
 
 
-def _new_dim(unsqueeze: Node) -> int:
-    rank = tensor_of(unsqueeze).ndim
-    return int(unsqueeze.args[1]) % rank - rank  # type: ignore[arg-type]
+def _new_dims(view: Node) -> list[int] | None:
+    """The dimensions of size 1 that a view inserts, from the end. None if it does anything else."""
+    old, inserted = list(tensor_of(view.args[0]).shape), []
+    for place, size in enumerate(reversed(tensor_of(view).shape)):
+        if old[-1:] == [size]:
+            old.pop()
+        elif size == 1:
+            inserted.append(~place)
+        else:
+            return None
+    return None if old else inserted

@@ -23,6 +23,12 @@ FORMULAS = {
     "beyond 32 bits": lambda i, ids: (ids << 32)[:, None, None] <= (ids << 32)[:, None, :, None],
     "a gap beyond 32 bits": lambda i, ids: (i * 2**28 - (i * -(2**28))[:, None]).abs() > 2**30,
     "up to any end": lambda i, ids: i < (((ids - 1) << 32) + 3)[:, None, :, None],
+    "a triangle": lambda i, ids: ones(2, 1, len(i), len(i)).tril() & (ids > 0)[:, None, None],
+    "two triangles": lambda i, ids: ~ones(len(i), len(i)).triu(1).tril(2),
+    "all": lambda i, ids: ones(len(i), len(i)),
+    "cut to its length": lambda i, ids: (i <= i[:, None])[None, None][:, :, :, : len(i)],
+    "viewed": lambda i, ids: (ids[..., None] <= ids[:, None]).view(2, 1, len(i), len(i)),
+    "copied": lambda i, ids: (i <= i[:, None]).expand(2, -1, -1).contiguous(),
     "for each head": lambda i, ids: torch.logical_xor(ids[:, None], ids[:, :, None].flip(1)),
     "expanded": lambda i, ids: (ids[0] > 0).expand(2, 1, len(i), -1),
     "expanded rows": lambda i, ids: (ids > 0)[..., None].expand(-1, -1, len(i)).unsqueeze(1),
@@ -32,6 +38,9 @@ OTHERS = {
     "two dtypes": lambda i, ids: i.int() <= i[:, None],
     "bytes that wrap": lambda i, ids: ids[0].byte() - ids[1].byte()[:, None] < 2,
     "a multiple": lambda i, ids: torch.sub(i, i[:, None], alpha=2) < 0,
+    "one row of the batch": lambda i, ids: (ids[..., None] <= ids[:, None])[1:],
+    "cut from a larger one": lambda i, ids: ones(len(i) + 1, len(i) + 1).tril()[1:, :-1],
+    "viewed across rows": lambda i, ids: (ids.view(-1, 1) <= i).view(2, len(i), len(i)),
     "transposed": lambda i, ids: (i <= i[:, None]).mT,
 }
 MASKS = FORMULAS | OTHERS
@@ -39,6 +48,10 @@ MASKS = FORMULAS | OTHERS
 
 def sweep(*values):
     return pytest.param(*values, marks=pytest.mark.sweep)
+
+
+def ones(*shape):
+    return torch.ones(shape, dtype=torch.bool)
 
 
 def under(name, **options):
@@ -94,7 +107,10 @@ def test_in_blocks_and_on_splash(name, kernels, strip, monkeypatch):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("name", ["causal and padded", "a band", "packed", "expanded"])
+@pytest.mark.parametrize(
+    "name",
+    ["causal and padded", "a band", "packed", "expanded", "a triangle", "all", "cut to its length"],
+)
 def test_over_kept_tokens_in_buckets(name):
     def function(x, ids, keep):
         return under(name)(x[:, :, keep], ids[:, keep]).sum(2)
