@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import refimpl
 from refimpl.planning.machines import tuned
-from tests.harness import assert_trains_like_eager, scattered, to_jax_args
+from tests.harness import assert_close, assert_trains_like_eager, scattered, to_jax_args
 from tests.lowered_text import lowered_texts
 
 attend = F.scaled_dot_product_attention
@@ -164,6 +164,31 @@ def test_inputs_of_which_every_size_varies_run_in_blocks(dtype):
         fast = refimpl.compile(function, dynamic_shapes=True)
         fast(*examples[0])
         assert BLOCKS in fast.explain()
+
+
+@pytest.mark.sweep
+def test_is_causal_may_come_from_a_run_time_length():
+    def function(x, keep):
+        kept = x[:, :, keep]
+        return attend(kept, x, x, is_causal=kept.shape[2] > 1 and x.ndim == 4).sum(2)
+
+    assert_trains_like_eager(function, *calls(6, 4, 1, 0))
+
+
+@pytest.mark.sweep
+def test_a_llama_runs_from_jax_at_any_length():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.LlamaConfig(
+        hidden_size=16, intermediate_size=8, num_hidden_layers=2, vocab_size=16,
+        num_attention_heads=2, use_cache=False,
+    )  # fmt: skip
+    model, ids = transformers.LlamaModel(config).eval(), torch.randint(16, (2, 8))
+    net = refimpl.to_jax(model, (ids,), dynamic_shapes=({1: Dim("length", max=8)},))
+    apply = jax.jit(net.apply)
+    for length in (5, 1, 8):
+        found, effects = apply(net.params, net.buffers, refimpl.Padded(ids.numpy(), (2, length)))
+        effects.check()
+        assert_close(found, [model(ids[:, :length]).last_hidden_state])
 
 
 def test_explain_says_why_a_call_is_transcribed():

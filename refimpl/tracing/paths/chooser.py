@@ -89,6 +89,7 @@ class Chooser(NumberGuide):
         self.quotes_data = self.gave_stand_in = False
         self._forced = forced
         self._catches = self._gave_symbol = False
+        self._last_flag: tuple[SymBool, Line] | None = None
         self._retrace: Retrace | None = None
         self._guesses: Counter[Line] = Counter()
         self._history = hash(symbols)
@@ -217,8 +218,10 @@ class Chooser(NumberGuide):
         self._gave_symbol |= is_symbolic(result)
         if self.symbols is Symbols.NONE and type(result) is not list:
             return plain(result)
-        if type(result) is SymBool and Line.of(users_frame()) in self.profile.compared:
-            return self._passes(result, is_assumption=False)
+        if type(result) is SymBool:
+            if (line := Line.of(users_frame())) in self.profile.compared:
+                return self._passes(result, is_assumption=False)
+            self._last_flag = result, line
         return super().given(result)
 
     def compared(self, flag: SymBool, line: Line) -> None:
@@ -226,6 +229,9 @@ class Chooser(NumberGuide):
         self._abandon(Retrace())
 
     def rejected_symbol(self, error: TypeError) -> None:
+        if not self.has_inputs and self._last_flag and "SymBool" in str(error):
+            # A bool has only two values, so each can have its path. `n > 1 and ...` gives one.
+            self.compared(*self._last_flag)
         if not self.has_inputs or self.symbols is Symbols.NONE:
             super().rejected_symbol(error)
         else:

@@ -98,10 +98,10 @@ class BranchProfile:
 
     The checks of a `failing` line are branches, since one has failed and Python goes on from
     there. So is the range of each int, once the model `overflows`. The bools of a `compared` line
-    are plain ones, since the model applies `is` to them. Unless it `joins_handlers`, a failed
-    check is an error even where the model would catch it. One that `differentiates` has its
-    gradients followed even in a call under `no_grad`. If it `serves_backward`, a path may be taken
-    for a question that only a backward pass asks.
+    are plain ones, since the model applies `is` to them or passes them to C. Unless it
+    `joins_handlers`, a failed check is an error even where the model would catch it. One that
+    `differentiates` has its gradients followed even in a call under `no_grad`. If it
+    `serves_backward`, a path may be taken for a question that only a backward pass asks.
     """
 
     trusted: set[Line] = field(default_factory=set)
