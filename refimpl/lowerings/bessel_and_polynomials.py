@@ -53,7 +53,7 @@ def _bessel_j(order: int, x: jax.Array) -> jax.Array:
 
 
 def _bessel_y(order: int, x: jax.Array) -> jax.Array:
-    return jnp.where(x > 0, _hankel(order, x).imag, jnp.where(x == 0, -jnp.inf, jnp.nan))
+    return jnp.where(x == 0, -jnp.inf, jnp.where(x > 0, _hankel(order, x).imag, jnp.nan))
 
 
 def _airy(x: jax.Array) -> jax.Array:

@@ -66,7 +66,7 @@ def _factors_jvp(
     """Unless the tensor holds a zero, eager divides the product by each factor, as inf by inf."""
     (data,), (change,) = primals, tangents
     has_slope = jnp.isfinite(data) | (data == 0).any()
-    return _factors(data), change * jnp.where(has_slope, 1, jnp.nan).astype(data.dtype)
+    return _factors(data), change * jnp.where(has_slope, jnp.ones((), data.dtype), jnp.nan)
 
 
 def _product(data: jax.Array, **options: Any) -> jax.Array:
@@ -109,7 +109,7 @@ def extreme(
         found = shared(data, counted, shares)
         # At a NaN, eager's `amax` has no tie and so a NaN gradient, and its `max` takes the NaNs.
         ties = (data == found) if name.startswith("a") else (data == found) | (data != data)
-        ties = jnp.where(ties & counted, shares, 0).astype(data.dtype)
+        ties = jnp.where(ties & counted, jnp.asarray(shares, data.dtype), 0)
         total = (jnp.where(counted, tangents[0], 0) * ties).sum(dims, keepdims=True)
         return found, total / ties.sum(dims, keepdims=True)
 

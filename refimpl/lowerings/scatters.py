@@ -117,7 +117,7 @@ def _scattered(
             return found
         # An extreme between devices may skip NaNs, and a sum keeps them.
         own, added = (
-            jnp.where(each != each, jnp.nan, -0.0).astype(x.dtype) for each in (x, values)
+            jnp.where(each != each, jnp.nan, -jnp.zeros((), x.dtype)) for each in (x, values)
         )
         return found + own.at[where].add(added, mode="drop")
     total = x.at[where].add(values, mode="drop")

@@ -35,7 +35,7 @@ def _spoilt_unless(ok: jax.Array, data: jax.Array) -> jax.Array:
 
 # A product, where a select would give a failed step a plausible gradient of zero.
 _spoilt_unless.defjvps(
-    None, lambda change, _, ok, data: change * jnp.where(ok, 1, jnp.nan).astype(data.dtype)
+    None, lambda change, _, ok, data: change * jnp.where(ok, jnp.ones((), data.dtype), jnp.nan)
 )
 
 
