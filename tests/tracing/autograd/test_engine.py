@@ -95,7 +95,7 @@ class Models:
 
     def complex_numbers(m, x, keep):
         z = torch.complex(x[keep], m.a(x[keep]))
-        return torch.view_as_real(grad((z * z).exp(), z, z.sin(), create_graph=True)[0])
+        return torch.view_as_real(grad((z * z / 8).exp(), z, z.sin(), create_graph=True)[0])
 
     def checkpointed(m, x, keep):
         y = checkpoint(energy, m, x[keep], use_reentrant=False)
