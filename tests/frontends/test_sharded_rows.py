@@ -226,8 +226,11 @@ def test_compile_trains_like_eager(name):
 @cases("name", LOCAL | OTHERS)
 def test_no_loop_holds_a_collective(name):
     args = poisoned(masks()[0])
-    net = refimpl.to_jax(Model(ALL[name]), args)
-    hlo = step_of(net).lower(*placed(net, args, mesh_of())).compile().as_text()
+    # A bucket is a loop of one step in the HLO, and XLA may partition it as it likes.
+    with tuned(bucket_step=ROWS):
+        net = refimpl.to_jax(Model(ALL[name]), args)
+        hlo = step_of(net).lower(*placed(net, args, mesh_of())).compile().as_text()
+    assert "in a live-tile loop" in net.explain() and "in size buckets" not in net.explain()
     assert collectives_in_loops(hlo) == []
     if name in LOCAL.keys() - {"returned", "flattened"}:
         assert not exchanged_shapes(hlo) & WHOLE_X
@@ -304,8 +307,11 @@ def test_half_precision(sizes):
 @pytest.mark.parametrize("reduce", [lambda y: y.amax(0), torch.min, lambda y: tuple(y.max(0))])
 @sweep
 def test_ties_between_shards(reduce):
-    x = torch.randn(2, WIDTH)[(torch.arange(ROWS) % 5 == 0).long()]
-    model = Model(lambda mlp, x, keep: reduce(mlp(x[keep])))
+    # Eager's product may round equal rows differently, so these numbers need no rounding.
+    x = torch.randint(-8, 8, (2, WIDTH)).float()[(torch.arange(ROWS) % 5 == 0).long()]
+    model = Model(lambda mlp, x, keep: reduce(mlp[2](mlp[0](x[keep]))))
+    for weight in model.parameters():
+        weight.data = (weight.data * 16).round() / 16
     assert_trains_like_eager(model, [(x, keep) for keep in masks()])
 
 
