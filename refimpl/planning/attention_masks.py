@@ -13,14 +13,13 @@ from torch.fx import Graph, Node
 from torch.fx.node import Argument
 
 from refimpl.decomps.attention import attention
+from refimpl.kernels._attention.blocks import LONG
 from refimpl.lowerings.attention import MASK_OPS
 from refimpl.planning.nodes import Builder, arguments, erase_unread, is_aten, is_builtin, tensor_of
 from refimpl.planning.symbols import tensors_of
 
 aten = torch.ops.aten
 
-# The kernel holds the scores of a shorter sequence whole.
-_LONG = 512
 # Each block of each layer computes a formula again, and a node that is read twice counts twice.
 _MOST_OPS = 32
 _MASK = 3
@@ -52,7 +51,7 @@ def _is_pairwise(x: Argument) -> bool:
     if not (isinstance(x, Node) and tensors_of(x)):
         return False
     sides = tensor_of(x).shape[-2:]
-    return sum(not isinstance(side, int) or side >= _LONG for side in sides) == 2
+    return sum(not isinstance(side, int) or side >= LONG for side in sides) == 2
 
 
 def _pairwise_sources(node: Argument) -> Iterator[Node]:

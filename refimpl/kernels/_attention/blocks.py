@@ -11,6 +11,8 @@ _CPU_STEP = 2**20
 _ACCELERATOR_STEP = 2**25
 # Below this a product runs well under the processor's peak.
 _SHORTEST_SIDE = 256
+# A shorter sequence's scores are held whole.
+LONG = 2 * _SHORTEST_SIDE
 # XLA shares one head's product of this side between cores, but hardly several heads' shorter ones.
 _SHARED_SIDE = 512
 # Each strip adds to the gradients of all the keys, which only a tall one's products can hide.
@@ -31,7 +33,7 @@ def is_one_block(x: Sequences) -> bool:
     # clear their padding, and a loop clears only the live blocks'.
     reads_keys_in_place = x.keys is None and heads * queries <= key_heads * width
     return (
-        max(queries, keys) < 2 * _SHORTEST_SIDE
+        max(queries, keys) < LONG
         or batch * key_heads * _elements(x, max(queries, keys)) <= _CPU_STEP
         or reads_keys_in_place
     )

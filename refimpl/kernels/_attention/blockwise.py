@@ -33,6 +33,7 @@ from refimpl.kernels._attention.windows import (
     over_queries,
     sliced,
     window,
+    zero_results,
     zeros_as,
 )
 from refimpl.kernels._matmul.reference import accumulator
@@ -62,8 +63,7 @@ def forward(x: Sequences, settings: Settings, block: Blocks) -> tuple[jax.Array,
         total = at_least_one(total)
         return jax.tree.map(rows.added, results, (out / total, Softmax(peak, total)))
 
-    zero = zeros_as(x.q, 1, wide)
-    return over_queries(x, block, attend, (zeros_as(x.q, x.v.shape[3]), Softmax(zero, zero)))
+    return over_queries(x, block, attend, zero_results(x))
 
 
 def backward(

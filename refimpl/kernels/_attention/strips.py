@@ -12,7 +12,7 @@ from jax import lax
 from refimpl.kernels._attention import tpu
 from refimpl.kernels._attention.blocks import Blocks, strip_for_splash
 from refimpl.kernels._attention.reference import Sequences, Settings, Softmax, at_least_one
-from refimpl.kernels._attention.windows import Window, mask_block, over_queries, zeros_as
+from refimpl.kernels._attention.windows import Window, mask_block, over_queries, zero_results
 
 
 def forward(x: Sequences, settings: Settings, interpret: bool) -> tuple[jax.Array, Softmax]:
@@ -22,8 +22,7 @@ def forward(x: Sequences, settings: Settings, interpret: bool) -> tuple[jax.Arra
 
     if (strip := _strip_sizes(x)) is None:
         return tpu.forward(x, settings, interpret)
-    zero = zeros_as(x.q, 1, np.dtype(np.float32))
-    return over_queries(x, strip, add, (zeros_as(x.q, x.v.shape[3]), Softmax(zero, zero)))
+    return over_queries(x, strip, add, zero_results(x))
 
 
 def backward(

@@ -11,7 +11,8 @@ from jax import lax
 
 from refimpl.kernels._attention.blocks import Blocks
 from refimpl.kernels._attention.masks import Mask, written_out
-from refimpl.kernels._attention.reference import Positions, Sequences
+from refimpl.kernels._attention.reference import Positions, Sequences, Softmax
+from refimpl.kernels._matmul.reference import accumulator
 
 _State = TypeVar("_State")
 Index = jax.Array | int
@@ -102,3 +103,8 @@ def _corner(starts: tuple[Index, ...]) -> list[jax.Array | np.int32]:
 def zeros_as(like: jax.Array, width: int, dtype: np.dtype | None = None) -> jax.Array:
     """Inside a `shard_map`, a loop's state must vary from the start as `like` does."""
     return lax.full_like(like, 0, dtype, (*like.shape[:3], width))
+
+
+def zero_results(x: Sequences) -> tuple[jax.Array, Softmax]:
+    zero = zeros_as(x.q, 1, accumulator(x.q.dtype))
+    return zeros_as(x.q, x.v.shape[3]), Softmax(zero, zero)
