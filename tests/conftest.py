@@ -19,6 +19,15 @@ def seeded():
 
 
 @pytest.fixture
+def eagers_formula():
+    """The CPU's fused attention ends the process on some empty operands, and has one derivative."""
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    with sdpa_kernel(SDPBackend.MATH):
+        yield
+
+
+@pytest.fixture
 def precision_flags():
     """Puts them back. Parents come first, since setting one may set its children."""
     import torch

@@ -6,6 +6,7 @@ import pkgutil
 
 import jax
 import numpy as np
+import pytest
 import torch
 from torch.utils import _pytree as pytree
 
@@ -13,6 +14,11 @@ import refimpl
 from refimpl.frontends.boundary import to_numpy
 
 SEEDS = range(10)
+
+
+def sweep(*values, **options):
+    """A case that only `make sweep` runs."""
+    return pytest.param(*values, marks=pytest.mark.sweep, **options)
 
 
 def programs(kind):

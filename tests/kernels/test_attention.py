@@ -19,9 +19,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from refimpl.kernels import attention
 from refimpl.kernels._attention import attend, blockwise, cuda, tpu
 from refimpl.kernels._attention.reference import Sequences, Settings
+from tests.harness import sweep
 from tests.kernels.common import EXTENT, SIMULATE, lowered_for_tpu, normal, spec
 
-sweep = partial(pytest.param, marks=pytest.mark.sweep)
 bf16 = partial(spec, dtype=jnp.bfloat16)
 
 # Batch, heads, key heads, queries and keys. No block divides the long lengths.

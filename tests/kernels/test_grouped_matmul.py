@@ -22,9 +22,9 @@ from refimpl.kernels._grouped_matmul.blocks import (
     choose_blocks,
     clearing_block,
 )
+from tests.harness import sweep
 from tests.kernels.common import SIMULATE, assert_padded_close, lowered_for_tpu, normal, pad, spec
 
-sweep = partial(pytest.param, marks=pytest.mark.sweep)
 SIZES = spec(3, dtype=jnp.int32)
 
 

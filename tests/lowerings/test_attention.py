@@ -8,19 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import refimpl
 from refimpl.planning.machines import tuned
-from tests.harness import assert_close, assert_trains_like_eager, scattered, to_jax_args
+from tests.harness import assert_close, assert_trains_like_eager, scattered, sweep, to_jax_args
 from tests.lowered_text import lowered_texts
+
+pytestmark = pytest.mark.usefixtures("eagers_formula")
 
 attend = F.scaled_dot_product_attention
 BLOCKS, ONE_BLOCK = "on the attention kernel, in blocks", "on the attention kernel, as one block"
-
-
-def sweep(*values):
-    return pytest.param(*values, marks=pytest.mark.sweep)
 
 
 def poisoned(x, keep, dim):
@@ -59,13 +56,6 @@ def on_kept(name):
 
 def calls(length, *lives):
     return [(torch.randn(2, 4, length, 8), scattered(live, of=length)) for live in lives]
-
-
-@pytest.fixture(autouse=True)
-def eagers_formula():
-    """The CPU's fused op ends the process on some empty operands, and has no second derivative."""
-    with sdpa_kernel(SDPBackend.MATH):
-        yield
 
 
 @pytest.mark.parametrize("name", ["grouped", *(sweep(x) for x in CALLS if x != "grouped")])

@@ -4,10 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.harness import assert_matches_eager
+from tests.harness import assert_matches_eager, sweep
 from tests.lowerings.layer_checks import assert_layer_matches, randn
-
-sweep = partial(pytest.param, marks=pytest.mark.sweep)
 
 
 @pytest.mark.parametrize(

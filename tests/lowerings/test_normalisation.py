@@ -7,10 +7,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import refimpl
-from tests.harness import first, to_jax_args
+from tests.harness import first, sweep, to_jax_args
 from tests.lowerings.layer_checks import Selected, assert_layer_matches, randn
-
-sweep = partial(pytest.param, marks=pytest.mark.sweep)
 
 
 def trained(layer):

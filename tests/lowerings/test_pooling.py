@@ -4,10 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.harness import assert_matches_eager, assert_trains_like_eager
+from tests.harness import assert_matches_eager, assert_trains_like_eager, sweep
 from tests.lowerings.layer_checks import assert_layer_matches, randn
 
-sweep = partial(pytest.param, marks=pytest.mark.sweep)
 LIVES = [(0, 4), (1, 1), (2, 0), (2, 4), (2, 5), (2, 7)]
 
 

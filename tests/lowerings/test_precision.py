@@ -9,12 +9,8 @@ from torch import backends, nn
 
 import refimpl
 from refimpl.planning.machines import tuned
-from tests.harness import first, to_jax_args, torch_gradients
+from tests.harness import first, sweep, to_jax_args, torch_gradients
 from tests.lowered_text import PLATFORMS, lowered_texts, products
-
-
-def sweep(*values):
-    return pytest.param(*values, marks=pytest.mark.sweep)
 
 
 def precisions(model, *args):

@@ -6,11 +6,10 @@ import torch
 import torch.nn.functional as F
 
 import refimpl
-from tests.harness import first, to_jax_args
+from tests.harness import first, sweep, to_jax_args
 from tests.lowerings.layer_checks import Selected, randn
 
 COUNT = 4000
-sweep = partial(pytest.param, marks=pytest.mark.sweep)
 
 
 def distance(a, b):

@@ -4,15 +4,16 @@ import jax
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import refimpl
 from refimpl.kernels import _attention
 from refimpl.kernels._attention import blocks
 from refimpl.planning import attention_masks
 from refimpl.planning.machines import tuned
-from tests.harness import assert_trains_like_eager, scattered, to_jax_args
+from tests.harness import assert_trains_like_eager, scattered, sweep, to_jax_args
 from tests.lowered_text import lowered_texts, wide_ops
+
+pytestmark = pytest.mark.usefixtures("eagers_formula")
 
 # Of the positions `i`, and of `ids`, which has a number from 0 to 3 for each of a batch's tokens.
 FORMULAS = {
@@ -46,10 +47,6 @@ OTHERS = {
 MASKS = FORMULAS | OTHERS
 
 
-def sweep(*values):
-    return pytest.param(*values, marks=pytest.mark.sweep)
-
-
 def ones(*shape):
     return torch.ones(shape, dtype=torch.bool)
 
@@ -77,16 +74,9 @@ def temporary_bytes(function, *args):
     return lowered.compile().memory_analysis().temp_size_in_bytes
 
 
-@pytest.fixture(autouse=True)
-def eagers_formula():
-    """The CPU's fused op ends the process on some empty operands."""
-    with sdpa_kernel(SDPBackend.MATH):
-        yield
-
-
 @pytest.mark.parametrize("name", ["packed", *(sweep(x) for x in MASKS if x != "packed")])
 def test_a_short_sequence(name, monkeypatch):
-    monkeypatch.setattr(attention_masks, "_LONG", 6)
+    monkeypatch.setattr(attention_masks, "LONG", 6)
     args = tokens(6)
     torch.testing.assert_close(refimpl.compile(under(name))(*args), under(name)(*args))
 
@@ -171,7 +161,7 @@ def test_the_memory_of_a_transformer_is_linear(kind, padded):
 @pytest.fixture
 def in_blocks(monkeypatch):
     """A short sequence gets a formula, and the kernel's own primitive."""
-    monkeypatch.setattr(attention_masks, "_LONG", 6)
+    monkeypatch.setattr(attention_masks, "LONG", 6)
     monkeypatch.setattr(_attention, "is_one_block", lambda x: False)
     jax.clear_caches()
     yield

@@ -10,10 +10,9 @@ import pytest
 import torch
 
 import refimpl
-from tests.harness import assert_close, to_jax_args, torch_gradients
+from tests.harness import assert_close, sweep, to_jax_args, torch_gradients
 
 X = torch.rand(3, 2, generator=torch.Generator().manual_seed(0)) + 0.5
-sweep = partial(pytest.param, marks=pytest.mark.sweep)
 
 
 def python_loop(goes_on, step, carry):

@@ -17,16 +17,12 @@ from torch import nn
 from torch.testing import assert_close
 
 import refimpl
-from tests.harness import first
+from tests.harness import first, sweep
 from tests.programs.reported import hook_collects_features
 
 X = torch.arange(1.0, 5.0)
 STATS = types.SimpleNamespace(last=None)
 CALLS = 0
-
-
-def sweep(*values):
-    return pytest.param(*values, marks=pytest.mark.sweep)
 
 
 @dataclasses.dataclass(slots=True)

@@ -9,11 +9,16 @@ import torch.nn.functional as F
 from torch import nn
 
 import refimpl
-from tests.harness import assert_close, assert_matches_eager, assert_trains_like_eager, weighted_sum
+from tests.harness import (
+    assert_close,
+    assert_matches_eager,
+    assert_trains_like_eager,
+    sweep,
+    weighted_sum,
+)
 from tests.tracing.checks import nodes_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*[Ss]parse")
-sweep = partial(pytest.param, marks=pytest.mark.sweep)
 
 
 def entries(count, height=5, width=4):
